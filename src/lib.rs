@@ -1,0 +1,1 @@
+//! A lazy computation-graph engine.
