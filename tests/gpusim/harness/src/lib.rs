@@ -1,0 +1,95 @@
+//! Gives tests a CUDA driver and NVRTC on any Linux machine that has Rust and pip.
+//!
+//! The driver is the real one where it has a GPU, and otherwise the simulator, built on first use.
+//! Setting `GPUSIM_ARCH` asks for the simulator in any case. Whatever goes wrong is a panic with
+//! the reason, so that no test is skipped in silence. `docs/simulator.md` is the manual.
+
+mod nvrtc;
+mod simulator;
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::OnceLock;
+
+use libloading::Library;
+
+pub use simulator::{Simulator, simulator};
+
+/// Makes a driver with a GPU, and NVRTC, loadable by name in this process.
+pub fn ensure_cuda() {
+    nvrtc::load();
+    if is_simulated() {
+        simulator();
+    }
+}
+
+/// Whether the GPU that [`ensure_cuda`] provides is the simulator.
+pub fn is_simulated() -> bool {
+    static IS_SIMULATED: OnceLock<bool> = OnceLock::new();
+    *IS_SIMULATED.get_or_init(|| std::env::var_os("GPUSIM_ARCH").is_some() || !has_real_gpu())
+}
+
+/// Gives a child process what [`ensure_cuda`] gives this one: the real GPU if there is one.
+pub fn provide_cuda(command: &mut Command) -> &mut Command {
+    configure(command, is_simulated())
+}
+
+/// Gives a child process NVRTC and a simulated GPU of an architecture such as `sm_80`.
+pub fn simulate<'a>(command: &'a mut Command, arch: &str) -> &'a mut Command {
+    configure(command, true).env("GPUSIM_ARCH", arch)
+}
+
+fn configure(command: &mut Command, simulates: bool) -> &mut Command {
+    let mut folders: Vec<PathBuf> = simulates.then(|| simulator::folder().to_owned()).into_iter().collect();
+    if let Some(library) = nvrtc::path() {
+        command.env("FUSEGRAPH_NVRTC", library);
+        folders.extend(library.parent().map(Path::to_owned));
+    }
+    folders.extend(std::env::var_os("LD_LIBRARY_PATH").iter().flat_map(std::env::split_paths));
+    command.env("LD_LIBRARY_PATH", std::env::join_paths(folders).expect("the library folders have no colon"))
+}
+
+fn has_real_gpu() -> bool {
+    // SAFETY: this is the CUDA driver or the simulator, and the signatures are the driver API's.
+    unsafe {
+        let Ok(driver) = Library::new("libcuda.so.1") else { return false };
+        let (Ok(init), Ok(get_count)) = (
+            driver.get::<unsafe extern "C" fn(u32) -> u32>("cuInit"),
+            driver.get::<unsafe extern "C" fn(&mut i32) -> u32>("cuDeviceGetCount"),
+        ) else {
+            return false;
+        };
+        let mut count = 0;
+        let is_real = driver.get::<unsafe extern "C" fn()>("gpusim_set").is_err();
+        let has_gpu = is_real && init(0) == 0 && get_count(&mut count) == 0 && count > 0;
+        if has_gpu {
+            std::mem::forget(driver);
+        }
+        has_gpu
+    }
+}
+
+fn workspace() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(3).expect("the harness lies three folders deep")
+}
+
+/// A folder for what is built or fetched, and a lock that keeps other processes out of it.
+fn locked_folder(name: &str) -> (PathBuf, File) {
+    let target = workspace().join(std::env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()));
+    let folder = target.join("gpusim").join(name);
+    let lock = std::fs::create_dir_all(&folder)
+        .and_then(|()| File::create(folder.join("lock")))
+        .and_then(|file| file.lock().map(|()| file))
+        .unwrap_or_else(|error| panic!("cannot lock {}: {error}", folder.display()));
+    (folder, lock)
+}
+
+/// Runs a command to its end, and returns why if it fails.
+fn run(command: &mut Command) -> Result<(), String> {
+    match command.output() {
+        Ok(output) if output.status.success() => Ok(()),
+        Ok(output) => Err(format!("{command:?} failed:\n{}", String::from_utf8_lossy(&output.stderr))),
+        Err(error) => Err(format!("{command:?} did not start: {error}")),
+    }
+}

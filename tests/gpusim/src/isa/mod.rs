@@ -1,0 +1,112 @@
+//! Turns each PTX statement into a closure over a warp.
+//!
+//! Decoding is strict: an opcode, modifier or type that no rule consumes refuses the whole module.
+
+mod compare;
+mod control;
+mod convert;
+mod decoder;
+mod float;
+mod integer;
+mod matrix;
+mod memory;
+mod number;
+mod rows;
+
+use crate::fault::{Result, ensure, fail};
+use crate::machine::block::Block;
+use crate::machine::warp::{ALL_LANES, Mask, Warp};
+use crate::machine::{Flow, Instruction, Kernel, Operation};
+use crate::ptx::body::{Body, Operand};
+use crate::ptx::{Module, Type};
+use decoder::Decoder;
+
+pub fn decode(module: &Module, name: &str) -> Result<Kernel> {
+    let function = &module.functions[name];
+    let body = Body::read(module, function)?;
+    let mut decoder = Decoder::new(module, &body);
+    let (mut instructions, mut texts) = (Vec::new(), Vec::new());
+    for statement in &body.statements {
+        let text = spell(statement.tokens);
+        decoder.begin(statement);
+        instructions.push(instruction(&mut decoder).map_err(|fault| fault.at(format_args!("`{text}`")))?);
+        texts.push(text);
+    }
+    Ok(Kernel {
+        name: name.to_owned(),
+        instructions,
+        texts,
+        rows: decoder.row_count as usize,
+        constants: decoder.constants.into_iter().map(|(value, register)| (register, value)).collect(),
+        specials: decoder.specials.into_values().collect(),
+        shared_grain: decoder.shared_grain,
+        parameters: body.parameters.clone(),
+        bounds: function.bounds,
+        local_bytes: body.local_bytes,
+        shared_bytes: body.shared_bytes,
+    })
+}
+
+/// A statement's text, spaced as it is usually written.
+fn spell(tokens: &[&str]) -> String {
+    let mut text = String::new();
+    for &token in tokens.iter().filter(|&&token| token != ";") {
+        if !(text.is_empty() || text.ends_with(['@', '!', '[', '{', '+', '-']) || ",]}+".contains(token)) {
+            text.push(' ');
+        }
+        text.push_str(token);
+    }
+    text
+}
+
+fn instruction(decoder: &mut Decoder) -> Result<Instruction> {
+    let guard = match decoder.statement.guard {
+        None => None,
+        Some(Operand::Register(predicate)) => Some((decoder.row(predicate), 0)),
+        Some(Operand::Negated(predicate)) => Some((decoder.row(predicate), ALL_LANES)),
+        Some(_) => fail!(InvalidPtx, "a guard must be a predicate"),
+    };
+    let operation = match decoder.opcode {
+        "bra" | "brx" | "exit" | "trap" | "nanosleep" | "membar" | "fence" => control::flow(decoder),
+        "bar" | "barrier" => control::barrier(decoder),
+        "shfl" => control::shuffle(decoder),
+        "vote" | "activemask" | "match" | "redux" | "elect" => control::collective(decoder),
+        "ld" | "ldu" => memory::load(decoder),
+        "st" => memory::store(decoder),
+        "atom" | "red" => memory::atomic(decoder),
+        "cp" => memory::copy(decoder),
+        "cvta" | "isspacep" => memory::address_space(decoder),
+        "ldmatrix" | "stmatrix" => matrix::transfer(decoder),
+        "mma" => matrix::multiply(decoder),
+        "mov" => convert::mov(decoder),
+        "cvt" => convert::convert(decoder),
+        "setp" | "set" => compare::compare(decoder),
+        "selp" => compare::select(decoder),
+        _ => match decoder.take_type()? {
+            element if Type::is_float(element) => float::arithmetic(decoder, element),
+            element => integer::arithmetic(decoder, element),
+        },
+    }?;
+    ensure!(decoder.modifiers.is_empty(), InvalidPtx, "unknown modifier `.{}`", decoder.modifiers[0]);
+    Ok(Instruction { operation, guard, members: decoder.members.take() })
+}
+
+/// An operation that decides where its lanes go.
+fn steering(
+    run: impl Fn(&mut Warp, &mut Block, Mask) -> Result<Flow> + Send + Sync + 'static,
+) -> Result<Operation> {
+    Ok(Box::new(run))
+}
+
+/// An operation that goes on to the next instruction unless it faults.
+fn effect(run: impl Fn(&mut Warp, &mut Block, Mask) -> Result + Send + Sync + 'static) -> Result<Operation> {
+    steering(move |warp, block, mask| run(warp, block, mask).map(|()| Flow::Next))
+}
+
+/// An operation on registers alone.
+fn pure(run: impl Fn(&mut Warp, Mask) + Send + Sync + 'static) -> Result<Operation> {
+    steering(move |warp, _, mask| {
+        run(warp, mask);
+        Ok(Flow::Next)
+    })
+}

@@ -1,0 +1,108 @@
+//! What the simulated machine is like and which failures it stages.
+//!
+//! Each setting comes from the environment variable `GPUSIM_<NAME>`, or from `gpusim_set`.
+
+use std::path::PathBuf;
+
+use crate::fault::{Result, Status, fail};
+
+/// The version reported when none is set: later than every NVRTC of its major version.
+pub const NEWEST_DRIVER: u32 = 13_990;
+
+#[derive(Clone)]
+pub struct Settings {
+    /// The compute capability, as in `sm_80`.
+    pub arch: u32,
+    pub devices: u32,
+    pub memory_bytes: u64,
+    pub threads: usize,
+    /// Whether asynchronous instructions move their data when awaited rather than when issued.
+    pub late: bool,
+    /// How many instructions a warp may run before it counts as hung.
+    pub step_limit: u64,
+    pub counters: Option<PathBuf>,
+    pub driver_version: u32,
+    pub stub: bool,
+    pub fail_allocation: Countdown,
+    pub fail_launch: Countdown,
+    pub lose_device: Countdown,
+}
+
+/// Fires once, at the nth tick; never when zero.
+#[derive(Clone, Default)]
+pub struct Countdown(u64);
+
+impl Countdown {
+    pub fn tick(&mut self) -> bool {
+        let fires = self.0 == 1;
+        self.0 = self.0.saturating_sub(1);
+        fires
+    }
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            arch: 80,
+            devices: 1,
+            memory_bytes: 16 << 30,
+            threads: std::thread::available_parallelism().map_or(1, usize::from),
+            late: true,
+            step_limit: 1 << 30,
+            counters: None,
+            driver_version: NEWEST_DRIVER,
+            stub: false,
+            fail_allocation: Countdown::default(),
+            fail_launch: Countdown::default(),
+            lose_device: Countdown::default(),
+        }
+    }
+}
+
+impl Settings {
+    pub fn from_environment() -> Result<Self> {
+        let mut settings = Self::default();
+        for (name, value) in std::env::vars_os() {
+            if let Some(name) = name.to_string_lossy().strip_prefix("GPUSIM_") {
+                settings.set(name, &value.to_string_lossy())?;
+            }
+        }
+        Ok(settings)
+    }
+
+    pub fn set(&mut self, name: &str, value: &str) -> Result {
+        let invalid = || Status::InvalidValue.because(format_args!("GPUSIM_{name} cannot be `{value}`"));
+        let number = || value.parse::<u64>().map_err(|_| invalid());
+        match name {
+            "ARCH" => {
+                let digits = value.trim_start_matches("sm_").trim_end_matches('a');
+                self.arch =
+                    digits.parse().ok().filter(|arch| (75..=121).contains(arch)).ok_or_else(invalid)?;
+            }
+            "DEVICES" => self.devices = number()? as u32,
+            "MEMORY_BYTES" => self.memory_bytes = number()?,
+            "THREADS" => self.threads = number()? as usize,
+            "ASYNC" if matches!(value, "early" | "late") => self.late = value == "late",
+            "ASYNC" => return Err(invalid()),
+            "STEP_LIMIT" => self.step_limit = number()?,
+            "COUNTERS" => self.counters = (!value.is_empty()).then(|| value.into()),
+            "DRIVER_VERSION" => self.driver_version = number()? as u32,
+            "STUB" => self.stub = number()? != 0,
+            "FAIL_ALLOCATION" => self.fail_allocation = Countdown(number()?),
+            "FAIL_LAUNCH" => self.fail_launch = Countdown(number()?),
+            "LOSE_DEVICE" => self.lose_device = Countdown(number()?),
+            _ => fail!(InvalidValue, "GPUSIM_{name} is not a setting"),
+        }
+        Ok(())
+    }
+
+    /// The most shared memory that a block can opt in to.
+    pub fn shared_limit(&self) -> u32 {
+        1024 * match self.arch {
+            75 => 64,
+            80 | 87 => 163,
+            90..=119 => 227,
+            _ => 99,
+        }
+    }
+}
