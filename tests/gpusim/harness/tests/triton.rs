@@ -63,6 +63,10 @@ fn tensor_map(parameter: &Value, address: u64) -> Result<Vec<u64>, DriverError> 
 
 fn run_case(folder: &Path) -> Result<(), Box<dyn std::error::Error>> {
     let case: Value = serde_json::from_slice(&std::fs::read(folder.join("case.json"))?)?;
+    let target: String = field(&case, "target");
+    if gpusim_harness::is_simulated() {
+        gpusim_harness::simulator().set("ARCH", target);
+    }
     let context = CudaContext::new(0)?;
     let stream = context.default_stream();
     let (mut buffers, mut arguments) = (HashMap::new(), Vec::new());

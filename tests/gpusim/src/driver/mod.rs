@@ -16,6 +16,7 @@ mod memory;
 mod module;
 mod order;
 mod stream;
+mod tensor_map;
 mod work;
 
 use std::cell::RefCell;

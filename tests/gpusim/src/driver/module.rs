@@ -147,9 +147,10 @@ unsafe extern "C" fn cuModuleGetFunction(
     module: Handle,
     name: *const c_char,
 ) -> Status {
-    // SAFETY: the caller passes a C string.
     in_context(|current| {
-        put(function, find(&current.context.modules.get(module)?.functions, unsafe { text(name) }?)?)
+        // SAFETY: the caller passes a C string.
+        let name = unsafe { text(name) }?;
+        put(function, find(&current.context.modules.get(module)?.functions, name)?)
     })
 }
 

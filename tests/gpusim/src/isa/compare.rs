@@ -1,5 +1,6 @@
 //! Comparisons and selection.
 
+use super::convert::integer_value;
 use super::decoder::{Decoder, Slot};
 use super::number::Format;
 use super::pure;
@@ -74,7 +75,7 @@ pub fn compare(decoder: &mut Decoder) -> Result<Operation> {
     let holds = move |a: u64, b: u64| {
         let format = Format::of(element);
         let real = |bits| if flushes { format.flush(format.decode(bits)) } else { format.decode(bits) };
-        let integer = |bits| super::convert::integer_value(element, bits);
+        let integer = |bits| integer_value(element, bits);
         if element.is_float() {
             relation.holds(real(a), real(b))
         } else {

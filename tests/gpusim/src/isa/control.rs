@@ -1,11 +1,12 @@
 //! Branches, barriers, and the instructions through which a warp's lanes talk to each other.
 
 use super::convert::integer_value;
-use super::decoder::{Decoder, SINK};
+use super::decoder::{Decoder, SINK, Slot};
 use super::{effect, pure, steering};
 use crate::fault::{Result, ensure, fail};
 use crate::machine::warp::{Mask, Register, Warp, each_lane, lanes, lanes_where};
 use crate::machine::{Flow, Operation};
+use crate::ptx::Space;
 use crate::ptx::body::Operand;
 
 pub const SCOPES: &[&str] = &["cta", "cluster", "gpu", "sys"];
@@ -42,13 +43,28 @@ pub fn flow(decoder: &mut Decoder) -> Result<Operation> {
         }
         "exit" => steering(|_, _, _| Ok(Flow::Exit)),
         "trap" => effect(|_, _, _| fail!(LaunchFailed, "the kernel trapped")),
-        "nanosleep" => decoder.require(&["u32"]).and_then(|()| pure(|_, _| {})),
+        // The rest concern only speed and the sharing of registers.
         _ => {
-            decoder.choice(&["gl", "sc", "acq_rel", "acquire", "release"]);
-            decoder.choice(SCOPES);
-            pure(|_, _| std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst))
+            const KNOWN: &[&str] = &["u32", "inc", "dec", "sync", "aligned", "tensormap", "L1", "L2"];
+            decoder.take_space();
+            decoder.modifiers.retain(|word| !KNOWN.contains(word));
+            pure(|_, _| {})
         }
     }
+}
+
+pub fn fence(decoder: &mut Decoder) -> Result<Operation> {
+    if decoder.flag("proxy") {
+        decoder.require(&["async"])?;
+        decoder.require_target(90)?;
+        if decoder.take_space() != Space::Global {
+            return effect(|warp, block, _| block.shared.fence_proxy(warp.index));
+        }
+    }
+    decoder.flag("mbarrier_init");
+    decoder.choice(&["gl", "sc", "acq_rel", "acquire", "release"]);
+    decoder.choice(SCOPES);
+    pure(|_, _| std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst))
 }
 
 /// Reads the member mask, whose lanes must all meet at the instruction.
@@ -160,9 +176,7 @@ pub fn collective(decoder: &mut Decoder) -> Result<Operation> {
     }
     let element = decoder.take_type()?;
     let (value, flip) = match decoder.opcode {
-        "vote" => decoder
-            .predicate(1)
-            .map(|(register, flip)| (super::decoder::Slot { register, is_wide: false }, flip))?,
+        "vote" => decoder.predicate(1).map(|(register, flip)| (Slot { register, is_wide: false }, flip))?,
         _ => (decoder.source(1)?, 0),
     };
     type Values = [i128; 32];

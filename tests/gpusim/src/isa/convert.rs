@@ -1,6 +1,6 @@
 //! Moves, packing and conversions.
 
-use super::decoder::Decoder;
+use super::decoder::{Decoder, SINK};
 use super::float::Finish;
 use super::number::{Format, Real, Rounding};
 use super::pure;
@@ -24,8 +24,8 @@ fn saturate(element: Type, value: i128) -> u64 {
 pub fn mov(decoder: &mut Decoder) -> Result<Operation> {
     let element = decoder.take_type()?;
     let (results, sources) = (decoder.items(0)?, decoder.items(1)?);
-    let is_plain = decoder.source(1).is_ok()
-        && decoder.destination(0).is_ok_and(|slot| slot.register != super::decoder::SINK);
+    let is_plain =
+        decoder.source(1).is_ok() && decoder.destination(0).is_ok_and(|slot| slot.register != SINK);
     match element {
         Type { bits: 64, .. } if is_plain => return decoder.unary(|a: u64| a),
         _ if is_plain => return decoder.unary(|a: u32| a),

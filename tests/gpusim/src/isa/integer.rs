@@ -1,5 +1,6 @@
 //! Integer and bit arithmetic, and logic on predicates.
 
+use super::convert::integer_value;
 use super::decoder::{CARRY, Decoder, SINK};
 use super::pure;
 use crate::fault::Result;
@@ -109,7 +110,7 @@ fn with_carry(decoder: &mut Decoder, element: Type, part: Option<&str>) -> Resul
     pure(move |warp, mask| {
         let (mut a, mut b, carry) = (a.get(warp), b.get(warp), warp.get::<bool>(carry_in));
         if let Some((shift, addend)) = product {
-            let factor = |bits| super::convert::integer_value(element, bits);
+            let factor = |bits| integer_value(element, bits);
             a = each_lane(|lane| (factor(a[lane]).wrapping_mul(factor(b[lane])) >> shift) as u64);
             b = addend.get(warp);
         }
@@ -179,7 +180,7 @@ fn bit_fields(decoder: &mut Decoder, element: Type) -> Result<Operation> {
             rows.fold(0, |result, row| result | pick(a, row & 4) & pick(b, row & 2) & pick(c, row & 1))
         }),
         "sad" => decoder.scalar(3, move |[a, b, c, _]| {
-            let value = |bits| super::convert::integer_value(element, bits);
+            let value = |bits| integer_value(element, bits);
             c.wrapping_add(value(a).abs_diff(value(b)) as u64)
         }),
         _ => decoder.unknown(),

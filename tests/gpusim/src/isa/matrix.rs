@@ -21,7 +21,7 @@ pub fn require_whole_warp(mask: Mask) -> Result {
 
 /// Transposes an 8 by 8 tile of 16-bit elements.
 #[inline(always)]
-fn transpose(tile: [u32; 32]) -> [u32; 32] {
+pub fn transpose(tile: [u32; 32]) -> [u32; 32] {
     each_lane(|lane| {
         let (row, column) = (lane / 4, lane % 4 * 2);
         let element = |column: usize| tile[4 * column + row / 2] >> (row % 2 * 16) & 0xffff;
@@ -61,8 +61,8 @@ pub fn transfer(decoder: &mut Decoder) -> Result<Operation> {
     })
 }
 
-/// Two 8-row tiles side by side in the lanes: for each depth, the value that each lane multiplies.
-type Operands = [[f32; 32]; 2];
+/// A tile as numbers: the lower and the upper element of each lane's word.
+pub type Operands = [[f32; 32]; 2];
 
 /// The elements in a register: two of 16 bits, or one of 32 and a zero.
 #[inline(always)]

@@ -2,6 +2,7 @@
 //!
 //! Decoding is strict: an opcode, modifier or type that no rule consumes refuses the whole module.
 
+mod bulk;
 mod compare;
 mod control;
 mod convert;
@@ -12,24 +13,31 @@ mod matrix;
 mod memory;
 mod number;
 mod rows;
+mod warpgroup;
+
+use std::collections::HashSet;
 
 use crate::fault::{Result, ensure, fail};
 use crate::machine::block::Block;
 use crate::machine::warp::{ALL_LANES, Mask, Warp};
 use crate::machine::{Flow, Instruction, Kernel, Operation};
+use crate::ptx::Module;
 use crate::ptx::body::{Body, Operand};
-use crate::ptx::{Module, Type};
 use decoder::Decoder;
 
 pub fn decode(module: &Module, name: &str) -> Result<Kernel> {
     let function = &module.functions[name];
     let body = Body::read(module, function)?;
     let mut decoder = Decoder::new(module, &body);
+    let product_registers = warpgroup::product_registers(&body);
     let (mut instructions, mut texts) = (Vec::new(), Vec::new());
     for statement in &body.statements {
         let text = spell(statement.tokens);
         decoder.begin(statement);
-        instructions.push(instruction(&mut decoder).map_err(|fault| fault.at(format_args!("`{text}`")))?);
+        instructions.push(
+            instruction(&mut decoder, &product_registers)
+                .map_err(|fault| fault.at(format_args!("`{text}`")))?,
+        );
         texts.push(text);
     }
     Ok(Kernel {
@@ -59,7 +67,7 @@ fn spell(tokens: &[&str]) -> String {
     text
 }
 
-fn instruction(decoder: &mut Decoder) -> Result<Instruction> {
+fn instruction(decoder: &mut Decoder, product_registers: &HashSet<usize>) -> Result<Instruction> {
     let guard = match decoder.statement.guard {
         None => None,
         Some(Operand::Register(predicate)) => Some((decoder.row(predicate), 0)),
@@ -67,13 +75,17 @@ fn instruction(decoder: &mut Decoder) -> Result<Instruction> {
         Some(_) => fail!(InvalidPtx, "a guard must be a predicate"),
     };
     let operation = match decoder.opcode {
-        "bra" | "brx" | "exit" | "trap" | "nanosleep" | "membar" | "fence" => control::flow(decoder),
+        "bra" | "brx" | "exit" | "trap" | "nanosleep" | "prefetch" | "setmaxnreg" => control::flow(decoder),
+        "membar" | "fence" => control::fence(decoder),
         "bar" | "barrier" => control::barrier(decoder),
         "shfl" => control::shuffle(decoder),
         "vote" | "activemask" | "match" | "redux" | "elect" => control::collective(decoder),
         "ld" | "ldu" => memory::load(decoder),
         "st" => memory::store(decoder),
         "atom" | "red" => memory::atomic(decoder),
+        "cp" if decoder.modifiers.contains(&"bulk") => bulk::copy(decoder),
+        "mbarrier" => bulk::memory_barrier(decoder),
+        "wgmma" => warpgroup::decode(decoder),
         "cp" => memory::copy(decoder),
         "cvta" | "isspacep" => memory::address_space(decoder),
         "ldmatrix" | "stmatrix" => matrix::transfer(decoder),
@@ -83,11 +95,12 @@ fn instruction(decoder: &mut Decoder) -> Result<Instruction> {
         "setp" | "set" => compare::compare(decoder),
         "selp" => compare::select(decoder),
         _ => match decoder.take_type()? {
-            element if Type::is_float(element) => float::arithmetic(decoder, element),
+            element if element.is_float() => float::arithmetic(decoder, element),
             element => integer::arithmetic(decoder, element),
         },
     }?;
     ensure!(decoder.modifiers.is_empty(), InvalidPtx, "unknown modifier `.{}`", decoder.modifiers[0]);
+    let operation = warpgroup::watch(decoder, product_registers, operation)?;
     Ok(Instruction { operation, guard, members: decoder.members.take() })
 }
 

@@ -1,9 +1,10 @@
 //! Work that a warp has started and not yet waited for.
 
 use super::block::Block;
+use super::bulk::Store;
 use super::memory::{Data, Request};
-use super::warp::{Mask, Warp, lanes, lanes_where};
-use crate::fault::Result;
+use super::warp::{Mask, Register, Warp, lanes, lanes_where};
+use crate::fault::{Result, ensure};
 
 /// One `cp.async` of a warp.
 struct Copy {
@@ -15,11 +16,37 @@ struct Copy {
     data: Option<Data>,
 }
 
+/// Multiplies, given the bytes of shared memory and the product's rows in it.
+type Compute = Box<dyn FnOnce(&mut Warp, &[u8], &[usize])>;
+
+/// A warp's share of one `wgmma`.
+pub struct Product {
+    pub group: u32,
+    /// The addresses of the 16-byte rows that it reads.
+    pub rows: Vec<usize>,
+    pub written: Vec<Register>,
+    pub compute: Option<Compute>,
+}
+
+impl Product {
+    fn run_once(&mut self, warp: &mut Warp, shared: &[u8]) {
+        if let Some(compute) = self.compute.take() {
+            compute(warp, shared, &self.rows);
+        }
+    }
+}
+
 #[derive(Default)]
 pub struct InFlight {
     copies: Vec<Copy>,
     /// How many groups of copies each lane has committed.
     copy_groups: [u32; 32],
+    pub stores: Vec<Store>,
+    pub store_groups: [u32; 32],
+    pub products: Vec<Product>,
+    pub product_groups: u32,
+    /// The products' registers that were written since the last `wgmma.fence`, if there was one.
+    pub unfenced: Option<Vec<Register>>,
 }
 
 impl InFlight {
@@ -28,6 +55,12 @@ impl InFlight {
     }
 
     pub fn check_finished(&self) -> Result {
+        ensure!(
+            self.stores.is_empty(),
+            LaunchFailed,
+            "missing wait: the block ends while a bulk store reads it"
+        );
+        ensure!(self.products.is_empty(), LaunchFailed, "missing wait: the block ends during a `wgmma`");
         Ok(())
     }
 }
@@ -63,6 +96,32 @@ impl Block<'_> {
             destination.mask &= !done;
             destination.mask != 0
         });
+    }
+
+    pub fn start_product(&mut self, warp: &mut Warp, mut product: Product) -> Result {
+        self.counters.tensor_instructions += 1;
+        product.rows.iter().try_for_each(|&row| self.shared.begin_read(32 * warp.index, row, 16))?;
+        if !self.launch.settings.late {
+            product.run_once(warp, &self.shared.bytes);
+        }
+        warp.in_flight.products.push(product);
+        Ok(())
+    }
+
+    /// Completes the warp's committed products, but for its `spared` latest groups.
+    pub fn wait_for_products(&mut self, warp: &mut Warp, spared: u32) -> Result {
+        let InFlight { products, product_groups, .. } = &mut warp.in_flight;
+        let due: Vec<_> =
+            products.extract_if(.., |product| product.group + spared < *product_groups).collect();
+        let thread = 32 * warp.index;
+        for mut product in due {
+            product.run_once(warp, &self.shared.bytes);
+            product.rows.iter().for_each(|&row| self.shared.end_read(thread, row, 16));
+        }
+        // A product that is still running may read the same rows as one that has ended.
+        let mut still_read = warp.in_flight.products.iter().flat_map(|product| &product.rows);
+        still_read.try_for_each(|&row| self.shared.begin_read(thread, row, 16))?;
+        self.shared.advance(warp.index)
     }
 
     fn deposit(&mut self, destination: &Request, mask: Mask, data: &Data) {

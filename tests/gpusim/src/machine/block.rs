@@ -1,5 +1,8 @@
 //! A thread block: what its warps share, its barriers, and the turns that its warps take.
 
+use std::collections::BTreeMap;
+
+use super::bulk::MemoryBarrier;
 use super::counters::Counters;
 use super::global::Global;
 use super::shared::{Clock, Shared};
@@ -30,6 +33,8 @@ pub struct Block<'a> {
     pub shared: Shared,
     pub global: Global<'a>,
     pub counters: Counters,
+    /// The `mbarrier` objects, by address.
+    pub memory_barriers: BTreeMap<usize, MemoryBarrier>,
     barriers: [Barrier; 16],
     /// What each warp learns from the barrier that released it.
     tallies: [Tally; 32],
@@ -49,6 +54,7 @@ impl<'a> Block<'a> {
             shared: Shared::new(shared_bytes, kernel.shared_grain, geometry.threads().div_ceil(32) as usize),
             global: Global::new(launch.heap),
             counters: Counters::default(),
+            memory_barriers: BTreeMap::new(),
             barriers: Default::default(),
             tallies: Default::default(),
             live: 0,
@@ -59,6 +65,7 @@ impl<'a> Block<'a> {
     pub fn run(&mut self, index: u64, warps: &mut [Warp]) -> Result {
         self.position = position(index, self.launch.geometry.grid);
         self.shared.clear();
+        self.memory_barriers.clear();
         self.barriers = Default::default();
         self.live = !0 >> (32 - warps.len());
         warps.iter_mut().for_each(|warp| warp.start(self));

@@ -2,11 +2,13 @@
 
 pub mod asynchronous;
 pub mod block;
+pub mod bulk;
 pub mod counters;
 pub mod footprint;
 pub mod global;
 pub mod memory;
 pub mod shared;
+pub mod tensor_map;
 pub mod warp;
 
 use std::ops::Range;

@@ -235,6 +235,42 @@ impl Shared {
         let stamp = self.stamp(thread, Kind::Asynchronous);
         self.written[address >> self.grain..][..size >> self.grain].fill(stamp);
     }
+
+    /// Makes the plain writes that a warp is ordered after visible to asynchronous readers.
+    pub fn fence_proxy(&mut self, warp: usize) -> Result {
+        self.advance(warp)?;
+        merge(&mut self.fenced, &self.clocks[warp]);
+        Ok(())
+    }
+
+    /// Starts an asynchronous read. Until it ends, any write to its bytes is a race.
+    #[inline(always)]
+    pub fn begin_read(&mut self, thread: usize, address: usize, size: usize) -> Result {
+        let cells = self.cells(address, size)?;
+        // The cells of a row were nearly always written together, so each stamp is checked once.
+        let mut checked = None;
+        for cell in cells.clone() {
+            let stamp = self.written[cell];
+            if checked.replace(stamp) != Some(stamp) {
+                self.check_read(thread, cell..cell + 1, Kind::Plain)?;
+                ensure!(
+                    is_kind(stamp, Kind::Asynchronous)
+                        || stamp >> TIME_SHIFT < self.fenced[thread_of(stamp) / 32],
+                    LaunchFailed,
+                    "missing fence: no `fence.proxy.async` follows thread {}'s write of shared byte {address}",
+                    thread_of(stamp)
+                );
+            }
+        }
+        self.read[thread / 32 * self.written.len()..][cells].fill(IN_FLIGHT);
+        Ok(())
+    }
+
+    /// Ends an asynchronous read, as a read by the thread that waited for it.
+    pub fn end_read(&mut self, thread: usize, address: usize, size: usize) {
+        let (stamp, first) = (self.stamp(thread, Kind::Plain), thread / 32 * self.written.len());
+        self.read[first + (address >> self.grain)..][..size >> self.grain].fill(stamp);
+    }
 }
 
 fn merge(clock: &mut Clock, other: &Clock) {
