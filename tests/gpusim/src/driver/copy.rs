@@ -176,9 +176,7 @@ impl Memset {
         })
     }
 
-    /// # Safety
-    /// None: it is unsafe only to match the other kinds of node.
-    pub(super) unsafe fn work(&self, _: &mut Current) -> Result<Work> {
+    pub(super) fn work(&self, _: &mut Current) -> Result<Work> {
         ensure!(self.width > 0 && self.height > 0, InvalidValue, "a memset node is empty");
         self.fill()
     }

@@ -139,6 +139,7 @@ macro_rules! node_kind {
             }
         }
 
+        #[allow(unused_unsafe, reason = "a memset has no host pointers")]
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $set(
             executable: Handle,

@@ -81,6 +81,14 @@ pub fn arithmetic(decoder: &mut Decoder, element: Type) -> Result<Operation> {
     decoder.choice(&["approx", "full"]);
     let propagates = matches!(decoder.opcode, "min" | "max") && decoder.flag("NaN");
 
+    if matches!(decoder.opcode, "min" | "max") && decoder.operand_count() == 4 {
+        let sign = if decoder.opcode == "min" { 1.0 } else { -1.0 };
+        return decoder.scalar(3, move |[a, b, c, _]| {
+            let [a, b, c] = [a, b, c].map(|bits| sign * finish.read(finish.format, bits));
+            finish.write((sign * minimum(minimum(a, b, propagates), c, propagates)).into())
+        });
+    }
+
     // The common instructions, as vector code.
     macro_rules! native {
         ($float:ty) => {

@@ -46,6 +46,17 @@ pub fn arithmetic(decoder: &mut Decoder, element: Type) -> Result<Operation> {
     if part == Some("wide") {
         return widening(decoder, element);
     }
+    if (element.class, element.bits) == (Class::Signed, 32) && decoder.flag("relu") {
+        return match opcode {
+            "min" => decoder.binary(|a: i32, b: i32| a.min(b).max(0)),
+            "max" => decoder.binary(|a: i32, b: i32| a.max(b).max(0)),
+            _ => decoder.unknown(),
+        };
+    }
+    if let ("mul24", Some(part)) = (opcode, part) {
+        let (factor, shift) = (Type { bits: 24, ..element }, if part == "hi" { 16 } else { 0 });
+        return decoder.scalar(2, move |[a, b, ..]| factor.extend(a).wrapping_mul(factor.extend(b)) >> shift);
+    }
     with_integer!(decoder, element, |Own, Double| {
         let high = |a: Own, b: Own| ((Double::from(a) * Double::from(b)) >> Own::BITS) as Own;
         match (opcode, part) {
@@ -153,6 +164,16 @@ fn bit_fields(decoder: &mut Decoder, element: Type) -> Result<Operation> {
             let place = low_bits(length as u32 & 0xff).unbounded_shl(start);
             base & !place | field.unbounded_shl(start) & place
         }),
+        "szext" | "bmsk" => {
+            let Some(mode) = decoder.choice(&["wrap", "clamp"]) else { return decoder.unknown() };
+            let (wraps, is_mask) = (mode == "wrap", decoder.opcode == "bmsk");
+            let count = move |bits: u64| if wraps { bits as u32 % 32 } else { (bits as u32).min(32) };
+            decoder.scalar(2, move |[a, length, ..]| match count(length) {
+                0 => 0,
+                length if is_mask => low_bits(length) << count(a),
+                length => Type { bits: length, ..element }.extend(a),
+            })
+        }
         "shf" => {
             let (Some(direction), Some(mode)) =
                 (decoder.choice(&["l", "r"]), decoder.choice(&["wrap", "clamp"]))

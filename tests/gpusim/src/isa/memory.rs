@@ -92,16 +92,20 @@ fn pieces(decoder: &mut Decoder, stores: bool) -> Result<(Type, Vec<Piece>)> {
     decoder.skip_hints();
     let (space, element) = (decoder.take_space(), decoder.take_type()?);
     let count = decoder.choice(&["v2", "v4", "v8"]).map_or(1, |word| usize::from(word.as_bytes()[1] - b'0'));
-    let address = decoder.address(usize::from(!stores), space, count * element.bytes())?;
     let items = decoder.items(usize::from(stores))?;
     ensure!(items.len() == count, InvalidPtx, "expected {count} registers");
-    let slots = items.iter().map(|item| if stores { decoder.readable(item) } else { decoder.writable(item) });
-    let slots = slots.collect::<Result<Vec<_>>>()?;
-    let pieces = slots.chunks(16 / element.bytes()).zip(0..).map(|(slots, index)| Piece {
-        address: Address { offset: address.offset.wrapping_add(16 * index), ..address },
-        slots: slots.to_vec(),
-    });
-    Ok((element, pieces.collect()))
+    // An element written as `_` is not accessed, so the others go one by one.
+    let is_sink = |item: &Operand| matches!(item, Operand::Sink);
+    let length = if items.iter().any(is_sink) { 1 } else { 16 / element.bytes() };
+    let address = decoder.address(usize::from(!stores), space, count.min(length) * element.bytes())?;
+    let mut pieces = Vec::new();
+    for (index, items) in items.chunks(length).enumerate().filter(|(_, items)| !is_sink(&items[0])) {
+        let slots =
+            items.iter().map(|item| if stores { decoder.readable(item) } else { decoder.writable(item) });
+        let offset = address.offset.wrapping_add((index * length * element.bytes()) as u64);
+        pieces.push(Piece { address: Address { offset, ..address }, slots: slots.collect::<Result<_>>()? });
+    }
+    Ok((element, pieces))
 }
 
 /// Each lane's `index`th word.

@@ -48,6 +48,27 @@ fn integers_of_every_width() {
 }
 
 #[test]
+fn forms_that_only_blackwell_has() {
+    let gpu = Gpu::new("sm_100");
+    let kernel = gpu.kernel(
+        r#"struct __align__(32) Wide { int at[8]; };
+        extern "C" __global__ void test(Wide* x) {
+            Wide in = *x, out = in;
+            out.at[0] = max(min(in.at[0], in.at[1]), 0);
+            out.at[1] = __mul24(in.at[0], in.at[1]);
+            asm("szext.clamp.s32 %0, %1, 4;" : "=r"(out.at[2]) : "r"(in.at[2]));
+            asm("bmsk.wrap.b32 %0, %1, 35;" : "=r"(out.at[3]) : "r"(in.at[3]));
+            float top;
+            asm("max.f32 %0, %1, %2, %3;" : "=f"(top) : "f"(1.f * in.at[4]), "f"(1.f * in.at[5]), "f"(1.f * in.at[6]));
+            out.at[4] = top;
+            *x = out;
+        }"#,
+    );
+    let results = gpu.run(&kernel, [1, 1], &[-3, (1 << 24) + 5, 0x1e, 4, 1, -2, 7, 9]).unwrap();
+    assert_eq!(results, [0, -15, -2, 0x70, 7, -2, 7, 9]);
+}
+
+#[test]
 fn calls_data_and_generic_pointers() {
     let source = r#"
         struct Record { int values[5]; char tag; };
