@@ -1,1 +1,16 @@
-//! A lazy computation-graph engine.
+//! A lazy computation-graph engine that fuses ops into CUDA and CPU kernels.
+
+#![warn(missing_docs)]
+
+mod backend;
+mod device;
+mod error;
+mod fuse;
+mod schedule;
+mod tensor;
+
+pub use device::Device;
+pub use error::{Error, ErrorKind, Result};
+pub use fusegraph_codegen::Precision;
+pub use tensor::{DType, Dim, Element, Shape, Tensor};
+pub use {half, ndarray};

@@ -1,0 +1,136 @@
+//! Skeletons: the few ways in which the points of a kernel combine.
+
+use super::{Access, BinaryOp, Size, Value};
+use crate::Precision;
+
+/// How a kernel's points combine. Stores are affine in the axes, except in `Scatter`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Skeleton<S = Size> {
+    /// Independent points. Any number of `Outer` axes.
+    Map,
+    /// Reductions, with work before, between and after them. Any number of `Outer` axes, which
+    /// pick a row, and at least one `Inner` axis, which may be strided while an `Outer` one is not.
+    Row,
+    /// A matmul or conv whose epilogue is the body.
+    Contract(Contract<S>),
+    /// Softmax attention whose scores the body adjusts. It has no stores.
+    Attention(Attention<S>),
+    /// One store at a computed index, which replaces the element there or is combined with it
+    /// (`old op new`). Points along the one `Inner` axis may collide and take effect in order;
+    /// points that differ in an `Outer` axis never collide.
+    Scatter(Option<BinaryOp>),
+    /// One store, of a function of its value's whole row. `Outer` axes and one `Inner` axis.
+    Sweep(Sweep<S>),
+}
+
+/// `Product = Σ lhs * rhs` over the `Tap` and `Depth` axes, summed in `f32`.
+///
+/// The axes are any number of `Batch` and `Row`, one `Column`, a `Tap` for each window, and one
+/// `Depth`. The body and the stores use only the first three kinds. Both operands are affine, with
+/// any strides, and each is `F32`, `F16` or `BF16` in memory.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Contract<S = Size> {
+    /// Its index leaves out the windows' axes: each window adds `position * step`.
+    pub lhs: Access<S>,
+    pub rhs: Access<S>,
+    /// One for each spatial axis of a conv that has padding or more than one tap.
+    pub windows: Vec<Window<S>>,
+    /// What both operands are rounded to, if they are not stored so already.
+    pub precision: Precision,
+}
+
+/// A spatial axis of a conv's input, read at `position = row * stride + tap * dilation - padding`.
+/// The operand is 0 where the position is not in `0..size`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Window<S = Size> {
+    /// The `Row` axis that slides the window.
+    pub row: usize,
+    /// The `Tap` axis that runs through it.
+    pub tap: usize,
+    pub stride: i64,
+    pub dilation: i64,
+    pub padding: S,
+    pub size: S,
+    /// The elements between neighbouring positions in memory.
+    pub step: S,
+}
+
+/// `output = softmax(score) · value` along the `Key` axis, where `Product = Σ query * key` over `Depth`.
+///
+/// The axes are any number of `Batch`, then one each of `Row`, `Column`, `Key` and `Depth`. The body
+/// uses `Batch`, `Row` and `Key`. All four accesses are affine, and `F32`, `F16` or `BF16` in memory.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Attention<S = Size> {
+    /// Over `Batch`, `Row` and `Depth`.
+    pub query: Access<S>,
+    /// Over `Batch`, `Key` and `Depth`.
+    pub key: Access<S>,
+    /// Over `Batch`, `Key` and `Column`.
+    pub value: Access<S>,
+    /// Over `Batch`, `Row` and `Column`.
+    pub output: Access<S>,
+    pub score: Value,
+    /// A row whose softmax is NaN (its scores are all -inf, or one is NaN or +inf) gives zeros.
+    pub zero_nan_rows: bool,
+    /// What the operands of both products are rounded to.
+    pub precision: Precision,
+}
+
+/// A function of a whole row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Sweep<S = Size> {
+    /// The sum of the row up to and including each point.
+    CumSum,
+    /// The positions, as `I64`, of the `count` largest or smallest values, best first. The store's
+    /// `Inner` axis runs to `count`, which is at most the extent. Of equal values the earlier comes
+    /// first, and NaN is larger than any number.
+    TopK { count: S, largest: bool },
+}
+
+impl<S: Copy> Skeleton<S> {
+    /// A word for this kind of kernel.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Map => "map",
+            Self::Row => "row",
+            Self::Contract(_) => "contract",
+            Self::Attention(_) => "attention",
+            Self::Scatter(_) => "scatter",
+            Self::Sweep(_) => "sweep",
+        }
+    }
+
+    pub(super) fn map_sizes<T>(&self, f: &mut impl FnMut(S) -> T) -> Skeleton<T> {
+        match *self {
+            Self::Map => Skeleton::Map,
+            Self::Row => Skeleton::Row,
+            Self::Contract(ref contract) => Skeleton::Contract(Contract {
+                lhs: contract.lhs.map_sizes(f),
+                rhs: contract.rhs.map_sizes(f),
+                windows: contract.windows.iter().map(|window| window.map_sizes(f)).collect(),
+                precision: contract.precision,
+            }),
+            Self::Attention(ref attention) => Skeleton::Attention(Attention {
+                query: attention.query.map_sizes(f),
+                key: attention.key.map_sizes(f),
+                value: attention.value.map_sizes(f),
+                output: attention.output.map_sizes(f),
+                score: attention.score,
+                zero_nan_rows: attention.zero_nan_rows,
+                precision: attention.precision,
+            }),
+            Self::Scatter(combiner) => Skeleton::Scatter(combiner),
+            Self::Sweep(Sweep::CumSum) => Skeleton::Sweep(Sweep::CumSum),
+            Self::Sweep(Sweep::TopK { count, largest }) => {
+                Skeleton::Sweep(Sweep::TopK { count: f(count), largest })
+            }
+        }
+    }
+}
+
+impl<S: Copy> Window<S> {
+    fn map_sizes<T>(&self, f: &mut impl FnMut(S) -> T) -> Window<T> {
+        let Self { row, tap, stride, dilation, padding, size, step } = *self;
+        Window { row, tap, stride, dilation, padding: f(padding), size: f(size), step: f(step) }
+    }
+}

@@ -1,0 +1,276 @@
+//! `Tensor`: immutable row-major data on some device.
+
+use std::fmt;
+use std::sync::Arc;
+
+use ndarray::{ArrayBase, ArrayD, ArrayViewD, Data, Dimension};
+use smallvec::SmallVec;
+
+use super::{DType, Element, Number, Sealed, with_element};
+use crate::device::{Device, HostMemory, Memory};
+use crate::error::{Result, ensure, error};
+
+/// An immutable array of one element type, on any device. Cloning it shares the data.
+///
+/// ```
+/// # use fusegraph::Tensor;
+/// let tensor = Tensor::from_vec(vec![1.0_f32, 2.0, 3.0, 4.0], [2, 2])?;
+/// assert_eq!(tensor.to_array::<f32>()?[[1, 0]], 3.0);
+/// # Ok::<(), fusegraph::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Tensor {
+    dtype: DType,
+    shape: SmallVec<[usize; 4]>,
+    storage: Arc<Storage>,
+    /// Where the elements start in `storage`, in bytes. Always aligned for `dtype`.
+    offset: usize,
+}
+
+enum Storage {
+    Memory(Memory),
+    /// Bytes that something else allocated: a vector, or a whole file.
+    Foreign(Box<dyn AsRef<[u8]> + Send + Sync>),
+}
+
+/// Where a tensor's elements are.
+#[derive(Clone, Copy)]
+pub(crate) enum Location<'a> {
+    /// Aligned for the element type, and no more.
+    Host(&'a [u8]),
+    /// Memory that the host cannot read in place, and an offset into it in bytes.
+    Device(&'a Memory, usize),
+}
+
+struct Elements<T>(Vec<T>);
+
+impl<T: Element> AsRef<[u8]> for Elements<T> {
+    fn as_ref(&self) -> &[u8] {
+        bytemuck::cast_slice(&self.0)
+    }
+}
+
+/// The bytes that a tensor of this type and shape takes.
+pub(crate) fn byte_count(dtype: DType, shape: &[usize]) -> Result<usize> {
+    // Zeros are left out, as ndarray also limits the other axes of an empty array.
+    let bytes = shape.iter().try_fold(dtype.size(), |bytes, &size| bytes.checked_mul(size.max(1)));
+    let bytes = bytes.filter(|&bytes| bytes <= isize::MAX as usize);
+    let bytes = bytes.ok_or_else(|| error!(OutOfMemory, "a tensor of {dtype}{shape:?} is too large"))?;
+    Ok(if shape.contains(&0) { 0 } else { bytes })
+}
+
+impl Tensor {
+    /// Takes over a vector of elements in row-major order, with no copy.
+    pub fn from_vec<T: Element>(elements: Vec<T>, shape: impl AsRef<[usize]>) -> Result<Self> {
+        let (shape, count) = (shape.as_ref(), elements.len());
+        let fits = byte_count(T::DTYPE, shape).is_ok_and(|bytes| bytes == size_of_val(&elements[..]));
+        ensure!(fits, Input, "{count} elements do not fill the shape {shape:?}");
+        Ok(Self::over(T::DTYPE, shape, Storage::Foreign(Box::new(Elements(elements)))))
+    }
+
+    /// A tensor with no axes and one element.
+    pub fn scalar<T: Element>(value: T) -> Self {
+        Self::over(T::DTYPE, &[], Storage::Foreign(Box::new(Elements(vec![value]))))
+    }
+
+    fn over(dtype: DType, shape: &[usize], storage: Storage) -> Self {
+        Self { dtype, shape: shape.into(), storage: Arc::new(storage), offset: 0 }
+    }
+
+    /// Wraps memory that holds at least this many valid elements.
+    pub(crate) fn from_memory(dtype: DType, shape: &[usize], memory: Memory) -> Self {
+        Self::over(dtype, shape, Storage::Memory(memory))
+    }
+
+    /// A host tensor whose bytes, all of them, `fill` writes.
+    pub(crate) fn build(
+        dtype: DType,
+        shape: &[usize],
+        fill: impl FnOnce(&mut [u8]) -> Result<()>,
+    ) -> Result<Self> {
+        let mut memory = HostMemory::allocate(byte_count(dtype, shape)?)?;
+        fill(memory.bytes_mut())?;
+        if dtype == DType::Bool {
+            memory.bytes_mut().iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
+        }
+        Ok(Self::from_memory(dtype, shape, Memory::Host(memory)))
+    }
+
+    /// Copies elements from their bytes, in the host's byte order and at any alignment.
+    pub(crate) fn from_bytes(dtype: DType, shape: &[usize], bytes: &[u8]) -> Result<Self> {
+        let (have, need) = (bytes.len(), byte_count(dtype, shape)?);
+        ensure!(have == need, Format, "{dtype}{shape:?} takes {need} bytes, but there are {have}");
+        Self::build(dtype, shape, |target| {
+            target.copy_from_slice(bytes);
+            Ok(())
+        })
+    }
+
+    /// A host tensor of `numbers`, each cast to `dtype`. There must be enough to fill it.
+    pub(crate) fn from_numbers(
+        dtype: DType,
+        shape: &[usize],
+        numbers: impl IntoIterator<Item = Number>,
+    ) -> Result<Self> {
+        Self::build(dtype, shape, |bytes| {
+            with_element!(dtype, T => for (target, number) in bytes.chunks_exact_mut(size_of::<T>()).zip(numbers) {
+                target.copy_from_slice(bytemuck::bytes_of(&T::from_number(number)));
+            });
+            Ok(())
+        })
+    }
+
+    /// The element type.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// The size of each axis.
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    /// The number of elements.
+    pub fn elements(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    /// The device that holds the data.
+    pub fn device(&self) -> Device {
+        match &*self.storage {
+            Storage::Memory(memory) => memory.device(),
+            Storage::Foreign(_) => Device::cpu(),
+        }
+    }
+
+    /// The same data in another shape with as many elements. Nothing is copied.
+    pub fn reshape(&self, shape: impl AsRef<[usize]>) -> Result<Self> {
+        let shape = shape.as_ref();
+        let fits = byte_count(self.dtype, shape).is_ok_and(|bytes| bytes == self.byte_len());
+        ensure!(fits, Input, "cannot reshape {:?} to {shape:?}", self.shape);
+        Ok(Self { shape: shape.into(), ..self.clone() })
+    }
+
+    /// This tensor on `device`. It is copied only if it is elsewhere.
+    pub fn to_device(&self, device: &Device) -> Result<Self> {
+        if self.device() == *device { Ok(self.clone()) } else { self.copy_to(device) }
+    }
+
+    /// A copy on `device` that shares nothing with this tensor.
+    pub fn copy_to(&self, device: &Device) -> Result<Self> {
+        let mut memory = device.allocate(self.byte_len())?;
+        match (self.location(), &mut memory) {
+            (Location::Host(bytes), memory) => memory.write(bytes)?,
+            (Location::Device(source, offset), Memory::Host(host)) => {
+                source.read(offset, host.bytes_mut())?
+            }
+            (Location::Device(..), memory) => memory.write(self.to_host()?.bytes()?)?,
+        }
+        Ok(Self::from_memory(self.dtype, &self.shape, memory))
+    }
+
+    pub(crate) fn to_host(&self) -> Result<Self> {
+        self.to_device(&Device::cpu())
+    }
+
+    /// Borrows the elements of a tensor on the host, in row-major order.
+    pub fn as_slice<T: Element>(&self) -> Result<&[T]> {
+        ensure!(self.dtype == T::DTYPE, Input, "the tensor holds {}, not {}", self.dtype, T::DTYPE);
+        match self.bytes()? {
+            [] => Ok(&[]),
+            bytes => bytemuck::checked::try_cast_slice(bytes)
+                .map_err(|why| error!(Internal, "a tensor's bytes are not {}: {why}", self.dtype)),
+        }
+    }
+
+    /// Borrows a tensor on the host as an array.
+    pub fn view<T: Element>(&self) -> Result<ArrayViewD<'_, T>> {
+        ArrayViewD::from_shape(self.shape(), self.as_slice()?).map_err(|why| error!(Internal, "{why}"))
+    }
+
+    /// Copies the elements, from any device, in row-major order.
+    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
+        Ok(self.to_host()?.as_slice()?.to_vec())
+    }
+
+    /// Copies the elements, from any device, into an array.
+    pub fn to_array<T: Element>(&self) -> Result<ArrayD<T>> {
+        Ok(self.to_host()?.view()?.to_owned())
+    }
+
+    /// The element of a tensor that has exactly one.
+    pub fn item<T: Element>(&self) -> Result<T> {
+        ensure!(self.elements() == 1, Input, "a tensor of shape {:?} is not a single item", self.shape);
+        Ok(self.to_host()?.as_slice()?[0])
+    }
+
+    /// A host tensor with each element converted as [`Node::cast`](crate::Node::cast) does.
+    pub fn cast(&self, dtype: DType) -> Result<Self> {
+        let host = self.to_host()?;
+        if dtype == self.dtype {
+            return Ok(host);
+        }
+        Self::from_numbers(dtype, &self.shape, host.numbers()?)
+    }
+
+    /// The elements of a tensor on the host, whatever their type.
+    pub(crate) fn numbers(&self) -> Result<Box<dyn Iterator<Item = Number> + '_>> {
+        with_element!(self.dtype, T => Ok(Box::new(self.as_slice::<T>()?.iter().map(|x| x.to_number()))))
+    }
+
+    pub(crate) fn byte_len(&self) -> usize {
+        self.elements() * self.dtype.size()
+    }
+
+    pub(crate) fn location(&self) -> Location<'_> {
+        let bytes = match &*self.storage {
+            Storage::Foreign(owner) => (**owner).as_ref(),
+            Storage::Memory(memory) => match memory.host() {
+                Some(bytes) => bytes,
+                None => return Location::Device(memory, self.offset),
+            },
+        };
+        Location::Host(&bytes[self.offset..][..self.byte_len()])
+    }
+
+    /// The bytes of a tensor on the host.
+    pub(crate) fn bytes(&self) -> Result<&[u8]> {
+        match self.location() {
+            Location::Host(bytes) => Ok(bytes),
+            Location::Device(..) => {
+                Err(error!(Input, "the tensor is on {}: copy it with `to_vec` or `to_device`", self.device()))
+            }
+        }
+    }
+
+    /// A key that is equal for live tensors that are the same data in the same shape.
+    pub(crate) fn identity(&self) -> (usize, usize, DType, &[usize]) {
+        (Arc::as_ptr(&self.storage).addr(), self.offset, self.dtype, &self.shape)
+    }
+}
+
+impl<T: Element, S: Data<Elem = T>, D: Dimension> From<ArrayBase<S, D>> for Tensor {
+    /// Takes over an owned array in row-major order with no copy, and copies any other.
+    fn from(array: ArrayBase<S, D>) -> Self {
+        if !array.is_standard_layout() {
+            return Self::from(&array);
+        }
+        let shape = array.raw_dim();
+        let (elements, first) = array.into_owned().into_raw_vec_and_offset();
+        let tensor = Self::over(T::DTYPE, shape.slice(), Storage::Foreign(Box::new(Elements(elements))));
+        Self { offset: first.unwrap_or(0) * size_of::<T>(), ..tensor }
+    }
+}
+
+impl<T: Element, S: Data<Elem = T>, D: Dimension> From<&ArrayBase<S, D>> for Tensor {
+    fn from(array: &ArrayBase<S, D>) -> Self {
+        let elements = Elements(array.iter().copied().collect());
+        Self::over(T::DTYPE, array.shape(), Storage::Foreign(Box::new(elements)))
+    }
+}
+
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Tensor({}{:?} on {})", self.dtype, self.shape, self.device())
+    }
+}

@@ -1,0 +1,16 @@
+//! Data: element types, sizes, shapes and tensors.
+
+mod data;
+mod dim;
+mod element;
+mod shape;
+
+pub use data::Tensor;
+pub(crate) use data::{Location, byte_count};
+pub use dim::Dim;
+pub(crate) use dim::DimForm;
+pub use element::Element;
+pub(crate) use element::{Number, Sealed, with_element};
+pub use fusegraph_codegen::DType;
+pub use shape::Shape;
+pub(crate) use shape::Sizes;
