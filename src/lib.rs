@@ -6,11 +6,13 @@ mod backend;
 mod device;
 mod error;
 mod fuse;
+mod graph;
 mod schedule;
 mod tensor;
 
 pub use device::Device;
 pub use error::{Error, ErrorKind, Result};
 pub use fusegraph_codegen::Precision;
+pub use graph::{Axes, Conv, Graph, Node, Nodes, Operand, PerAxis, Port, Scan};
 pub use tensor::{DType, Dim, Element, Shape, Tensor};
 pub use {half, ndarray};

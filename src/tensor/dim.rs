@@ -140,6 +140,11 @@ impl Dim {
         if side == Ordering::Less { smaller } else { larger }
     }
 
+    /// How many atoms it takes to write this size out.
+    pub(crate) fn complexity(self) -> usize {
+        if let Repr::Symbolic(polynomial) = self.0 { polynomial.0.atoms } else { 0 }
+    }
+
     pub(crate) fn is_defined(self) -> bool {
         self.0 != Repr::Undefined
     }
@@ -282,7 +287,7 @@ impl Dim {
             *sum = total;
         }
         let terms: Vec<Term> = sums.into_iter().filter(|(_, factor)| *factor != 0).collect();
-        let count = |repr: &Repr| if let Repr::Symbolic(inner) = repr { inner.0.atoms } else { 0 };
+        let count = |repr: &Repr| Self(*repr).complexity();
         let atoms = terms.iter().flat_map(|(atoms, _)| atoms).map(|atom| match atom {
             Atom::Name(_) => 1,
             Atom::Quotient(a, b) | Atom::Min(a, b) | Atom::Max(a, b) => 1 + count(a) + count(b),

@@ -1,0 +1,314 @@
+//! `Graph`: the append-only store behind nodes, and how an op's errors and origin are recorded.
+
+use std::any::Any;
+use std::cell::RefCell;
+use std::fmt;
+use std::panic::Location;
+use std::sync::Arc;
+
+use parking_lot::{Mutex, MutexGuard};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::dag::{Constraint, Dag, NodeId, Origin, Origins, Place, Port};
+use super::op::{Constant, Op};
+use super::{Node, Operand};
+use crate::error::{Error, Result, bail, ensure, error};
+use crate::tensor::{DType, Dim, Element, Number, Shape, Tensor};
+
+/// The most axes that a value can have.
+pub(crate) const MAX_RANK: usize = 16;
+
+/// A lazy graph of ops. Nothing is computed until [`run`](Self::run) or [`compile`](Self::compile).
+///
+/// Ops never fail on the spot. A bad one is recorded with the caller's file and line, and the first
+/// such error is returned by `run`, `compile` and [`check`](Self::check).
+///
+/// ```
+/// use fusegraph::{DType, Graph, ndarray::array};
+///
+/// let graph = Graph::new();
+/// let x = graph.input("x", DType::F32, [graph.dim("n")]);
+/// graph.output("y", (x * 2.0 - 1.0).relu());
+/// let out = graph.run([("x", &array![0.0_f32, 1.0, 2.0])])?;
+/// assert_eq!(out.get("y")?.to_vec::<f32>()?, [0.0, 1.0, 3.0]);
+/// # Ok::<(), fusegraph::Error>(())
+/// ```
+#[derive(Default)]
+pub struct Graph(Mutex<Store>);
+
+#[derive(Default)]
+pub(crate) struct Store {
+    pub dag: Dag,
+    /// What `Graph::run` compiled for the present inputs and outputs.
+    pub compiled: Option<Arc<dyn Any + Send + Sync>>,
+    /// For each scan, whether its body is still being built.
+    pub open_scans: Vec<bool>,
+    error: Option<Error>,
+    names: FxHashMap<Arc<str>, NodeId>,
+    /// The names of inputs (`false`) and outputs (`true`).
+    ports: FxHashSet<(bool, Arc<str>)>,
+    required: FxHashSet<(Dim, Dim)>,
+}
+
+thread_local! {
+    /// The outermost op that this thread is building. All the nodes that it makes are put down to it.
+    static ORIGINS: RefCell<Origins> = RefCell::default();
+}
+
+/// Runs `build` with new nodes put down to `origins`; with none, each op speaks for itself.
+pub(crate) fn with_origins<T>(origins: Origins, build: impl FnOnce() -> T) -> T {
+    struct Restore(Origins);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            ORIGINS.set(std::mem::take(&mut self.0));
+        }
+    }
+    let _restore = Restore(ORIGINS.replace(origins));
+    build()
+}
+
+impl Graph {
+    /// An empty graph.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// A size that each run takes from the shapes of its inputs. Equal names are the same size.
+    pub fn dim(&self, name: &str) -> Dim {
+        Dim::named(name)
+    }
+
+    /// Declares a value that each run is given.
+    #[track_caller]
+    pub fn input(&self, name: &str, dtype: DType, shape: impl Into<Shape>) -> Node<'_> {
+        self.op("input", || {
+            let (name, shape) = (Arc::<str>::from(name), shape.into());
+            self.require_sizes(&shape)?;
+            let number = {
+                let mut store = self.store();
+                ensure!(
+                    store.ports.insert((false, name.clone())),
+                    Graph,
+                    "there is already an input {name:?}"
+                );
+                store.compiled = None;
+                store.dag.inputs.push(Port { name: name.clone(), dtype, shape: shape.clone() });
+                store.dag.inputs.len() - 1
+            };
+            Ok(self.push(Op::Input(number), &[], dtype, shape)?.named(&name))
+        })
+    }
+
+    /// Declares a value that each run returns.
+    #[track_caller]
+    pub fn output<'g>(&'g self, name: &str, value: impl Operand<'g>) {
+        self.attempt("output", || {
+            let node = self.operand(value, None)?;
+            let mut store = self.store();
+            ensure!(
+                store.dag[node.id].scopes.is_empty(),
+                Graph,
+                "a value in a scan's body cannot be an output"
+            );
+            ensure!(store.ports.insert((true, name.into())), Graph, "there is already an output {name:?}");
+            store.compiled = None;
+            store.dag.outputs.push((name.into(), node.id));
+            store.names.entry(name.into()).or_insert(node.id);
+            Ok(())
+        });
+    }
+
+    /// A tensor, an array or a number as a node. A bare float is `F32` and a bare integer `I64`.
+    #[track_caller]
+    pub fn constant<'g>(&'g self, value: impl Operand<'g>) -> Node<'g> {
+        self.op("constant", || self.operand(value, None))
+    }
+
+    /// `value` as a `dtype`, repeated to fill `shape`. It takes no memory.
+    #[track_caller]
+    pub fn full(&self, dtype: DType, shape: impl Into<Shape>, value: impl Element) -> Node<'_> {
+        self.op("full", || Ok(self.literal(value.to_number(), dtype)?.expand(shape)))
+    }
+
+    /// The `I64` vector 0, 1, .., `length - 1`.
+    #[track_caller]
+    pub fn iota(&self, length: impl Into<Dim>) -> Node<'_> {
+        self.op("iota", || {
+            let shape = Shape::from([length]);
+            self.require_sizes(&shape)?;
+            self.push(Op::Iota, &[], DType::I64, shape)
+        })
+    }
+
+    /// Finds an input, an output, a value of an imported model, or a node [named](Node::named) earlier.
+    #[track_caller]
+    pub fn node(&self, name: &str) -> Node<'_> {
+        let found = self.store().names.get(name).copied();
+        self.op("node", || {
+            found.map(|id| self.at(id)).ok_or_else(|| error!(Graph, "no value is named {name:?}"))
+        })
+    }
+
+    /// The inputs, in the order that they were declared.
+    pub fn inputs(&self) -> Vec<Port> {
+        self.store().dag.inputs.clone()
+    }
+
+    /// The outputs, in the order that they were declared.
+    pub fn outputs(&self) -> Vec<Port> {
+        self.store().dag.output_ports()
+    }
+
+    /// The first error in building the graph, if there was one.
+    pub fn check(&self) -> Result<()> {
+        self.store().error.clone().map_or(Ok(()), Err)
+    }
+
+    pub(crate) fn from_dag(dag: Dag) -> Self {
+        Self(Mutex::new(Store { dag, ..Store::default() }))
+    }
+
+    pub(crate) fn into_dag(self) -> Result<Dag> {
+        self.check()?;
+        Ok(self.0.into_inner().dag)
+    }
+
+    pub(crate) fn store(&self) -> MutexGuard<'_, Store> {
+        self.0.lock()
+    }
+
+    pub(crate) fn at(&self, id: NodeId) -> Node<'_> {
+        Node { graph: self, id }
+    }
+
+    pub(crate) fn name(&self, name: &str, id: NodeId) {
+        self.store().names.insert(name.into(), id);
+    }
+
+    pub(crate) fn find(&self, name: &str) -> Option<NodeId> {
+        self.store().names.get(name).copied()
+    }
+
+    /// Builds the user's op `name`. If that fails, the error is recorded and a stand-in is returned.
+    #[track_caller]
+    pub(crate) fn op<'g>(&'g self, name: &str, build: impl FnOnce() -> Result<Node<'g>>) -> Node<'g> {
+        self.attempt(name, build).unwrap_or_else(|| self.poisoned())
+    }
+
+    /// As [`Self::op`], for a result of any kind.
+    #[track_caller]
+    pub(crate) fn attempt<T>(&self, name: &str, build: impl FnOnce() -> Result<T>) -> Option<T> {
+        let mut origins = ORIGINS.with_borrow(Clone::clone);
+        if origins.is_empty() {
+            origins.push(self.origin(name, Place::Code(Location::caller())));
+        }
+        let origin = origins[0].clone();
+        let record = |error: Error| {
+            self.store().error.get_or_insert_with(|| error.within(origin));
+        };
+        with_origins(origins, build).map_err(record).ok()
+    }
+
+    /// Builds the node `name` of a model file, whose operator is `op`. The first error, whether
+    /// returned or recorded, is handed back, and the graph forgets it.
+    pub(crate) fn import<T>(&self, op: &str, name: &str, build: impl FnOnce() -> Result<T>) -> Result<T> {
+        let origin = self.origin(op, Place::Model(name.to_owned()));
+        let built = with_origins([origin.clone()].into(), build);
+        self.store().error.take().map_or(built.map_err(|error| error.within(origin)), Err)
+    }
+
+    fn origin(&self, op: &str, place: Place) -> Arc<Origin> {
+        Arc::new(Origin { op: op.into(), place, rank: self.store().dag.len() })
+    }
+
+    /// What a failed op returns. Ops on it may fail too, but only the first error is kept.
+    pub(crate) fn poisoned(&self) -> Node<'_> {
+        let op = Op::Literal(Number::Float(f64::NAN).to_scalar(DType::F32));
+        let id = self.store().dag.push(op, &[], DType::F32, Shape::default(), Origins::new());
+        self.at(id)
+    }
+
+    /// Appends a primitive whose type and shape the caller has worked out.
+    pub(crate) fn push(&self, op: Op, operands: &[Node<'_>], dtype: DType, shape: Shape) -> Result<Node<'_>> {
+        ensure!(shape.len() <= MAX_RANK, Unsupported, "{shape} has more than {MAX_RANK} axes");
+        let bytes = shape.iter().filter(|&&size| size != Dim::ZERO).copied().product::<Dim>() * 8;
+        ensure!(bytes.is_defined(), Graph, "the shape {shape} is too large, or has an undefined size");
+        let ids = operands.iter().map(|&node| self.own(node).map(|node| node.id));
+        let ids = ids.collect::<Result<smallvec::SmallVec<[_; 3]>>>()?;
+        let mut store = self.store();
+        let is_closed = |scan: &usize| {
+            store.open_scans.get(*scan) == Some(&false)
+                && !matches!(op, Op::Scan { scan: own, .. } if own == *scan)
+        };
+        let escaped = ids.iter().any(|&id| store.dag[id].scopes.iter().any(is_closed));
+        ensure!(
+            !escaped,
+            Graph,
+            "a value from a scan's body is used outside it; return it from the body instead"
+        );
+        let id = store.dag.push(op, &ids, dtype, shape, ORIGINS.with_borrow(Clone::clone));
+        Ok(self.at(id))
+    }
+
+    /// `node`, if it belongs to this graph.
+    pub(crate) fn own(&self, node: Node<'_>) -> Result<Node<'_>> {
+        ensure!(std::ptr::eq(self, node.graph), Graph, "an operand belongs to another graph");
+        Ok(self.at(node.id))
+    }
+
+    pub(crate) fn literal(&self, number: Number, dtype: DType) -> Result<Node<'_>> {
+        match number {
+            _ if number.fits(dtype) => {
+                self.push(Op::Literal(number.to_scalar(dtype)), &[], dtype, Shape::default())
+            }
+            Number::Float(value) => bail!(Graph, "{value} is not a value of type {dtype}"),
+            Number::Integer(value) => bail!(Graph, "{value} is not a value of type {dtype}"),
+        }
+    }
+
+    pub(crate) fn tensor(&self, tensor: &Tensor) -> Result<Node<'_>> {
+        self.push(Op::Constant(Constant(tensor.to_host()?)), &[], tensor.dtype(), tensor.shape().into())
+    }
+
+    /// Needs `smaller <= larger`: proved now, refused now, or else checked at each run.
+    pub(crate) fn require(
+        &self,
+        smaller: Dim,
+        larger: Dim,
+        complaint: impl FnOnce() -> String,
+    ) -> Result<()> {
+        if smaller.at_most(larger) || self.store().required.contains(&(smaller, larger)) {
+            return Ok(());
+        }
+        ensure!((larger - smaller).is_defined() && !(larger + 1).at_most(smaller), Graph, "{}", complaint());
+        // A rewrite that has no origin needs nothing that the op it replaces did not.
+        if let Some(origin) = ORIGINS.with_borrow(|origins| origins.first().cloned()) {
+            let constraint = Constraint { smaller, larger, complaint: complaint().into(), origin };
+            let mut store = self.store();
+            store.required.insert((smaller, larger));
+            store.dag.constraints.push(constraint);
+        }
+        Ok(())
+    }
+
+    /// Needs two sizes to be equal, and returns the simpler.
+    pub(crate) fn require_equal(&self, a: Dim, b: Dim, complaint: impl Fn() -> String) -> Result<Dim> {
+        self.require(a, b, &complaint)?;
+        self.require(b, a, &complaint)?;
+        Ok(if b.complexity() < a.complexity() { b } else { a })
+    }
+
+    /// Needs every size of a shape that the user gave to be at least 0.
+    pub(crate) fn require_sizes(&self, shape: &Shape) -> Result<()> {
+        shape
+            .iter()
+            .try_for_each(|&size| self.require(Dim::ZERO, size, || format!("{shape} has a negative size")))
+    }
+}
+
+impl fmt::Debug for Graph {
+    /// Lists the primitive nodes.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.store().dag.fmt(f)
+    }
+}

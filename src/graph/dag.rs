@@ -1,0 +1,194 @@
+//! The graph as the later stages see it: primitive nodes, in an order where operands come first.
+
+use std::fmt;
+use std::ops::Index;
+use std::panic::Location;
+use std::sync::Arc;
+
+use petgraph::graph::{DiGraph, NodeIndex};
+use smallvec::SmallVec;
+
+use super::op::{Op, ScanId};
+use crate::tensor::{DType, Dim, Shape};
+
+pub(crate) type NodeId = NodeIndex;
+
+/// Nodes with an edge from each operand to its user, and the graph's interface.
+#[derive(Clone, Default)]
+pub(crate) struct Dag {
+    nodes: DiGraph<NodeData, ()>,
+    pub inputs: Vec<Port>,
+    pub outputs: Vec<(Arc<str>, NodeId)>,
+    pub constraints: Vec<Constraint>,
+}
+
+#[derive(Clone)]
+pub(crate) struct NodeData {
+    pub op: Op,
+    pub operands: SmallVec<[NodeId; 3]>,
+    pub dtype: DType,
+    pub shape: Shape,
+    /// The user's ops that this node stands for: more than one after folding.
+    pub origins: Origins,
+    /// The scans whose step this node's value depends on, outermost first.
+    pub scopes: SmallVec<[ScanId; 2]>,
+}
+
+impl NodeData {
+    /// The innermost scan whose body computes this node.
+    pub fn scope(&self) -> Option<ScanId> {
+        self.scopes.last().copied()
+    }
+}
+
+/// A named input or output of a graph or a program.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Port {
+    pub(crate) name: Arc<str>,
+    pub(crate) dtype: DType,
+    pub(crate) shape: Shape,
+}
+
+impl Port {
+    /// The name that runs use for it.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Its element type.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// Its shape, which may hold named sizes.
+    pub fn shape(&self) -> &Shape {
+        &self.shape
+    }
+}
+
+/// `smaller <= larger`: something that an op needs of the named sizes and could not prove.
+#[derive(Clone)]
+pub(crate) struct Constraint {
+    pub smaller: Dim,
+    pub larger: Dim,
+    /// What it means when this fails.
+    pub complaint: Arc<str>,
+    pub origin: Arc<Origin>,
+}
+
+pub(crate) type Origins = SmallVec<[Arc<Origin>; 1]>;
+
+/// One op as the user wrote it, which may have made many primitive nodes.
+#[derive(Debug)]
+pub(crate) struct Origin {
+    pub op: Arc<str>,
+    pub place: Place,
+    /// Orders origins as the user wrote them.
+    pub rank: usize,
+}
+
+#[derive(Debug)]
+pub(crate) enum Place {
+    Code(&'static Location<'static>),
+    /// The name of a node in a model file.
+    Model(String),
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.place {
+            Place::Code(location) => write!(f, "{} at {location}", self.op),
+            Place::Model(name) => write!(f, "{} node {name:?}", self.op),
+        }
+    }
+}
+
+impl Dag {
+    pub fn push(
+        &mut self,
+        op: Op,
+        operands: &[NodeId],
+        dtype: DType,
+        shape: Shape,
+        origins: Origins,
+    ) -> NodeId {
+        let mut scopes: SmallVec<[ScanId; 2]> =
+            operands.iter().flat_map(|&id| &self[id].scopes).copied().collect();
+        match op {
+            Op::Carry { scan, .. } | Op::Element(scan) => scopes.push(scan),
+            Op::Scan { scan, .. } => scopes.retain(|other| *other != scan),
+            _ => {}
+        }
+        scopes.sort_unstable();
+        scopes.dedup();
+        let id =
+            self.nodes.add_node(NodeData { op, operands: operands.into(), dtype, shape, origins, scopes });
+        for &operand in operands {
+            self.nodes.add_edge(operand, id, ());
+        }
+        id
+    }
+
+    pub fn len(&self) -> usize {
+        self.nodes.node_count()
+    }
+
+    /// Every node, operands before their users.
+    pub fn ids(&self) -> impl DoubleEndedIterator<Item = NodeId> + use<> {
+        self.nodes.node_indices()
+    }
+
+    /// The nodes that read `id`, once for each time that they do.
+    pub fn users(&self, id: NodeId) -> impl Iterator<Item = NodeId> {
+        self.nodes.neighbors(id)
+    }
+
+    pub fn origins_mut(&mut self, id: NodeId) -> &mut Origins {
+        &mut self.nodes[id].origins
+    }
+
+    /// For each node, whether an output depends on it.
+    pub fn live(&self) -> Vec<bool> {
+        let mut live = vec![false; self.len()];
+        self.outputs.iter().for_each(|(_, id)| live[id.index()] = true);
+        for id in self.ids().rev() {
+            if live[id.index()] {
+                self[id].operands.iter().for_each(|operand| live[operand.index()] = true);
+            }
+        }
+        live
+    }
+
+    /// A graph with this one's inputs and constraints, and no nodes or outputs.
+    pub fn emptied(&self) -> Self {
+        Self { inputs: self.inputs.clone(), constraints: self.constraints.clone(), ..Self::default() }
+    }
+
+    pub fn output_ports(&self) -> Vec<Port> {
+        let port = |(name, id): &(Arc<str>, NodeId)| Port {
+            name: name.clone(),
+            dtype: self[*id].dtype,
+            shape: self[*id].shape.clone(),
+        };
+        self.outputs.iter().map(port).collect()
+    }
+}
+
+impl Index<NodeId> for Dag {
+    type Output = NodeData;
+
+    fn index(&self, id: NodeId) -> &NodeData {
+        &self.nodes[id]
+    }
+}
+
+impl fmt::Debug for Dag {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for id in self.ids() {
+            let NodeData { op, operands, dtype, shape, .. } = &self[id];
+            let operands: Vec<usize> = operands.iter().map(|operand| operand.index()).collect();
+            writeln!(f, "%{}: {dtype}{shape} = {op:?} {operands:?}", id.index())?;
+        }
+        self.outputs.iter().try_for_each(|(name, id)| writeln!(f, "output {name:?} = %{}", id.index()))
+    }
+}

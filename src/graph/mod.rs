@@ -1,0 +1,24 @@
+//! The graph that users build: primitive ops with their shapes, and the ops made of them.
+//!
+//! Every public op is `#[track_caller]` and does its work inside [`Graph::op`], which records the
+//! first error with the user's line and puts all the nodes made meanwhile down to that one op.
+
+mod builder;
+mod dag;
+mod elementwise;
+mod indexing;
+mod linear;
+mod node;
+mod op;
+mod reduce;
+mod scan;
+mod views;
+
+pub use builder::Graph;
+pub(crate) use builder::with_origins;
+pub use dag::Port;
+pub(crate) use dag::{Constraint, Dag, NodeData, NodeId, Origin, Origins};
+pub use linear::{Conv, PerAxis};
+pub use node::{Axes, Node, Operand};
+pub(crate) use op::{AxisList, Constant, Convolution, Map, Op, ScanId, Sliding, View};
+pub use scan::{Nodes, Scan};

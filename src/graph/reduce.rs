@@ -1,0 +1,130 @@
+//! Ops along axes: reductions, running sums and ranking.
+
+use fusegraph_codegen::ir::ReduceOp;
+
+use super::op::Op;
+use super::{Axes, Node};
+use crate::error::{Result, ensure};
+use crate::tensor::{DType, Dim, Shape};
+
+macro_rules! reductions {
+    ($($(#[$doc:meta])* $name:ident, $keep:ident: |$x:ident, $axes:ident| $build:expr;)*) => {$(
+        $(#[$doc])*
+        #[track_caller]
+        pub fn $name(self, axes: impl Axes) -> Self {
+            let axes = axes.list(self.rank());
+            self.graph.op(stringify!($name), || Ok(self.$keep(&axes[..]).squeeze(axes)))
+        }
+
+        #[doc = concat!("As [`", stringify!($name), "`](Self::", stringify!($name), "), but the axes stay, with size 1.")]
+        #[track_caller]
+        pub fn $keep(self, axes: impl Axes) -> Self {
+            let ($x, $axes) = (self, &axes.list(self.rank())[..]);
+            self.graph.op(stringify!($name), || $build)
+        }
+    )*};
+}
+
+impl<'g> Node<'g> {
+    /// Combines along `axes`, which stay with size 1.
+    pub(crate) fn reduce(self, op: ReduceOp, axes: impl Axes) -> Result<Self> {
+        let (dtype, mut shape, mut axes) = (self.dtype(), self.shape(), self.axes(axes)?);
+        let is_arithmetic = matches!(op, ReduceOp::Sum | ReduceOp::Product);
+        ensure!(dtype != DType::Bool || !is_arithmetic, Graph, "it takes numbers, not {self:?}");
+        axes.retain(|axis| std::mem::replace(&mut shape.0[*axis], Dim::ONE) != Dim::ONE);
+        axes.sort_unstable();
+        if axes.is_empty() { Ok(self) } else { self.graph.push(Op::Reduce(op, axes), &[self], dtype, shape) }
+    }
+
+    reductions! {
+        /// The sum along `axes`.
+        sum, sum_keepdims: |x, axes| x.reduce(ReduceOp::Sum, axes);
+        /// The product along `axes`.
+        product, product_keepdims: |x, axes| x.reduce(ReduceOp::Product, axes);
+        /// The largest value along `axes`: NaN if there is one, and the type's lowest if there are no values.
+        max, max_keepdims: |x, axes| x.reduce(ReduceOp::Max, axes);
+        /// The smallest value along `axes`: NaN if there is one, and the type's highest if there are no values.
+        min, min_keepdims: |x, axes| x.reduce(ReduceOp::Min, axes);
+        /// The mean along `axes`. That of integers is truncated.
+        mean, mean_keepdims: |x, axes| {
+            let shape = x.shape();
+            let count: Dim = x.axes(axes)?.iter().map(|&axis| shape[axis]).product();
+            // Neither the sum nor the count need fit in a narrow type.
+            let wide = match x.dtype() {
+                narrow if narrow.is_integer() && narrow.size() < 8 => DType::I64,
+                other => other.widened(),
+            };
+            Ok((x.cast(wide).reduce(ReduceOp::Sum, axes)? / count).cast(x.dtype()))
+        };
+    }
+
+    /// The `I64` position of the first largest value along an axis. NaN counts as the largest.
+    #[track_caller]
+    pub fn argmax(self, axis: isize) -> Self {
+        self.graph.op("argmax", || Ok(self.position_of(ReduceOp::Max, axis, false)?.squeeze(axis)))
+    }
+
+    /// The `I64` position of the first smallest value along an axis. NaN counts as the smallest.
+    #[track_caller]
+    pub fn argmin(self, axis: isize) -> Self {
+        self.graph.op("argmin", || Ok(self.position_of(ReduceOp::Min, axis, false)?.squeeze(axis)))
+    }
+
+    /// Where the first or `last` maximum or minimum is along an axis, which stays with size 1.
+    pub(crate) fn position_of(self, extreme: ReduceOp, axis: isize, last: bool) -> Result<Self> {
+        let size = self.shape()[self.axis(axis)?];
+        self.graph.require(Dim::ONE, size, || format!("axis {axis} of {self:?} is empty"))?;
+        // The values are compared with a maximum of themselves, so both must be rounded alike.
+        let values = self.rounded()?;
+        let is_extreme = values.equal(values.reduce(extreme, axis)?) | values.is_nan();
+        let positions = self.positions(self.axis(axis)?);
+        match last {
+            true => is_extreme.select(positions, 0).reduce(ReduceOp::Max, axis),
+            false => is_extreme.select(positions, size - 1).reduce(ReduceOp::Min, axis),
+        }
+    }
+
+    /// This node rounded to its own type, which a kernel would otherwise skip for 16-bit floats.
+    pub(crate) fn rounded(self) -> Result<Self> {
+        let dtype = self.dtype();
+        if dtype == dtype.widened() {
+            return Ok(self);
+        }
+        self.graph.push(Op::Map(super::op::Map::Cast), &[self], dtype, self.shape())
+    }
+
+    /// 0, 1, 2 and so on along `axis`, in a shape that broadcasts with this node.
+    pub(crate) fn positions(self, axis: usize) -> Self {
+        let shape = self.shape();
+        self.graph.iota(shape[axis]).reshape(Shape::from(vec![1; shape.len()]).with(axis, shape[axis]))
+    }
+
+    /// The sum of the elements up to and including each one along an axis.
+    #[track_caller]
+    pub fn cumsum(self, axis: isize) -> Self {
+        self.graph.op("cumsum", || {
+            ensure!(self.dtype() != DType::Bool, Graph, "it takes numbers, not {self:?}");
+            self.graph.push(Op::CumSum(self.axis(axis)?), &[self], self.dtype(), self.shape())
+        })
+    }
+
+    /// The `count` largest values along an axis, largest first, and their `I64` positions.
+    #[track_caller]
+    pub fn top_k(self, axis: isize, count: impl Into<Dim>) -> (Self, Self) {
+        let found = self.graph.attempt("top_k", || self.ranked(axis, count.into(), true));
+        found.unwrap_or_else(|| (self.graph.poisoned(), self.graph.poisoned()))
+    }
+
+    /// As [`Self::top_k`], for the largest values or the smallest.
+    pub(crate) fn ranked(self, axis: isize, count: Dim, largest: bool) -> Result<(Self, Self)> {
+        let (along, shape) = (self.axis(axis)?, self.shape());
+        ensure!(self.dtype() != DType::Bool, Graph, "it takes numbers, not {self:?}");
+        for (smaller, larger) in [(Dim::ZERO, count), (count, shape[along])] {
+            self.graph
+                .require(smaller, larger, || format!("cannot take {count} along axis {axis} of {shape}"))?;
+        }
+        let op = Op::TopK { axis: along, largest };
+        let positions = self.graph.push(op, &[self], DType::I64, shape.with(along, count))?;
+        Ok((self.gather(axis, positions), positions))
+    }
+}
