@@ -7,6 +7,7 @@ mod device;
 mod error;
 mod fuse;
 mod graph;
+mod program;
 mod schedule;
 mod tensor;
 
@@ -14,5 +15,6 @@ pub use device::Device;
 pub use error::{Error, ErrorKind, Result};
 pub use fusegraph_codegen::Precision;
 pub use graph::{Axes, Conv, Graph, Node, Nodes, Operand, PerAxis, Port, Scan};
+pub use program::{Difference, Explanation, InputValue, Inputs, KernelInfo, Options, Outputs, Program};
 pub use tensor::{DType, Dim, Element, Shape, Tensor};
 pub use {half, ndarray};

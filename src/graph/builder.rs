@@ -12,7 +12,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::dag::{Constraint, Dag, NodeId, Origin, Origins, Place, Port};
 use super::op::{Constant, Op};
 use super::{Node, Operand};
-use crate::error::{Error, Result, bail, ensure, error};
+use crate::error::{Error, Result, ensure, error};
 use crate::tensor::{DType, Dim, Element, Number, Shape, Tensor};
 
 /// The most axes that a value can have.
@@ -257,13 +257,8 @@ impl Graph {
     }
 
     pub(crate) fn literal(&self, number: Number, dtype: DType) -> Result<Node<'_>> {
-        match number {
-            _ if number.fits(dtype) => {
-                self.push(Op::Literal(number.to_scalar(dtype)), &[], dtype, Shape::default())
-            }
-            Number::Float(value) => bail!(Graph, "{value} is not a value of type {dtype}"),
-            Number::Integer(value) => bail!(Graph, "{value} is not a value of type {dtype}"),
-        }
+        ensure!(number.fits(dtype), Graph, "{number} is not a value of type {dtype}");
+        self.push(Op::Literal(number.to_scalar(dtype)), &[], dtype, Shape::default())
     }
 
     pub(crate) fn tensor(&self, tensor: &Tensor) -> Result<Node<'_>> {

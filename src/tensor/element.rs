@@ -73,6 +73,15 @@ impl Number {
     }
 }
 
+impl std::fmt::Display for Number {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Integer(value) => write!(f, "{value}"),
+            Self::Float(value) => write!(f, "{value:?}"),
+        }
+    }
+}
+
 macro_rules! elements {
     ($($type:ty: $dtype:ident),*; |$value:ident| $to:expr; |$integer:ident| $from_integer:expr; |$float:ident| $from_float:expr) => {$(
         impl Element for $type {

@@ -1,0 +1,112 @@
+//! Programs: compiled graphs, their options, and the running of them.
+
+mod compile;
+mod explain;
+mod options;
+mod signature;
+mod values;
+mod verify;
+
+use std::fmt;
+use std::sync::Arc;
+
+pub use explain::{Explanation, KernelInfo};
+pub use options::Options;
+use signature::Signature;
+use smallvec::SmallVec;
+use values::Given;
+pub use values::{InputValue, Inputs, Outputs};
+pub use verify::Difference;
+
+use crate::backend::{Destination, Executable};
+use crate::device::{Device, Memory};
+use crate::error::Result;
+use crate::graph::Port;
+use crate::tensor::{Tensor, byte_count};
+
+/// A graph compiled for one device, for every value of its named sizes.
+///
+/// It does not borrow the graph. Clones share the weights, and any number of threads may run it at once.
+///
+/// ```
+/// # use fusegraph::{DType, Device, Graph, Options, ndarray::array};
+/// let graph = Graph::new();
+/// let x = graph.input("x", DType::F32, (graph.dim("rows"), 2));
+/// graph.output("sums", x.exp().sum(-1));
+/// let program = graph.compile(&Device::cpu(), Options::new())?;
+/// assert_eq!(program.explain().kernels.len(), 1);
+/// assert_eq!(program.run([("x", &array![[0.0_f32, 0.0]])])?.get("sums")?.item::<f32>()?, 2.0);
+/// # Ok::<(), fusegraph::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Program(Arc<Compiled>);
+
+struct Compiled {
+    device: Device,
+    signature: Signature,
+    executable: Box<dyn Executable>,
+    explanation: Explanation,
+}
+
+impl Program {
+    /// Computes every output, and returns when they are complete.
+    pub fn run<'a>(&self, inputs: impl Into<Inputs<'a>>) -> Result<Outputs> {
+        self.run_on(inputs.into())
+    }
+
+    fn run_on(&self, inputs: Inputs<'_>) -> Result<Outputs> {
+        let Compiled { device, signature, executable, .. } = &*self.0;
+        let (values, sizes) = signature.bind(inputs, device)?;
+        let locations: SmallVec<[_; 4]> = values.iter().map(Given::location).collect();
+        let mut results: SmallVec<[_; 2]> = SmallVec::new();
+        for port in signature.outputs.iter() {
+            let shape = sizes.shape(&port.shape)?;
+            results.push((device.allocate(byte_count(port.dtype, &shape)?)?, port.dtype, shape));
+        }
+        let destinations = results.iter_mut().map(|(memory, ..)| match memory {
+            Memory::Host(host) => Destination::Host(host.bytes_mut()),
+            memory => Destination::Device(memory),
+        });
+        executable.run(&sizes, &locations, &mut destinations.collect::<SmallVec<[_; 2]>>())?;
+        let tensors =
+            results.into_iter().map(|(memory, dtype, shape)| Tensor::from_memory(dtype, &shape, memory));
+        Ok(Outputs { ports: signature.outputs.clone(), tensors: tensors.collect() })
+    }
+
+    /// The inputs that each run must be given.
+    pub fn inputs(&self) -> &[Port] {
+        &self.0.signature.inputs
+    }
+
+    /// The outputs that each run returns.
+    pub fn outputs(&self) -> &[Port] {
+        &self.0.signature.outputs
+    }
+
+    /// The device that it runs on.
+    pub fn device(&self) -> &Device {
+        &self.0.device
+    }
+
+    /// Its kernels, and the ops that were fused into each.
+    pub fn explain(&self) -> &Explanation {
+        &self.0.explanation
+    }
+
+    /// How many times it has had to compile kernels for a GPU, from the disk cache or with NVRTC.
+    /// Named sizes reach kernels as arguments, so a new batch size or length seldom adds to this.
+    pub fn compilations(&self) -> usize {
+        self.0.executable.compilations()
+    }
+}
+
+impl fmt::Debug for Program {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut program = f.debug_struct("Program");
+        program
+            .field("device", self.device())
+            .field("inputs", &self.inputs())
+            .field("outputs", &self.outputs());
+        program.finish_non_exhaustive()
+    }
+}

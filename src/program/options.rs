@@ -1,0 +1,65 @@
+//! The options of a compilation.
+
+use crate::Precision;
+
+/// How [`Graph::compile`](crate::Graph::compile) builds a program.
+///
+/// ```
+/// # use fusegraph::{Options, Precision};
+/// let options = Options::new().precision(Precision::F16).threads(4);
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Options {
+    pub(super) precision: Precision,
+    pub(super) threads: Option<usize>,
+    pub(super) fuse: bool,
+    pub(super) winograd: bool,
+    pub(super) outputs: Option<Vec<String>>,
+    pub(super) targets: Vec<String>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        let precision = Precision::F32;
+        Self { precision, threads: None, fuse: true, winograd: true, outputs: None, targets: Vec::new() }
+    }
+}
+
+impl Options {
+    /// Full `f32` precision, every core, and every optimisation.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// What the `f32` operands of matmul, conv and attention are rounded to.
+    pub fn precision(self, precision: Precision) -> Self {
+        Self { precision, ..self }
+    }
+
+    /// How many threads a run on the CPU uses. 0 means one for each core that the process may use.
+    pub fn threads(self, threads: usize) -> Self {
+        Self { threads: (threads > 0).then_some(threads), ..self }
+    }
+
+    /// With `false`, each primitive op is a kernel of its own: the baseline that fusion is measured against.
+    pub fn fuse(self, fuse: bool) -> Self {
+        Self { fuse, ..self }
+    }
+
+    /// With `false`, the CPU never uses Winograd's algorithm for convs. It is faster, but rounds
+    /// differently and may turn an infinity into NaNs nearby.
+    pub fn winograd(self, winograd: bool) -> Self {
+        Self { winograd, ..self }
+    }
+
+    /// Computes these values in place of the graph's outputs: any that [`Graph::node`](crate::Graph::node) finds.
+    pub fn outputs(self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { outputs: Some(names.into_iter().map(Into::into).collect()), ..self }
+    }
+
+    /// CUDA architectures to plan for as well, such as `"sm_90"`. That needs NVRTC but no GPU.
+    /// [`Program::explain`](crate::Program::explain) then describes the first of them.
+    pub fn targets(self, targets: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { targets: targets.into_iter().map(Into::into).collect(), ..self }
+    }
+}

@@ -1,0 +1,111 @@
+//! A program's interface, and the checking of a run's inputs against it.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+use super::values::{Given, Inputs, names};
+use crate::device::Device;
+use crate::error::{Result, bail, ensure, error};
+use crate::graph::{Constraint, Dag, Port};
+use crate::tensor::{DimForm, Location, Sizes, Tensor, byte_count};
+
+pub(super) struct Signature {
+    pub inputs: Vec<Port>,
+    pub outputs: Arc<[Port]>,
+    numbers: FxHashMap<Arc<str>, usize>,
+    constraints: Vec<Constraint>,
+}
+
+impl Signature {
+    pub fn of(dag: &Dag) -> Self {
+        Self {
+            inputs: dag.inputs.clone(),
+            outputs: dag.output_ports().into(),
+            numbers: dag
+                .inputs
+                .iter()
+                .enumerate()
+                .map(|(number, port)| (port.name.clone(), number))
+                .collect(),
+            constraints: dag.constraints.clone(),
+        }
+    }
+
+    /// The inputs in the graph's order, where `device` can read them, and the sizes that they give.
+    pub fn bind<'a>(&self, inputs: Inputs<'a>, device: &Device) -> Result<(SmallVec<[Given<'a>; 2]>, Sizes)> {
+        let mut ordered: SmallVec<[Option<Given<'a>>; 2]> = self.inputs.iter().map(|_| None).collect();
+        for (name, value) in inputs.0 {
+            let Some(&number) = self.numbers.get(name) else {
+                bail!(Input, "there is no input {name:?}; the inputs are {}", names(&self.inputs))
+            };
+            ensure!(ordered[number].replace(value).is_none(), Input, "the input {name:?} is given twice");
+        }
+        let values = self.inputs.iter().zip(ordered).map(|(port, value)| {
+            let Port { name, dtype, shape } = port;
+            prepare(
+                port,
+                value.ok_or_else(|| error!(Input, "the input {name:?}, {dtype}{shape}, is missing"))?,
+                device,
+            )
+        });
+        let values = values.collect::<Result<SmallVec<_>>>()?;
+        let sizes = self.sizes(&values)?;
+        Ok((values, sizes))
+    }
+
+    fn sizes(&self, values: &[Given<'_>]) -> Result<Sizes> {
+        let mut sizes = Sizes::default();
+        let given = || self.inputs.iter().zip(values.iter().map(|value| value.layout().1));
+        for (dim, &size) in given().flat_map(|(port, shape)| port.shape.iter().zip(shape)) {
+            if let DimForm::Name(name) = dim.form()
+                && sizes.get(&name).is_none()
+            {
+                sizes.insert(name, size as i64);
+            }
+        }
+        for (Port { name, shape: declared, .. }, shape) in given() {
+            if sizes.shape(declared)?[..] != *shape {
+                let when = if declared.known().is_some() { String::new() } else { format!(" where {sizes}") };
+                bail!(Input, "the input {name:?} must have the shape {declared}{when}, not {shape:?}");
+            }
+        }
+        for Constraint { smaller, larger, complaint, origin } in &self.constraints {
+            ensure!(
+                sizes.eval(*smaller)? <= sizes.eval(*larger)?,
+                Input,
+                "{origin}: {complaint} when {sizes}"
+            );
+        }
+        Ok(sizes)
+    }
+}
+
+/// `value` as data of the port's type that `device` can read.
+fn prepare<'a>(port: &Port, value: Given<'a>, device: &Device) -> Result<Given<'a>> {
+    let Port { name, dtype, .. } = port;
+    if let (Some(given), _) = value.layout() {
+        ensure!(given == *dtype, Input, "the input {name:?} must be {dtype}, not {given}");
+    }
+    Ok(match value {
+        Given::Number(number) => {
+            ensure!(number.fits(*dtype), Input, "the input {name:?} must be {dtype}, which {number} is not");
+            Given::Tensor(Tensor::from_numbers(*dtype, &[], [number])?)
+        }
+        Given::Borrowed(_, ref shape, bytes) => {
+            let (count, fits) =
+                (bytes.len() / dtype.size(), byte_count(*dtype, shape).ok() == Some(bytes.len()));
+            ensure!(
+                fits,
+                Input,
+                "the {count} elements of the input {name:?} do not fill the shape {shape:?}"
+            );
+            value
+        }
+        Given::Tensor(tensor) => match tensor.location() {
+            Location::Device(..) if tensor.device() != *device => Given::Tensor(tensor.to_host()?),
+            _ => Given::Tensor(tensor),
+        },
+    })
+}

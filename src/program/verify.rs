@@ -1,0 +1,91 @@
+//! Checking a compiled graph against the reference back end.
+
+use std::fmt;
+
+use super::{Inputs, KernelInfo, Options, Program};
+use crate::Precision;
+use crate::device::Device;
+use crate::error::Result;
+use crate::graph::{Dag, Graph};
+use crate::tensor::{DType, Number, Tensor};
+
+/// How a run differs from the reference back end's, as found by [`Graph::verify`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Difference {
+    /// The first output that differs.
+    pub output: String,
+    /// How it differs, for people.
+    pub detail: String,
+    /// The first kernel whose result differs, unless the difference goes away when all results are kept.
+    pub kernel: Option<KernelInfo>,
+}
+
+impl fmt::Display for Difference {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "the output {:?} differs from the reference: {}", self.output, self.detail)?;
+        self.kernel.iter().try_for_each(|kernel| write!(f, "\nthe first kernel that differs is {kernel}"))
+    }
+}
+
+impl Graph {
+    /// Runs the graph on `device` and on the [reference](Device::reference), and compares.
+    ///
+    /// Integers must be equal. A float may be off by 0.1% of its own size plus the tensor's median
+    /// size; with a narrower precision or type, by 2% (`F16`, `TF32`) or 10% (`BF16`).
+    pub fn verify<'a>(
+        &self,
+        device: &Device,
+        options: Options,
+        inputs: impl Into<Inputs<'a>>,
+    ) -> Result<Option<Difference>> {
+        let (mut dag, inputs) = (self.snapshot(&options)?, inputs.into());
+        let first_difference = |dag: &Dag| -> Result<Option<(usize, String)>> {
+            let got = Program::new(dag.clone(), device, &options)?.run(inputs.clone())?;
+            let wanted = Program::new(dag.clone(), &Device::reference(), &options)?.run(inputs.clone())?;
+            for (number, (got, wanted)) in got.tensors.iter().zip(&wanted.tensors).enumerate() {
+                if let Some(detail) = mismatch(&got.to_host()?, wanted, options.precision)? {
+                    return Ok(Some((number, detail)));
+                }
+            }
+            Ok(None)
+        };
+        let Some((number, detail)) = first_difference(&dag)? else { return Ok(None) };
+        let output = dag.outputs[number].0.to_string();
+
+        // Run again with what each kernel stores as the outputs, in the order of the kernels.
+        let stored = super::compile::stored_values(&dag, device, &options)?;
+        dag.outputs = stored.iter().map(|(id, kernel)| (kernel.name.as_str().into(), *id)).collect();
+        let kernel = first_difference(&dag)?.map(|(number, _)| stored[number].1.clone());
+        Ok(Some(Difference { output, detail, kernel }))
+    }
+}
+
+/// How `got` differs from `wanted`, if it does by more than rounding explains.
+fn mismatch(got: &Tensor, wanted: &Tensor, precision: Precision) -> Result<Option<String>> {
+    let tolerance = match (precision, wanted.dtype()) {
+        (Precision::BF16, _) | (_, DType::BF16) => 0.1,
+        (Precision::F16 | Precision::TF32, _) | (_, DType::F16) => 0.02,
+        _ => 1e-3,
+    };
+    let magnitudes = wanted.numbers()?.map(|number| number.to_f64().abs());
+    let mut magnitudes: Vec<f64> = magnitudes.filter(|size| size.is_normal()).collect();
+    let middle = magnitudes.len() / 2;
+    let typical = if magnitudes.is_empty() {
+        0.0
+    } else {
+        *magnitudes.select_nth_unstable_by(middle, f64::total_cmp).1
+    };
+    let agree = |pair: &(Number, Number)| match *pair {
+        (Number::Float(a), Number::Float(b)) if b.is_finite() => {
+            (a - b).abs() <= tolerance * (b.abs() + typical) + 1e-7
+        }
+        (Number::Float(a), Number::Float(b)) if b.is_nan() => a.is_nan(),
+        (a, b) => a == b,
+    };
+    let mut differing = got.numbers()?.zip(wanted.numbers()?).enumerate().filter(|(_, pair)| !agree(pair));
+    Ok(differing.next().map(|(at, (a, b))| {
+        let (count, total) = (differing.count() + 1, wanted.elements());
+        format!("{count} of {total} elements differ, first number {at}: {a} instead of {b}")
+    }))
+}
