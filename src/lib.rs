@@ -14,7 +14,7 @@ mod tensor;
 pub use device::Device;
 pub use error::{Error, ErrorKind, Result};
 pub use fusegraph_codegen::Precision;
-pub use graph::{Axes, Conv, Graph, Node, Nodes, Operand, PerAxis, Port, Scan};
+pub use graph::{Attention, Axes, Conv, Graph, Node, Nodes, Operand, PerAxis, Pool, Port, Recurrent, Scan};
 pub use program::{Difference, Explanation, InputValue, Inputs, KernelInfo, Options, Outputs, Program};
 pub use tensor::{DType, Dim, Element, Shape, Tensor};
 pub use {half, ndarray};

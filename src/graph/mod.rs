@@ -4,6 +4,7 @@
 //! first error with the user's line and puts all the nodes made meanwhile down to that one op.
 
 mod builder;
+mod composite;
 mod dag;
 mod elementwise;
 mod indexing;
@@ -16,6 +17,8 @@ mod views;
 
 pub use builder::Graph;
 pub(crate) use builder::with_origins;
+pub(crate) use composite::{Activation, Cell, Filter, PoolAxis, last_axes};
+pub use composite::{Attention, Pool, Recurrent};
 pub use dag::Port;
 pub(crate) use dag::{Constraint, Dag, NodeData, NodeId, Origin, Origins};
 pub use linear::{Conv, PerAxis};

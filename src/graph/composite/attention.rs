@@ -1,0 +1,132 @@
+//! Embedding, and attention in the spelling that the optimiser turns into one kernel.
+
+use crate::error::{Result, ensure};
+use crate::graph::{Node, Operand};
+use crate::tensor::{DType, Dim, Shape};
+
+/// The options of [`Node::attention`]: by default every query sees every key.
+#[derive(Clone, Debug, Default)]
+pub struct Attention<'g> {
+    masks: Vec<Node<'g>>,
+    causal: bool,
+    scale: Option<f64>,
+    soft_cap: Option<f64>,
+}
+
+impl<'g> Attention<'g> {
+    /// The default options.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds a mask that broadcasts to `[.., heads, queries, keys]`. One of `Bool` is true where the
+    /// query sees the key; one of floats is added to the scores. With a mask, a query whose weights
+    /// are NaN, as when it sees no key, gives zeros.
+    pub fn mask(mut self, mask: Node<'g>) -> Self {
+        self.masks.push(mask);
+        self
+    }
+
+    /// Hides later keys. The last query lines up with the last key, as when earlier keys are cached.
+    pub fn causal(self, causal: bool) -> Self {
+        Self { causal, ..self }
+    }
+
+    /// What the scores are multiplied by. By default, one over the root of a query's length.
+    pub fn scale(self, scale: f64) -> Self {
+        Self { scale: Some(scale), ..self }
+    }
+
+    /// Replaces each score by `cap * tanh(score / cap)`, before any mask.
+    pub fn soft_cap(self, cap: f64) -> Self {
+        Self { soft_cap: Some(cap), ..self }
+    }
+}
+
+/// The result of attention, and the values on the way to it.
+pub(crate) struct Attended<'g> {
+    pub output: Node<'g>,
+    /// The scores scaled, then capped, then masked, and their softmax.
+    pub stages: [Node<'g>; 4],
+}
+
+impl<'g> Node<'g> {
+    /// The rows of `table` that these integers name. One that is out of range fails the run.
+    #[track_caller]
+    pub fn embedding(self, table: impl Operand<'g>) -> Self {
+        self.graph.op("embedding", || Ok(self.graph.operand(table, None)?.take(0, self)))
+    }
+
+    /// `softmax(self · keyᵀ * scale) · value`, for queries of `[.., heads, queries, length]`.
+    ///
+    /// `key` and `value` are `[.., heads, keys, length]`. They may have fewer heads, each of which
+    /// then serves a group of neighbouring query heads.
+    ///
+    /// ```
+    /// # use fusegraph::{Attention, DType, Graph};
+    /// # let graph = Graph::new();
+    /// let tokens = graph.dim("tokens");
+    /// let query = graph.input("query", DType::F32, (1, 8, tokens, 64));
+    /// let [key, value] = ["key", "value"].map(|name| graph.input(name, DType::F32, (1, 2, tokens, 64)));
+    /// let mixed = query.attention(key, value, Attention::new().causal(true));
+    /// assert_eq!(mixed.shape(), query.shape());
+    /// ```
+    #[track_caller]
+    pub fn attention(self, key: impl Operand<'g>, value: impl Operand<'g>, options: Attention<'g>) -> Self {
+        self.graph.op("attention", || Ok(self.attend(self.alike(key)?, self.alike(value)?, options)?.output))
+    }
+
+    pub(crate) fn attend(self, key: Self, value: Self, options: Attention<'g>) -> Result<Attended<'g>> {
+        let (graph, rank) = (self.graph, self.rank());
+        let fits = self.dtype().is_float() && rank >= 2 && key.rank() == rank && value.rank() == rank;
+        ensure!(
+            fits,
+            Graph,
+            "{self:?}, {key:?} and {value:?} must be floats with as many axes, two at least"
+        );
+        let (queries, keys) = (self.dim(-2), key.dim(-2));
+
+        // A group of heads is an axis of its own, along which keys and values broadcast.
+        let is_grouped = rank > 2 && ![self.dim(-3), Dim::ONE].contains(&key.dim(-3));
+        let split = |node: Self| match is_grouped {
+            true => {
+                let shape = node.shape();
+                let heads = [key.dim(-3), node.dim(-3) / key.dim(-3)];
+                node.reshape(
+                    [&shape[..shape.len().saturating_sub(3)], &heads, &[node.dim(-2), node.dim(-1)]].concat(),
+                )
+            }
+            false => node,
+        };
+        let merged = |node: Self| {
+            let batch = &node.shape()[..node.rank().saturating_sub(4)];
+            Shape::from([batch, &[self.dim(-3), node.dim(-2), node.dim(-1)]].concat())
+        };
+        let merge = |node: Self| if is_grouped { node.reshape(merged(node)) } else { node };
+        if is_grouped {
+            let complaint =
+                || format!("{} query heads do not share {} key heads evenly", self.dim(-3), key.dim(-3));
+            graph.require_equal(self.dim(-3) % key.dim(-3), Dim::ZERO, complaint)?;
+        }
+
+        let products = split(self).matmul(split(key).transpose(-1, -2));
+        let scaled = match options.scale.or(self.dim(-1).known().map(|length| (length as f64).powf(-0.5))) {
+            Some(scale) => products * scale,
+            None => products / self.alike(self.dim(-1))?.sqrt(),
+        };
+        let capped = options.soft_cap.map_or(scaled, |cap| (scaled / cap).tanh() * cap);
+        let may_see_nothing = !options.masks.is_empty() || (options.causal && !queries.at_most(keys));
+        let causal = options
+            .causal
+            .then(|| graph.iota(keys).less_equal(graph.iota(queries).trailed(1) + (keys - queries)));
+        let shape = merge(capped).shape();
+        let masked = options.masks.into_iter().chain(causal).fold(capped, |scores, mask| {
+            let mask = split(mask.expand(&shape));
+            if mask.dtype() == DType::Bool { mask.select(scores, f64::NEG_INFINITY) } else { scores + mask }
+        });
+        let weights = masked.softmax(-1);
+        let weights = if may_see_nothing { weights.is_nan().select(0, weights) } else { weights };
+        let output = merge(weights.matmul(split(value)));
+        Ok(Attended { output, stages: [scaled, capped, masked, weights].map(merge) })
+    }
+}
