@@ -16,5 +16,5 @@ pub use error::{Error, ErrorKind, Result};
 pub use fusegraph_codegen::Precision;
 pub use graph::{Attention, Axes, Conv, Graph, Node, Nodes, Operand, PerAxis, Pool, Port, Recurrent, Scan};
 pub use program::{Difference, Explanation, InputValue, Inputs, KernelInfo, Options, Outputs, Program};
-pub use tensor::{DType, Dim, Element, Shape, Tensor};
+pub use tensor::{DType, Dim, Element, Shape, Tensor, Tensors};
 pub use {half, ndarray};

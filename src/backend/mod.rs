@@ -1,5 +1,7 @@
 //! Back ends: each turns a plan, or for the reference a graph, into something that runs.
 
+pub(crate) mod reference;
+
 use crate::device::Memory;
 use crate::error::Result;
 use crate::tensor::{Location, Sizes};

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::signature::Signature;
 use super::{Compiled, Explanation, Inputs, Options, Outputs, Program};
+use crate::backend::reference;
 use crate::device::{Device, DeviceKind};
 use crate::error::{Result, bail, ensure, error};
 use crate::graph::{Dag, Graph};
@@ -62,7 +63,7 @@ impl Program {
         let signature = Signature::of(&dag);
         let explanation = Explanation { target: device.to_string(), kernels: Vec::new() };
         let executable = match &device.0 {
-            DeviceKind::Reference => bail!(Unavailable, "no reference back end"),
+            DeviceKind::Reference => reference::compile(dag)?,
             DeviceKind::Cpu => bail!(Unavailable, "no CPU back end"),
         };
         Ok(Self(Arc::new(Compiled { device: device.clone(), signature, executable, explanation })))

@@ -3,6 +3,7 @@
 mod data;
 mod dim;
 mod element;
+mod files;
 mod shape;
 
 pub use data::Tensor;
@@ -11,6 +12,7 @@ pub use dim::Dim;
 pub(crate) use dim::DimForm;
 pub use element::Element;
 pub(crate) use element::{Number, Sealed, with_element};
+pub use files::Tensors;
 pub use fusegraph_codegen::DType;
 pub use shape::Shape;
 pub(crate) use shape::Sizes;

@@ -1,0 +1,107 @@
+//! Ops that only move elements.
+
+use super::arithmetic::number;
+use crate::error::Result;
+use crate::graph::View;
+use crate::tensor::{DType, Number, Sealed, Sizes, Tensor, with_element};
+
+pub(super) fn view(view: &View, source: &Tensor, shape: &[usize], sizes: &Sizes) -> Result<Tensor> {
+    let (zero, last) = (Number::Integer(0), shape.len().saturating_sub(1));
+    match *view {
+        View::Reshape => source.reshape(shape),
+        View::Permute(ref order) => rearrange(source, shape, zero, |at, from| {
+            order.iter().zip(at).for_each(|(&axis, &index)| from[axis] = index);
+        }),
+        View::Expand => rearrange(source, shape, zero, |_, from| {
+            from.iter_mut()
+                .zip(source.shape())
+                .filter(|(_, size)| **size == 1)
+                .for_each(|(index, _)| *index = 0);
+        }),
+        View::Slice { axis, start, step } => {
+            let start = sizes.eval(start)?;
+            rearrange(source, shape, zero, |at, from| from[axis] = start + at[axis] * step)
+        }
+        View::Pad { axis, before, value } => {
+            let before = sizes.eval(before)?;
+            rearrange(source, shape, number(value), |at, from| from[axis] = at[axis] - before)
+        }
+        View::Window { axis, stride, dilation } => {
+            rearrange(source, shape, zero, |at, from| from[axis] = at[axis] * stride + at[last] * dilation)
+        }
+        View::Unwindow { axis, stride, dilation } => rearrange(source, shape, zero, |at, from| {
+            let start = at[axis] - at[last] * dilation;
+            from[axis] = if start % stride == 0 { start / stride } else { -1 };
+        }),
+    }
+}
+
+/// Takes each element from `source`, or `fill` where that has none. `locate` is given the element's
+/// index, and a copy to turn into the index in `source`.
+fn rearrange(
+    source: &Tensor,
+    shape: &[usize],
+    fill: Number,
+    locate: impl Fn(&[i64], &mut [i64]),
+) -> Result<Tensor> {
+    let (mut at, mut from) = (vec![0; shape.len()], vec![0; shape.len()]);
+    let offsets = std::iter::repeat_with(|| {
+        from.copy_from_slice(&at);
+        locate(&at, &mut from);
+        advance(&mut at, shape);
+        offset(from.iter().copied(), source.shape())
+    });
+    Tensor::build(source.dtype(), shape, |bytes| {
+        with_element!(source.dtype(), T => {
+            let (elements, fill) = (source.as_slice::<T>()?, T::from_number(fill));
+            for (target, offset) in bytes.chunks_exact_mut(size_of::<T>()).zip(offsets) {
+                target.copy_from_slice(bytemuck::bytes_of(offset.map_or(&fill, |offset| &elements[offset])));
+            }
+        });
+        Ok(())
+    })
+}
+
+/// Steps to the next index in row-major order.
+pub(super) fn advance(index: &mut [i64], shape: &[usize]) {
+    for (index, &size) in index.iter_mut().zip(shape).rev() {
+        *index += 1;
+        if *index < size as i64 {
+            return;
+        }
+        *index = 0;
+    }
+}
+
+/// Where an index is in row-major order, if it is within `shape`.
+pub(super) fn offset(index: impl Iterator<Item = i64>, shape: &[usize]) -> Option<usize> {
+    index.zip(shape).try_fold(0, |offset, (index, &size)| {
+        (0..size as i64).contains(&index).then(|| offset * size + index as usize)
+    })
+}
+
+/// Joins `pieces` along an axis. For axis 0, they may also lack it.
+pub(super) fn concat(pieces: &[Tensor], axis: usize, dtype: DType, shape: &[usize]) -> Result<Tensor> {
+    let rows: usize = shape[..axis].iter().product();
+    Tensor::build(dtype, shape, |mut rest| {
+        for row in 0..rows {
+            for piece in pieces {
+                let length = piece.byte_len() / rows;
+                let (target, later) = rest.split_at_mut(length);
+                target.copy_from_slice(&piece.bytes()?[row * length..][..length]);
+                rest = later;
+            }
+        }
+        Ok(())
+    })
+}
+
+/// One element along axis 0.
+pub(super) fn element(sequence: &Tensor, step: usize) -> Result<Tensor> {
+    let length = sequence.byte_len() / sequence.shape()[0];
+    Tensor::from_bytes(
+        sequence.dtype(),
+        &sequence.shape()[1..],
+        &sequence.bytes()?[step * length..][..length],
+    )
+}

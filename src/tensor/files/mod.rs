@@ -1,0 +1,149 @@
+//! Tensor files: NumPy's npy and npz, and safetensors.
+//!
+//! A reader checks each size in a file against the bytes that are really there before it allocates,
+//! and reads elements straight into their tensor.
+
+mod npy;
+mod npz;
+mod safetensors;
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{self, BufReader, BufWriter, Read};
+use std::path::Path;
+
+use super::{DType, Tensor, byte_count};
+use crate::error::{Error, Result, bail, ensure, error};
+
+/// Tensors by name, as an npz or a safetensors file holds them.
+///
+/// ```
+/// # use fusegraph::{Tensor, Tensors};
+/// # let folder = tempfile::tempdir()?;
+/// # let path = folder.path().join("weights.safetensors");
+/// Tensors::from_iter([("bias", Tensor::scalar(0.5_f32))]).save(&path)?;
+/// assert_eq!(Tensors::load(&path)?.get("bias")?.item::<f32>()?, 0.5);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+pub struct Tensors(BTreeMap<String, Tensor>);
+
+impl Tensors {
+    /// Reads an `.npz` file, a `.safetensors` file, or the `.json` index of a sharded one.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let read = || match extension(path).as_str() {
+            "npz" => npz::read(path),
+            "safetensors" => safetensors::read(path),
+            "json" => safetensors::read_shards(path),
+            _ => bail!(Input, "named tensors are read from .npz, .safetensors or .safetensors.index.json"),
+        };
+        read().map_err(|error| error.within(path.display()))
+    }
+
+    /// Writes an `.npz` or a `.safetensors` file. On failure, a file that was there stays as it was.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        let path = path.as_ref();
+        let write = || match extension(path).as_str() {
+            "npz" => replace(path, |file| npz::write(self, file)),
+            "safetensors" => replace(path, |file| safetensors::write(self, file)),
+            _ => bail!(Input, "named tensors are written to .npz or .safetensors"),
+        };
+        write().map_err(|error| error.within(path.display()))
+    }
+
+    /// The tensor of this name.
+    pub fn get(&self, name: &str) -> Result<&Tensor> {
+        self.0.get(name).ok_or_else(|| {
+            let some: Vec<_> = self.0.keys().take(5).collect();
+            error!(Input, "no tensor is named {name:?}: there are {}, starting with {some:?}", self.0.len())
+        })
+    }
+
+    /// Each name with its tensor, sorted by name.
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = (&str, &Tensor)> {
+        self.0.iter().map(|(name, tensor)| (name.as_str(), tensor))
+    }
+}
+
+impl<N: Into<String>> FromIterator<(N, Tensor)> for Tensors {
+    /// Of tensors with equal names, the last is kept.
+    fn from_iter<I: IntoIterator<Item = (N, Tensor)>>(tensors: I) -> Self {
+        Self(tensors.into_iter().map(|(name, tensor)| (name.into(), tensor)).collect())
+    }
+}
+
+impl Tensor {
+    /// Reads an npy file.
+    ///
+    /// NumPy has no bfloat16 of its own. As in `ml_dtypes`, the raw two-byte type `V2` stands for it.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let read = open(path).and_then(|(mut file, length)| npy::read(&mut file, length));
+        read.map_err(|error| error.within(path.display()))
+    }
+
+    /// Writes an npy file. On failure, a file that was there stays as it was.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        let path = path.as_ref();
+        replace(path, |file| npy::write(self, file)).map_err(|error| error.within(path.display()))
+    }
+}
+
+fn extension(path: &Path) -> String {
+    path.extension().unwrap_or_default().to_string_lossy().to_lowercase()
+}
+
+/// Opens a file, and gives its length.
+fn open(path: &Path) -> Result<(BufReader<File>, u64)> {
+    let file = File::open(path).map_err(io_error)?;
+    let metadata = file.metadata().map_err(io_error)?;
+    ensure!(metadata.is_file(), Io, "it is not a regular file");
+    Ok((BufReader::new(file), metadata.len()))
+}
+
+/// Writes a file beside `path`, and renames it once it is complete.
+fn replace(path: &Path, write: impl FnOnce(&mut BufWriter<&File>) -> Result<()>) -> Result<()> {
+    // A symbolic link stays, and the file that it names is replaced.
+    let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path)).map_err(io_error)?;
+    let old = fs::metadata(&path).ok();
+    ensure!(old.as_ref().is_none_or(fs::Metadata::is_file), Io, "it is not a regular file");
+    let folder = path.parent().unwrap_or(&path);
+    // Unlike `NamedTempFile::new`, this gives the permissions of any other new file.
+    let new = tempfile::Builder::new().make_in(folder, |path| File::create_new(path)).map_err(io_error)?;
+    let mut writer = BufWriter::new(new.as_file());
+    write(&mut writer)?;
+    let file = writer.into_inner().map_err(|failure| io_error(failure.into_error()))?;
+    old.map_or(Ok(()), |old| file.set_permissions(old.permissions())).map_err(io_error)?;
+    new.persist(&path).map(drop).map_err(|failure| io_error(failure.error))
+}
+
+/// What the operating system reports is an I/O error. The rest comes from decoding what it gave.
+fn io_error(error: io::Error) -> Error {
+    match error.kind() {
+        io::ErrorKind::UnexpectedEof => error!(Format, "the file is cut short"),
+        io::ErrorKind::InvalidData | io::ErrorKind::InvalidInput if error.raw_os_error().is_none() => {
+            error!(Format, "the file is damaged: {error}")
+        }
+        _ => error!(Io, "{error}"),
+    }
+}
+
+/// Reads a tensor whose elements must take exactly `length` bytes, each reversed if `swap` is set.
+fn read_elements(
+    reader: &mut impl Read,
+    length: u64,
+    dtype: DType,
+    shape: &[usize],
+    swap: bool,
+) -> Result<Tensor> {
+    let fits = byte_count(dtype, shape).is_ok_and(|bytes| bytes as u64 == length);
+    ensure!(fits, Format, "{length} bytes of data do not match {dtype}{shape:?}");
+    Tensor::build(dtype, shape, |bytes| {
+        reader.read_exact(bytes).map_err(io_error)?;
+        if swap {
+            bytes.chunks_exact_mut(dtype.size()).for_each(<[u8]>::reverse);
+        }
+        Ok(())
+    })
+}

@@ -1,0 +1,105 @@
+//! The safetensors format: a JSON header and then every tensor's elements, in one file or in shards.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::io::{Read, Write};
+use std::path::{Component, Path};
+
+use safetensors::Dtype;
+use safetensors::tensor::{Metadata, TensorInfo};
+
+use super::{Tensors, io_error, open, read_elements};
+use crate::error::{Error, Result, bail, ensure, error};
+use crate::tensor::DType;
+
+/// The format's own limit on the header's length.
+const MAX_HEADER: u64 = 100_000_000;
+
+const TYPES: [(Dtype, DType); 13] = [
+    (Dtype::BOOL, DType::Bool),
+    (Dtype::U8, DType::U8),
+    (Dtype::U16, DType::U16),
+    (Dtype::U32, DType::U32),
+    (Dtype::U64, DType::U64),
+    (Dtype::I8, DType::I8),
+    (Dtype::I16, DType::I16),
+    (Dtype::I32, DType::I32),
+    (Dtype::I64, DType::I64),
+    (Dtype::F16, DType::F16),
+    (Dtype::BF16, DType::BF16),
+    (Dtype::F32, DType::F32),
+    (Dtype::F64, DType::F64),
+];
+
+pub(super) fn read(path: &Path) -> Result<Tensors> {
+    let (mut file, length) = open(path)?;
+    let mut prefix = [0; 8];
+    file.read_exact(&mut prefix).map_err(io_error)?;
+    let (header_length, rest) = (u64::from_le_bytes(prefix), length.saturating_sub(8));
+    ensure!(header_length <= rest.min(MAX_HEADER), Format, "it is cut short, or not a safetensors file");
+    let mut header = vec![0; header_length as usize];
+    file.read_exact(&mut header).map_err(io_error)?;
+    // Parsing also checks that the tensors follow one another with no gap.
+    let metadata: Metadata = serde_json::from_slice(&header).map_err(header_error)?;
+    let (claimed, found) = (metadata.data_len() as u64, rest - header_length);
+    ensure!(claimed == found, Format, "the header describes {claimed} bytes of data, but there are {found}");
+
+    let mut entries = Vec::from_iter(metadata.tensors());
+    entries.sort_by_key(|(_, info)| info.data_offsets);
+    let read_entry = |(name, info): (String, &TensorInfo)| {
+        let Some(&(_, dtype)) = TYPES.iter().find(|(known, _)| *known == info.dtype) else {
+            bail!(Unsupported, "{name:?} is of the unsupported type {}", info.dtype)
+        };
+        let (start, end) = info.data_offsets;
+        Ok((name, read_elements(&mut file, (end - start) as u64, dtype, &info.shape, false)?))
+    };
+    entries.into_iter().map(read_entry).collect()
+}
+
+/// Reads the tensors that an index lists, each from the file beside it that the index names.
+pub(super) fn read_shards(index: &Path) -> Result<Tensors> {
+    let json: serde_json::Value = serde_json::from_reader(open(index)?.0).map_err(header_error)?;
+    let places: BTreeMap<String, String> = serde_json::from_value(json["weight_map"].clone())
+        .map_err(|_| error!(Format, "it has no \"weight_map\" from names to files"))?;
+    let mut shards = BTreeMap::new();
+    let find = |(name, file): (String, String)| {
+        if !shards.contains_key(&file) {
+            let stays_inside = Path::new(&file).components().all(|part| matches!(part, Component::Normal(_)));
+            ensure!(stays_inside, Format, "the shard {file:?} is outside the index's folder");
+            let shard = read(&index.with_file_name(&file)).map_err(|error| error.within(&file))?;
+            shards.insert(file.clone(), shard);
+        }
+        let tensor = shards[&file].get(&name).map_err(|_| error!(Format, "{file} does not hold {name:?}"))?;
+        Ok((name, tensor.clone()))
+    };
+    places.into_iter().map(find).collect()
+}
+
+pub(super) fn write(tensors: &Tensors, file: &mut impl Write) -> Result<()> {
+    // With the widest types first, every tensor is aligned for those who map the file.
+    let mut entries = Vec::from_iter(tensors.iter());
+    entries.sort_by_key(|(_, tensor)| Reverse(tensor.dtype().size()));
+    let (mut infos, mut end) = (Vec::new(), 0);
+    for &(name, tensor) in &entries {
+        ensure!(name != "__metadata__", Input, "the safetensors format reserves the name {name:?}");
+        let Some(&(dtype, _)) = TYPES.iter().find(|(_, known)| *known == tensor.dtype()) else {
+            bail!(Unsupported, "the safetensors format has no {}", tensor.dtype())
+        };
+        let start = end;
+        end += tensor.byte_len();
+        infos.push((
+            name.to_owned(),
+            TensorInfo { dtype, shape: tensor.shape().into(), data_offsets: (start, end) },
+        ));
+    }
+    let mut header =
+        serde_json::to_vec(&Metadata::new(None, infos).map_err(header_error)?).map_err(header_error)?;
+    header.resize(header.len().next_multiple_of(8), b' ');
+    file.write_all(&(header.len() as u64).to_le_bytes()).map_err(io_error)?;
+    file.write_all(&header).map_err(io_error)?;
+    entries.iter().try_for_each(|(_, tensor)| file.write_all(tensor.to_host()?.bytes()?).map_err(io_error))
+}
+
+fn header_error(why: impl std::fmt::Display) -> Error {
+    error!(Format, "the list of tensors is not valid: {why}")
+}
