@@ -96,7 +96,7 @@ fn extension(path: &Path) -> String {
 
 /// Opens a file, and gives its length.
 fn open(path: &Path) -> Result<(BufReader<File>, u64)> {
-    let file = File::open(path).map_err(io_error)?;
+    let file = File::open(path).map_err(|why| error!(Io, "{why}"))?;
     let metadata = file.metadata().map_err(io_error)?;
     ensure!(metadata.is_file(), Io, "it is not a regular file");
     Ok((BufReader::new(file), metadata.len()))
@@ -105,12 +105,14 @@ fn open(path: &Path) -> Result<(BufReader<File>, u64)> {
 /// Writes a file beside `path`, and renames it once it is complete.
 fn replace(path: &Path, write: impl FnOnce(&mut BufWriter<&File>) -> Result<()>) -> Result<()> {
     // A symbolic link stays, and the file that it names is replaced.
-    let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path)).map_err(io_error)?;
+    let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path));
+    let path = path.map_err(|why| error!(Io, "{why}"))?;
     let old = fs::metadata(&path).ok();
     ensure!(old.as_ref().is_none_or(fs::Metadata::is_file), Io, "it is not a regular file");
     let folder = path.parent().unwrap_or(&path);
     // Unlike `NamedTempFile::new`, this gives the permissions of any other new file.
-    let new = tempfile::Builder::new().make_in(folder, |path| File::create_new(path)).map_err(io_error)?;
+    let new = tempfile::Builder::new().make_in(folder, |path| File::create_new(path));
+    let new = new.map_err(|why| error!(Io, "{why}"))?;
     let mut writer = BufWriter::new(new.as_file());
     write(&mut writer)?;
     let file = writer.into_inner().map_err(|failure| io_error(failure.into_error()))?;
@@ -122,9 +124,7 @@ fn replace(path: &Path, write: impl FnOnce(&mut BufWriter<&File>) -> Result<()>)
 fn io_error(error: io::Error) -> Error {
     match error.kind() {
         io::ErrorKind::UnexpectedEof => error!(Format, "the file is cut short"),
-        io::ErrorKind::InvalidData | io::ErrorKind::InvalidInput if error.raw_os_error().is_none() => {
-            error!(Format, "the file is damaged: {error}")
-        }
+        _ if error.raw_os_error().is_none() => error!(Format, "the file cannot be decoded: {error}"),
         _ => error!(Io, "{error}"),
     }
 }
