@@ -3,6 +3,8 @@
 //! This crate is pure: it knows no device and no graph. Use it through `fusegraph`; apart from
 //! [`DType`] and [`Precision`], which that crate re-exports, nothing here is a stable interface.
 
+#[doc(hidden)]
+pub mod cuda;
 mod dtype;
 #[doc(hidden)]
 pub mod ir;

@@ -1,0 +1,146 @@
+//! Which strategy suits which sizes, and how it is launched, as data over a kernel's parameters.
+
+use std::ops::Mul;
+
+use super::row::Team;
+use super::tile::Tile;
+use super::vector::Vector;
+use crate::ir::{Kernel, Role, Size};
+
+/// The threads in a block of every kernel that is not tiled.
+pub(super) const BLOCK: i64 = 256;
+
+/// One way to run a kernel.
+#[derive(Clone, Debug)]
+pub struct Choice {
+    /// It suits the sizes for which all of these hold.
+    pub limits: Vec<Limit>,
+    pub geometry: Geometry,
+    pub(super) strategy: Strategy,
+}
+
+/// How a kernel's points are dealt to threads.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Strategy {
+    /// Each thread takes one point, or one vector of them.
+    Points(Option<Vector>),
+    /// Each row is taken by a team of threads.
+    Teams(Team),
+    /// Each block takes a tile of a product.
+    Tiles(Tile),
+}
+
+/// How a kernel is launched. Grids and blocks have one dimension, and shared memory is static.
+#[derive(Clone, Debug)]
+pub struct Geometry {
+    /// With none, the launch is left out.
+    pub blocks: Count,
+    pub threads: u32,
+    /// How many times in a row the kernel is launched.
+    pub passes: u32,
+    /// The bytes of scratch memory that each block needs from the first pass to the last.
+    pub scratch_per_block: usize,
+}
+
+/// The condition `count <= most`.
+#[derive(Clone, Debug)]
+pub struct Limit {
+    pub count: Count,
+    pub most: i64,
+}
+
+/// A product of factors.
+#[derive(Clone, Debug)]
+pub struct Count(pub Vec<Factor>);
+
+/// The product of some extents, divided by a number and rounded up.
+#[derive(Clone, Debug)]
+pub struct Factor {
+    pub extents: Vec<Size>,
+    pub divisor: i64,
+}
+
+impl Choice {
+    pub(super) fn new(strategy: Strategy, blocks: Count, threads: i64) -> Self {
+        let geometry = Geometry { blocks, threads: threads as u32, passes: 1, scratch_per_block: 0 };
+        Self { limits: Vec::new(), geometry, strategy }
+    }
+
+    /// This choice, only for sizes at which `count` is at most `most`.
+    pub(super) fn up_to(mut self, count: &Count, most: i64) -> Self {
+        self.limits.push(Limit { count: count.clone(), most });
+        self
+    }
+
+    pub(super) fn suits(&self, params: &[i64]) -> bool {
+        self.limits.iter().all(|limit| limit.count.get(params) <= limit.most)
+    }
+}
+
+/// Settles the limits that no parameter affects, and drops the choices that can never be made.
+pub(super) fn reachable(choices: Vec<Choice>) -> Vec<Choice> {
+    let mut kept = Vec::new();
+    for mut choice in choices {
+        if choice.limits.iter().any(|limit| limit.count.least() > limit.most) {
+            continue;
+        }
+        choice.limits.retain(|limit| limit.count.fixed().is_none());
+        let is_last = choice.limits.is_empty();
+        kept.push(choice);
+        if is_last {
+            break;
+        }
+    }
+    kept
+}
+
+impl Count {
+    /// The points in the box of the axes that have one of `roles`.
+    pub(super) fn points(kernel: &Kernel, roles: &[Role]) -> Self {
+        Self::groups(kernel, roles, 1)
+    }
+
+    /// The groups of `size` that it takes to cover those points.
+    pub(super) fn groups(kernel: &Kernel, roles: &[Role], size: i64) -> Self {
+        let axes = kernel.axes.iter().filter(|axis| roles.contains(&axis.role));
+        Self(vec![Factor { extents: axes.map(|axis| axis.extent).collect(), divisor: size }])
+    }
+
+    /// The value, which saturates, given the kernel's arguments.
+    pub fn get(&self, params: &[i64]) -> i64 {
+        self.evaluate(|extent| extent.get(params))
+    }
+
+    /// The value, if it depends on no parameter.
+    pub(super) fn fixed(&self) -> Option<i64> {
+        let mut extents = self.0.iter().flat_map(|factor| &factor.extents);
+        extents.all(|extent| extent.fixed().is_some()).then(|| self.least())
+    }
+
+    /// The smallest value in a launch that has something to do.
+    fn least(&self) -> i64 {
+        self.evaluate(|extent| extent.fixed().unwrap_or(1))
+    }
+
+    fn evaluate(&self, value_of: impl Fn(Size) -> i64) -> i64 {
+        let factor = |Factor { extents, divisor }: &Factor| {
+            let product = extents.iter().map(|&extent| value_of(extent)).fold(1, i64::saturating_mul);
+            product.saturating_add(divisor - 1) / divisor
+        };
+        self.0.iter().map(factor).fold(1, i64::saturating_mul)
+    }
+}
+
+impl From<i64> for Count {
+    fn from(count: i64) -> Self {
+        Self(vec![Factor { extents: vec![Size::Fixed(count)], divisor: 1 }])
+    }
+}
+
+impl Mul for Count {
+    type Output = Self;
+
+    fn mul(self, other: Self) -> Self {
+        Self([self.0, other.0].concat())
+    }
+}

@@ -1,0 +1,122 @@
+//! Kernel IR to CUDA C++.
+//!
+//! A [`Recipe`] lists the few ways to run one kernel, each with the sizes that it suits and its
+//! launch geometry, as plain data over the kernel's parameters. Printing one gives a signature,
+//! index arithmetic and the body; the hard parts are templates in `include/`, which need no header
+//! of the toolkit. The source is the same for every GPU.
+//!
+//! A kernel's arguments are, in order: its buffers; its parameters, as `i32`, or `i64` in a
+//! [wide](Variant::wide) variant; if it [can fail](Kernel::can_fail), a pointer to a `u32` that it
+//! then sets; and if it takes several [passes](Geometry::passes), a pointer to scratch memory and
+//! the number of the pass as an `i32`.
+
+mod attention;
+mod body;
+mod choice;
+mod contract;
+mod map;
+mod packing;
+mod printer;
+mod reach;
+mod reduction;
+mod row;
+mod sweep;
+mod tile;
+mod vector;
+
+use choice::Strategy;
+pub use choice::{Choice, Count, Factor, Geometry, Limit};
+pub use packing::{PackedAxis, Packing};
+use printer::Printer;
+
+use crate::ir::{Kernel, Skeleton};
+
+/// The templates that kernels use. Each needs only those before it.
+const HEADERS: [&str; 8] = [
+    include_str!("include/scalar.cuh"),
+    include_str!("include/access.cuh"),
+    include_str!("include/team.cuh"),
+    include_str!("include/sweep.cuh"),
+    include_str!("include/instructions.cuh"),
+    include_str!("include/operand.cuh"),
+    include_str!("include/tile.cuh"),
+    include_str!("include/attention.cuh"),
+];
+
+/// A whole C++17 translation unit that defines these kernels.
+pub fn translation_unit<'a>(kernels: impl IntoIterator<Item = &'a str>) -> String {
+    HEADERS.into_iter().chain(kernels).collect::<Vec<_>>().join("\n")
+}
+
+/// The ways to run one kernel.
+#[derive(Clone, Debug)]
+pub struct Recipe {
+    /// The kernel as it reads its weights once they are packed.
+    kernel: Kernel,
+    /// A Contract kernel as a Row kernel, for shapes that tiles would be wasted on.
+    reduction: Option<Kernel>,
+    /// How to rearrange the kernel's packable buffer, if it has one.
+    pub packing: Option<Packing>,
+    /// The first whose limits hold is used. The last has none.
+    pub choices: Vec<Choice>,
+}
+
+/// One compiled form of a kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Variant {
+    /// Which of [`Recipe::choices`].
+    pub choice: usize,
+    /// Indices have 64 bits instead of 32.
+    pub wide: bool,
+}
+
+impl Recipe {
+    pub fn new(kernel: &Kernel) -> Self {
+        let mut kernel = kernel.clone();
+        let packing = packing::pack(&mut kernel);
+        let mut reduction = None;
+        let choices = match &kernel.skeleton {
+            Skeleton::Map | Skeleton::Scatter(_) => map::choices(&kernel),
+            Skeleton::Row => row::choices(&kernel),
+            Skeleton::Sweep(_) => sweep::choices(&kernel),
+            Skeleton::Attention(attention) => attention::choices(&kernel, attention),
+            Skeleton::Contract(contract) => {
+                contract::choices(&kernel, reduction.insert(reduction::lower(&kernel, contract)))
+            }
+        };
+        Self { kernel, reduction, packing, choices: choice::reachable(choices) }
+    }
+
+    /// The variant for these values of the kernel's parameters.
+    pub fn choose(&self, params: &[i64]) -> Variant {
+        let last = self.choices.len() - 1;
+        let choice = self.choices.iter().position(|choice| choice.suits(params)).unwrap_or(last);
+        // A product's reduction spells out every index that its tiles use.
+        Variant { choice, wide: !reach::fits_32_bits(self.reduction.as_ref().unwrap_or(&self.kernel), params) }
+    }
+
+    /// Whether the variant takes long enough to compile that nothing is gained by batching it.
+    pub fn is_heavy(&self, variant: Variant) -> bool {
+        matches!(self.choices[variant.choice].strategy, Strategy::Tiles(_))
+    }
+
+    /// The definition of a `__global__` function called `name`, with `ops` in a comment above it.
+    pub fn source(&self, variant: Variant, name: &str, ops: &[impl AsRef<str>]) -> String {
+        let Choice { strategy, geometry, .. } = &self.choices[variant.choice];
+        let kernel = match (strategy, &self.reduction) {
+            (Strategy::Teams(_), Some(reduction)) => reduction,
+            _ => &self.kernel,
+        };
+        let mut printer = Printer::new(kernel);
+        printer.comment(ops);
+        printer.function(name, geometry, variant.wide, |printer| match (*strategy, &kernel.skeleton) {
+            (Strategy::Points(vector), _) => map::print(printer, vector),
+            (Strategy::Teams(team), &Skeleton::Sweep(sweep)) => sweep::print(printer, sweep, team),
+            (Strategy::Teams(team), _) => row::print(printer, team),
+            (Strategy::Tiles(tile), Skeleton::Contract(contract)) => contract::print(printer, contract, tile),
+            (Strategy::Tiles(tile), Skeleton::Attention(attention)) => attention::print(printer, attention, tile),
+            (Strategy::Tiles(_), _) => unreachable!("only products are tiled"),
+        });
+        printer.finish()
+    }
+}

@@ -1,0 +1,163 @@
+//! Writes indented C++: a kernel's signature, its axes and its index expressions.
+//!
+//! Buffers are `in0` or `out1` by their numbers, parameters `p0`, axes `i0` and values `v0`.
+
+use std::fmt::Display;
+
+use super::Geometry;
+use super::vector::{Vector, width};
+use crate::ir::{Atom, AxisSet, Index, Kernel, Role, Size};
+
+/// Longer lines of a comment are wrapped.
+const COMMENT_WIDTH: usize = 100;
+
+pub(super) struct Printer<'k> {
+    pub kernel: &'k Kernel,
+    pub variation: Vec<AxisSet>,
+    text: String,
+    depth: usize,
+}
+
+/// Writes one line, given as a format string.
+macro_rules! emit {
+    ($printer:expr, $($format:tt)+) => {{
+        let line = format!($($format)+);
+        $printer.line(&line)
+    }};
+}
+pub(super) use emit;
+
+impl<'k> Printer<'k> {
+    pub fn new(kernel: &'k Kernel) -> Self {
+        Self { kernel, variation: kernel.variation(), text: String::new(), depth: 0 }
+    }
+
+    pub fn finish(self) -> String {
+        self.text
+    }
+
+    pub fn line(&mut self, line: &str) {
+        self.text.extend(std::iter::repeat_n("    ", self.depth).chain([line, "\n"]));
+    }
+
+    /// Writes `head {`, what `inside` writes, and `tail`, which closes the brace.
+    pub fn enclose(&mut self, head: impl Display, tail: &str, inside: impl FnOnce(&mut Self)) {
+        emit!(self, "{head} {{");
+        self.depth += 1;
+        inside(self);
+        self.depth -= 1;
+        self.line(tail);
+    }
+
+    pub fn block(&mut self, head: impl Display, inside: impl FnOnce(&mut Self)) {
+        self.enclose(head, "}", inside);
+    }
+
+    /// Defines `name` as a function of `parameters`.
+    pub fn lambda(&mut self, name: &str, parameters: &str, inside: impl FnOnce(&mut Self)) {
+        self.enclose(format_args!("const auto {name} = [=]({parameters})"), "};", inside);
+    }
+
+    /// Lists the ops. Their names come from users' models, so only characters that can neither end
+    /// a comment nor continue it on the next line are kept.
+    pub fn comment(&mut self, ops: &[impl AsRef<str>]) {
+        let harmless = |c: char| if c.is_ascii_alphanumeric() || " _.:-+/()[]".contains(c) { c } else { '_' };
+        let mut line = String::from("// Fuses:");
+        for (number, op) in ops.iter().enumerate() {
+            let name: String = op.as_ref().chars().take(COMMENT_WIDTH).map(harmless).collect();
+            if number > 0 && line.len() + name.len() > COMMENT_WIDTH {
+                self.line(&std::mem::replace(&mut line, "//".into()));
+            }
+            line.extend([" ", &name, if number + 1 < ops.len() { "," } else { "." }]);
+        }
+        self.line(&line);
+    }
+
+    pub fn function(&mut self, name: &str, geometry: &Geometry, wide: bool, inside: impl FnOnce(&mut Self)) {
+        let index = if wide { "i64" } else { "i32" };
+        let buffers = self.kernel.buffers.iter().enumerate().map(|(number, buffer)| {
+            let constness = if buffer.written { "" } else { "const " };
+            format!("{constness}{}* __restrict__ {}", buffer.dtype, self.buffer(number))
+        });
+        let mut arguments: Vec<String> = buffers.collect();
+        arguments.extend((0..self.kernel.params.len()).map(|param| format!("{index} p{param}")));
+        arguments.extend(self.kernel.can_fail().then(|| "u32* failed".into()));
+        arguments.extend((geometry.passes > 1).then(|| "u64* partials, i32 pass".into()));
+        emit!(self, "extern \"C\" __global__ void __launch_bounds__({}) {name}(", geometry.threads);
+        emit!(self, "    {}", arguments.join(",\n    "));
+        self.block(")", |printer| {
+            emit!(printer, "using Index = {index};");
+            inside(printer);
+        });
+    }
+
+    pub fn buffer(&self, buffer: usize) -> String {
+        format!("{}{buffer}", if self.kernel.buffers[buffer].written { "out" } else { "in" })
+    }
+
+    fn axes(&self, roles: &[Role]) -> Vec<usize> {
+        roles.iter().flat_map(|&role| self.kernel.axes_with(role)).collect()
+    }
+
+    /// The number of points along the axes that have one of `roles`.
+    pub fn points(&self, roles: &[Role]) -> String {
+        let extents = self.axes(roles).into_iter().map(|axis| self.kernel.axes[axis].extent);
+        let fixed = extents.clone().filter_map(Size::fixed).fold(1, i64::saturating_mul);
+        let mut factors: Vec<String> = extents.filter(|extent| extent.fixed().is_none()).map(size).collect();
+        if fixed != 1 || factors.is_empty() {
+            factors.push(fixed.to_string());
+        }
+        factors.join(" * ")
+    }
+
+    /// The number of vectors that cover those points.
+    pub fn vectors(&self, roles: &[Role], vector: Option<Vector>) -> String {
+        match width(vector) {
+            1 => self.points(roles),
+            width => format!("{} / {width}", self.points(roles)),
+        }
+    }
+
+    /// Defines the axes that have one of `roles` from the variable `position`, which it uses up.
+    /// That counts points, or vectors along the last of the axes.
+    pub fn unravel(&mut self, position: &str, roles: &[Role], vector: Option<Vector>) {
+        for (place, axis) in self.axes(roles).into_iter().enumerate().rev() {
+            let width = width(vector.filter(|vector| vector.axis == axis));
+            let scale = if width > 1 { format!(" * {width}") } else { String::new() };
+            let extent = match self.kernel.axes[axis].extent {
+                // Nothing runs along an empty axis, but the compiler objects to dividing by 0.
+                Size::Fixed(extent) => (extent / width).max(1).to_string(),
+                extent if width > 1 => format!("{} / {width}", size(extent)),
+                extent => size(extent),
+            };
+            match place {
+                0 => emit!(self, "const Index i{axis} = {position}{scale};"),
+                _ => emit!(self, "const Index i{axis} = peel({position}, {extent}){scale};"),
+            }
+        }
+    }
+}
+
+pub(super) fn size(size: Size) -> String {
+    match size {
+        Size::Fixed(value) => value.to_string(),
+        Size::Param(param) => format!("p{param}"),
+    }
+}
+
+/// An index expression; with `lanes`, at the point `lane` of that vector.
+pub(super) fn index(index: &Index, lanes: Option<Vector>) -> String {
+    let term = |&(atom, stride): &(Atom, Size)| {
+        let atom = match atom {
+            Atom::Axis(axis) if lanes.is_some_and(|vector| vector.axis == axis) => format!("(i{axis} + lane)"),
+            Atom::Axis(axis) => format!("i{axis}"),
+            Atom::Value(value) => format!("v{}", value.0),
+        };
+        if stride == Size::Fixed(1) { atom } else { format!("{atom} * {}", size(stride)) }
+    };
+    let mut terms: Vec<String> = index.terms.iter().map(term).collect();
+    if index.offset != Size::Fixed(0) || terms.is_empty() {
+        terms.push(size(index.offset));
+    }
+    terms.join(" + ").replace("+ -", "- ")
+}
