@@ -11,7 +11,7 @@ mod program;
 mod schedule;
 mod tensor;
 
-pub use device::Device;
+pub use device::{Device, MemoryInfo};
 pub use error::{Error, ErrorKind, Result};
 pub use fusegraph_codegen::Precision;
 pub use graph::{Attention, Axes, Conv, Graph, Node, Nodes, Operand, PerAxis, Pool, Port, Recurrent, Scan};

@@ -1,13 +1,15 @@
 //! Devices, and the memory and threads that belong to them.
 
+pub(crate) mod cuda;
 mod host;
 
 use std::fmt;
 use std::str::FromStr;
 
+use cuda::{Gpu, GpuMemory};
 pub(crate) use host::HostMemory;
 
-use crate::error::{Error, Result, bail};
+use crate::error::{Error, Result, bail, error};
 
 /// Where a program runs and where a tensor lives.
 ///
@@ -23,13 +25,41 @@ pub struct Device(pub(crate) DeviceKind);
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum DeviceKind {
     Cpu,
+    Cuda(Gpu),
     Reference,
 }
 
+/// How much memory a GPU has, in bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MemoryInfo {
+    /// What no process has allocated.
+    pub free: usize,
+    /// All of it.
+    pub total: usize,
+}
+
 impl Device {
-    /// The first GPU if it can be used, and otherwise the CPU.
+    /// The [best GPU](Self::best_gpu) if there is one, and otherwise the CPU.
     pub fn best() -> Self {
-        Self::cpu()
+        Self::best_gpu().unwrap_or_else(|why| {
+            tracing::info!("using the CPU: {why}");
+            Self::cpu()
+        })
+    }
+
+    /// The first GPU that kernels can be compiled for. The error says why [`Device::best`] is the CPU.
+    pub fn best_gpu() -> Result<Self> {
+        let usable = |ordinal| {
+            let gpu = Gpu::open(ordinal)?;
+            gpu.compiler().map(|_| Self(DeviceKind::Cuda(gpu)))
+        };
+        usable(0).or_else(|why| (1..Gpu::count()?).find_map(|ordinal| usable(ordinal).ok()).ok_or(why))
+    }
+
+    /// The NVIDIA GPU with this number, counted from 0, or an error that says why it cannot be had.
+    pub fn cuda(ordinal: usize) -> Result<Self> {
+        Gpu::open(ordinal).map(|gpu| Self(DeviceKind::Cuda(gpu)))
     }
 
     /// The host's processor.
@@ -42,9 +72,44 @@ impl Device {
         Self(DeviceKind::Reference)
     }
 
+    /// The CPU, and then each GPU that can be opened.
+    pub fn list() -> Vec<Self> {
+        let gpus = (0..Gpu::count().unwrap_or(0)).filter_map(|ordinal| Self::cuda(ordinal).ok());
+        [Self::cpu()].into_iter().chain(gpus).collect()
+    }
+
+    /// What it is, for people: for a GPU, its model.
+    pub fn name(&self) -> &str {
+        match self.0 {
+            DeviceKind::Cpu => "host processor",
+            DeviceKind::Cuda(gpu) => gpu.name(),
+            DeviceKind::Reference => "reference evaluator",
+        }
+    }
+
+    /// A GPU's compute capability: `(9, 0)` for `sm_90`.
+    pub fn compute_capability(&self) -> Option<(u32, u32)> {
+        self.gpu().map(Gpu::capability)
+    }
+
+    /// A GPU's free and total memory. Other devices give an error.
+    pub fn memory(&self) -> Result<MemoryInfo> {
+        let gpu = self
+            .gpu()
+            .ok_or_else(|| error!(Input, "only a GPU reports its memory, and {self} is not one"))?;
+        gpu.memory().map(|(free, total)| MemoryInfo { free, total })
+    }
+
+    fn gpu(&self) -> Option<Gpu> {
+        if let DeviceKind::Cuda(gpu) = self.0 { Some(gpu) } else { None }
+    }
+
     /// Memory on this device whose contents are unspecified.
     pub(crate) fn allocate(&self, bytes: usize) -> Result<Memory> {
-        HostMemory::allocate(bytes).map(Memory::Host)
+        match self.gpu() {
+            Some(gpu) => GpuMemory::allocate(gpu, bytes).map(Memory::Cuda),
+            None => HostMemory::allocate(bytes).map(Memory::Host),
+        }
     }
 }
 
@@ -57,29 +122,36 @@ impl FromStr for Device {
             "auto" => Ok(Self::best()),
             "cpu" => Ok(Self::cpu()),
             "reference" => Ok(Self::reference()),
-            _ => bail!(Input, "unknown device {text:?}: expected auto, cpu, cuda, cuda:N or reference"),
+            "cuda" => Self::cuda(0),
+            _ => match text.strip_prefix("cuda:").map(str::parse) {
+                Some(Ok(ordinal)) => Self::cuda(ordinal),
+                _ => bail!(Input, "unknown device {text:?}: expected auto, cpu, cuda, cuda:N or reference"),
+            },
         }
     }
 }
 
 impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self.0 {
-            DeviceKind::Cpu => "cpu",
-            DeviceKind::Reference => "reference",
-        })
+        match self.0 {
+            DeviceKind::Cpu => f.pad("cpu"),
+            DeviceKind::Cuda(gpu) => f.pad(&format!("cuda:{}", gpu.ordinal())),
+            DeviceKind::Reference => f.pad("reference"),
+        }
     }
 }
 
 /// An allocation on some device.
 pub(crate) enum Memory {
     Host(HostMemory),
+    Cuda(GpuMemory),
 }
 
 impl Memory {
     pub fn device(&self) -> Device {
         match self {
             Self::Host(_) => Device::cpu(),
+            Self::Cuda(memory) => Device(DeviceKind::Cuda(memory.gpu())),
         }
     }
 
@@ -87,6 +159,7 @@ impl Memory {
     pub fn host(&self) -> Option<&[u8]> {
         match self {
             Self::Host(memory) => Some(memory.bytes()),
+            Self::Cuda(_) => None,
         }
     }
 
@@ -94,6 +167,7 @@ impl Memory {
     pub fn read(&self, offset: usize, target: &mut [u8]) -> Result<()> {
         match self {
             Self::Host(memory) => target.copy_from_slice(&memory.bytes()[offset..][..target.len()]),
+            Self::Cuda(memory) => memory.read(offset, target)?,
         }
         Ok(())
     }
@@ -102,6 +176,7 @@ impl Memory {
     pub fn write(&mut self, source: &[u8]) -> Result<()> {
         match self {
             Self::Host(memory) => memory.bytes_mut()[..source.len()].copy_from_slice(source),
+            Self::Cuda(memory) => memory.write(0, source)?,
         }
         Ok(())
     }

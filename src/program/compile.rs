@@ -65,6 +65,7 @@ impl Program {
         let executable = match &device.0 {
             DeviceKind::Reference => reference::compile(dag)?,
             DeviceKind::Cpu => bail!(Unavailable, "no CPU back end"),
+            DeviceKind::Cuda(_) => bail!(Unavailable, "no plan for CUDA"),
         };
         Ok(Self(Arc::new(Compiled { device: device.clone(), signature, executable, explanation })))
     }

@@ -31,7 +31,9 @@ pub(super) fn print(printer: &mut Printer<'_>, attention: &Attention, tile: Tile
         ("key", &attention.key, Role::Key, &[Role::Depth]),
         ("value", &attention.value, Role::Column, &[Role::Key]),
     ]
-    .map(|(name, access, lines, depth)| Operand { name, access, lines, depth, windows: &[] }.print(printer, format));
+    .map(|(name, access, lines, depth)| {
+        Operand { name, access, lines, depth, windows: &[] }.print(printer, format)
+    });
 
     printer.lambda("score", "Index row, Index position, f32 product", |printer| {
         printer.unravel("row", &[Role::Row], None);

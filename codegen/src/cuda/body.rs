@@ -31,7 +31,8 @@ impl<'k> Printer<'k> {
             self.kernel.needed(roots, |value| defined.contains(&value) || given.contains_key(&value));
         values.extend(given.keys());
         values.sort();
-        let (varying, uniform): (Vec<_>, Vec<_>) = values.iter().partition(|&&value| self.varies(value, vector));
+        let (varying, uniform): (Vec<_>, Vec<_>) =
+            values.iter().partition(|&&value| self.varies(value, vector));
         uniform.iter().for_each(|&value| self.define(value, given.get(&value), None));
 
         let Some(Vector { width, .. }) = vector else {
@@ -58,7 +59,11 @@ impl<'k> Printer<'k> {
         self.block(format_args!("for (int lane = 0; lane < {width}; ++lane)"), |printer| {
             varying.iter().for_each(|&value| printer.define(value, given.get(&value), vector));
             for (number, store) in whole.iter().enumerate() {
-                emit!(printer, "result{number}[lane] = {};", printer.stored(&store.target, &name(store.value)));
+                emit!(
+                    printer,
+                    "result{number}[lane] = {};",
+                    printer.stored(&store.target, &name(store.value))
+                );
             }
             scattered.iter().for_each(|store| printer.store(&store.target, &name(store.value), vector));
             effects.iter().for_each(|(_, statement)| printer.line(statement));
@@ -141,7 +146,9 @@ impl<'k> Printer<'k> {
             Op::Quotient(ref dividend, divisor) => {
                 format!("quotient<Index>({}, {})", index(dividend, lanes), size(divisor))
             }
-            Op::Within(ref position, end) => format!("within<Index>({}, {})", index(position, lanes), size(end)),
+            Op::Within(ref position, end) => {
+                format!("within<Index>({}, {})", index(position, lanes), size(end))
+            }
             Op::Lookup { position, size: end, guard } => {
                 let guard = guard.map_or("true".into(), name);
                 format!("lookup<Index>({}, {}, {guard}, failed)", name(position), size(end))
@@ -176,7 +183,9 @@ fn unary_function(op: UnaryOp) -> String {
     let name = format!("{op:?}").to_lowercase();
     match op {
         UnaryOp::Not => "op::bit_not".into(),
-        UnaryOp::Neg | UnaryOp::Abs | UnaryOp::Sign | UnaryOp::Round | UnaryOp::Sigmoid => format!("op::{name}"),
+        UnaryOp::Neg | UnaryOp::Abs | UnaryOp::Sign | UnaryOp::Round | UnaryOp::Sigmoid => {
+            format!("op::{name}")
+        }
         // The rest are CUDA's own functions, under their own names.
         _ => name,
     }

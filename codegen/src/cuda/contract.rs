@@ -40,9 +40,10 @@ pub(super) fn print(printer: &mut Printer<'_>, contract: &Contract, tile: Tile) 
     let Contract { lhs, rhs, windows, precision } = contract;
     let format = format(kernel, *precision, &[lhs, rhs]);
     tile.introduce(printer);
-    let lhs = Operand { name: "lhs", access: lhs, lines: Role::Row, depth: SUMMED, windows }.print(printer, format);
-    let rhs =
-        Operand { name: "rhs", access: rhs, lines: Role::Column, depth: SUMMED, windows: &[] }.print(printer, format);
+    let lhs =
+        Operand { name: "lhs", access: lhs, lines: Role::Row, depth: SUMMED, windows }.print(printer, format);
+    let rhs = Operand { name: "rhs", access: rhs, lines: Role::Column, depth: SUMMED, windows: &[] }
+        .print(printer, format);
 
     let downward = kernel.stores.iter().all(|store| is_downward(kernel, &store.target));
     let column = kernel.axes_with(Role::Column).last().filter(|_| !downward);

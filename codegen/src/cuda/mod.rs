@@ -92,7 +92,10 @@ impl Recipe {
         let last = self.choices.len() - 1;
         let choice = self.choices.iter().position(|choice| choice.suits(params)).unwrap_or(last);
         // A product's reduction spells out every index that its tiles use.
-        Variant { choice, wide: !reach::fits_32_bits(self.reduction.as_ref().unwrap_or(&self.kernel), params) }
+        Variant {
+            choice,
+            wide: !reach::fits_32_bits(self.reduction.as_ref().unwrap_or(&self.kernel), params),
+        }
     }
 
     /// Whether the variant takes long enough to compile that nothing is gained by batching it.
@@ -114,7 +117,9 @@ impl Recipe {
             (Strategy::Teams(team), &Skeleton::Sweep(sweep)) => sweep::print(printer, sweep, team),
             (Strategy::Teams(team), _) => row::print(printer, team),
             (Strategy::Tiles(tile), Skeleton::Contract(contract)) => contract::print(printer, contract, tile),
-            (Strategy::Tiles(tile), Skeleton::Attention(attention)) => attention::print(printer, attention, tile),
+            (Strategy::Tiles(tile), Skeleton::Attention(attention)) => {
+                attention::print(printer, attention, tile)
+            }
             (Strategy::Tiles(_), _) => unreachable!("only products are tiled"),
         });
         printer.finish()

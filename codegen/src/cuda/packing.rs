@@ -46,12 +46,14 @@ fn plan(kernel: &Kernel) -> Option<(Packing, Index)> {
     let Skeleton::Contract(contract) = &kernel.skeleton else { return None };
     let (source, buffer) = (&contract.rhs.index, kernel.buffers[contract.rhs.buffer]);
     buffer.packable.then_some(())?;
-    let dtype = Some(contract.precision.storage()).filter(|&dtype| dtype != DType::F32).unwrap_or(buffer.dtype);
+    let dtype =
+        Some(contract.precision.storage()).filter(|&dtype| dtype != DType::F32).unwrap_or(buffer.dtype);
 
     let batch = kernel.axes_with(Role::Batch).filter(|&axis| source.stride(axis).is_some());
     let lines: Vec<usize> = batch.clone().chain(kernel.axes_with(Role::Column)).collect();
     let summed: Vec<usize> = kernel.axes_with(Role::Tap).chain(kernel.axes_with(Role::Depth)).collect();
-    let (outer, inner) = if is_narrow(kernel) && batch.count() > 0 { (summed, lines) } else { (lines, summed) };
+    let (outer, inner) =
+        if is_narrow(kernel) && batch.count() > 0 { (summed, lines) } else { (lines, summed) };
 
     let (mut axes, mut terms, mut elements) = (Vec::new(), Vec::new(), 1_usize);
     for group in [inner, outer] {
@@ -65,6 +67,7 @@ fn plan(kernel: &Kernel) -> Option<(Packing, Index)> {
         elements = elements.next_multiple_of(VECTOR_BYTES / dtype.size());
     }
     terms.sort_by_key(|&(atom, _)| atom);
-    let packing = Packing { buffer: contract.rhs.buffer, dtype, elements, offset: source.offset.fixed()?, axes };
+    let packing =
+        Packing { buffer: contract.rhs.buffer, dtype, elements, offset: source.offset.fixed()?, axes };
     Some((packing, Index { offset: Size::Fixed(0), terms }))
 }

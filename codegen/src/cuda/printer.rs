@@ -149,7 +149,9 @@ pub(super) fn size(size: Size) -> String {
 pub(super) fn index(index: &Index, lanes: Option<Vector>) -> String {
     let term = |&(atom, stride): &(Atom, Size)| {
         let atom = match atom {
-            Atom::Axis(axis) if lanes.is_some_and(|vector| vector.axis == axis) => format!("(i{axis} + lane)"),
+            Atom::Axis(axis) if lanes.is_some_and(|vector| vector.axis == axis) => {
+                format!("(i{axis} + lane)")
+            }
             Atom::Axis(axis) => format!("i{axis}"),
             Atom::Value(value) => format!("v{}", value.0),
         };

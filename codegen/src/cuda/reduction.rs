@@ -8,8 +8,8 @@ use std::cmp::Reverse;
 use super::tile::window_terms;
 use crate::DType;
 use crate::ir::{
-    Access, Atom, Axis, BinaryOp, Contract, Index, Inst, Kernel, Op, ReduceOp, Role, Size, Skeleton, Store, Type,
-    Value,
+    Access, Atom, Axis, BinaryOp, Contract, Index, Inst, Kernel, Op, ReduceOp, Role, Size, Skeleton, Store,
+    Type, Value,
 };
 
 const FLOAT: Type = Type::Data(DType::F32);
@@ -77,16 +77,23 @@ impl Rewriter {
             let mut position = self.index(&Index { offset: Size::Fixed(0), terms: window_terms(window) });
             match window.padding {
                 Size::Fixed(padding) => position.offset = Size::Fixed(-padding),
-                offset => position.terms.push((self.bind(Index { offset, terms: Vec::new() }), Size::Fixed(-1))),
+                offset => {
+                    position.terms.push((self.bind(Index { offset, terms: Vec::new() }), Size::Fixed(-1)))
+                }
             }
             let inside = self.push(Op::Within(position.clone(), window.size), BOOL);
-            guard = Some(guard.map_or(inside, |guard| self.push(Op::Binary(BinaryOp::And, guard, inside), BOOL)));
+            guard =
+                Some(guard.map_or(inside, |guard| self.push(Op::Binary(BinaryOp::And, guard, inside), BOOL)));
             lhs.index.terms.push((self.bind(position), window.step));
         }
         let [lhs, rhs] = [(lhs, guard), (self.access(&contract.rhs), None)].map(|(source, guard)| {
             let (stored, wanted) = (kernel.buffers[source.buffer].dtype, contract.precision.storage());
             let element = self.push(Op::Load { source, guard }, FLOAT);
-            if [stored, DType::F32].contains(&wanted) { element } else { self.push(Op::Cast(wanted, element), FLOAT) }
+            if [stored, DType::F32].contains(&wanted) {
+                element
+            } else {
+                self.push(Op::Cast(wanted, element), FLOAT)
+            }
         });
         let product = self.push(Op::Binary(BinaryOp::Mul, lhs, rhs), FLOAT);
         self.push(Op::Reduce(ReduceOp::Sum, product), FLOAT)
@@ -114,7 +121,9 @@ impl Rewriter {
             Op::Position(ref index) => Op::Position(self.index(index)),
             Op::Quotient(ref index, size) => Op::Quotient(self.index(index), size),
             Op::Within(ref index, size) => Op::Within(self.index(index), size),
-            Op::Lookup { position, size, guard } => Op::Lookup { position: new(position), size, guard: guard.map(new) },
+            Op::Lookup { position, size, guard } => {
+                Op::Lookup { position: new(position), size, guard: guard.map(new) }
+            }
             Op::Unary(op, a) => Op::Unary(op, new(a)),
             Op::Binary(op, a, b) => Op::Binary(op, new(a), new(b)),
             Op::Select(a, b, c) => Op::Select(new(a), new(b), new(c)),

@@ -76,7 +76,8 @@ pub(super) fn is_strided(kernel: &Kernel) -> bool {
     let inner = kernel.axes_with(Role::Inner);
     let runs_along = |axis: Option<usize>| {
         let moving = accesses(kernel).filter(|access| {
-            access.index.values().next().is_some() || inner.clone().any(|axis| access.index.stride(axis).is_some())
+            access.index.values().next().is_some()
+                || inner.clone().any(|axis| access.index.stride(axis).is_some())
         });
         moving.filter(|access| axis.is_some_and(|axis| is_contiguous(access, axis))).count()
     };
@@ -144,7 +145,8 @@ impl Pass<'_> {
 /// The last pass has no reductions, and may have nothing to do.
 fn passes(kernel: &Kernel) -> Vec<Pass<'_>> {
     let stages = kernel.stages();
-    let mut passes: Vec<Pass> = (0..=stages.iter().copied().max().unwrap_or(0)).map(|_| Pass::default()).collect();
+    let mut passes: Vec<Pass> =
+        (0..=stages.iter().copied().max().unwrap_or(0)).map(|_| Pass::default()).collect();
     for (value, inst) in kernel.body.iter().enumerate() {
         if let Op::Reduce(op, operand) = inst.op {
             passes[stages[operand.0]].reductions.push((Value(value), op, operand));
@@ -165,8 +167,10 @@ fn hold(printer: &Printer<'_>, passes: &mut [Pass<'_>], points: i64) {
     let mut origins = BTreeMap::new();
     let mut uses = Vec::new();
     for (number, pass) in passes.iter().enumerate() {
-        let computed = kernel.needed(pass.roots(), |value| origins.contains_key(&value) || is_reduction(value));
-        let operands = computed.iter().flat_map(|value| kernel.body[value.0].op.operands()).chain(pass.roots());
+        let computed =
+            kernel.needed(pass.roots(), |value| origins.contains_key(&value) || is_reduction(value));
+        let operands =
+            computed.iter().flat_map(|value| kernel.body[value.0].op.operands()).chain(pass.roots());
         uses.extend(operands.filter_map(|value| Some((value, *origins.get(&value)?, number))));
         let is_worth_holding = |value: &Value| {
             printer.variation[value.0].contains(fastest) && kernel.body[value.0].ty != Type::Index
@@ -243,7 +247,8 @@ pub(super) fn print(printer: &mut Printer<'_>, team: Team) {
 
 /// Prints the loop of one pass.
 fn traverse(printer: &mut Printer<'_>, team: Team, pass: &Pass<'_>, defined: &[Value]) {
-    let held = |value: Value| format!("held{}[turn][{}]", value.0, if team.vector.is_some() { "lane" } else { "0" });
+    let held =
+        |value: Value| format!("held{}[turn][{}]", value.0, if team.vector.is_some() { "lane" } else { "0" });
     let accumulations = pass.reductions.iter().map(|&(result, op, operand)| {
         (operand, format!("{} = {};", name(result), binary(op.combiner(), &name(result), &name(operand))))
     });

@@ -38,7 +38,11 @@ impl Tile {
     pub fn introduce(self, printer: &mut Printer<'_>) {
         printer.line("Index block = blockIdx.x;");
         for (name, role, side) in [("columns", Role::Column, self.columns), ("rows", Role::Row, self.rows)] {
-            emit!(printer, "const auto {name} = take_span<{side}, Index>(block, {});", printer.points(&[role]));
+            emit!(
+                printer,
+                "const auto {name} = take_span<{side}, Index>(block, {});",
+                printer.points(&[role])
+            );
         }
         printer.unravel("block", &[Role::Batch], None);
     }
@@ -87,7 +91,8 @@ impl Operand<'_> {
         let fastest = self.depth.iter().flat_map(|&role| kernel.axes_with(role)).last();
         let chunk = fastest.map(|axis| Vector { axis, width: (VECTOR_BYTES / buffer.dtype.size()) as i64 });
         let has_chunks = chunk.is_some_and(|chunk| {
-            chunk.covers(kernel, self.access) && self.windows.iter().all(|window| chunk.divides(kernel, window.step))
+            chunk.covers(kernel, self.access)
+                && self.windows.iter().all(|window| chunk.divides(kernel, window.step))
         });
         if buffer.dtype == format.storage() && (has_chunks || buffer.packable) {
             "Fetch::Chunks"
@@ -105,7 +110,9 @@ impl Operand<'_> {
         let (mut terms, mut conditions) = (Vec::new(), Vec::new());
         if buffer.packable {
             // A packed line is one run, with zeros after it up to a whole chunk.
-            start.terms.retain(|term| !matches!(term.0, Atom::Axis(axis) if self.depth.contains(&kernel.axes[axis].role)));
+            start.terms.retain(
+                |term| !matches!(term.0, Atom::Axis(axis) if self.depth.contains(&kernel.axes[axis].role)),
+            );
             terms.push("depth".to_owned());
         } else {
             printer.unravel("depth", self.depth, None);
@@ -125,5 +132,8 @@ impl Operand<'_> {
 
 /// A window's position before its padding is taken off.
 pub(super) fn window_terms(window: &Window) -> Vec<(Atom, Size)> {
-    vec![(Atom::Axis(window.row), Size::Fixed(window.stride)), (Atom::Axis(window.tap), Size::Fixed(window.dilation))]
+    vec![
+        (Atom::Axis(window.row), Size::Fixed(window.stride)),
+        (Atom::Axis(window.tap), Size::Fixed(window.dilation)),
+    ]
 }

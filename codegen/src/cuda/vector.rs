@@ -17,7 +17,8 @@ impl Vector {
     pub fn along(kernel: &Kernel, axis: usize, most: i64) -> Option<Self> {
         let runs: Vec<_> = accesses(kernel).filter(|access| is_contiguous(access, axis)).collect();
         let largest = runs.iter().map(|access| kernel.buffers[access.buffer].dtype.size()).max()?;
-        let widths = [16, 8, 4, 2].into_iter().filter(|&width| width <= most.min((VECTOR_BYTES / largest) as i64));
+        let widths =
+            [16, 8, 4, 2].into_iter().filter(|&width| width <= most.min((VECTOR_BYTES / largest) as i64));
         widths
             .map(|width| Self { axis, width })
             .find(|vector| runs.iter().any(|access| vector.covers(kernel, access)))

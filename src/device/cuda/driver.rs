@@ -1,0 +1,211 @@
+//! Starts the driver, and opens each GPU once for the life of the process.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::LazyLock;
+
+use cudarc::driver::result::{self, DriverError};
+use cudarc::driver::sys::{self, CUdevice_attribute, CUresult};
+use parking_lot::Mutex;
+
+use super::Nvrtc;
+use super::memory::Pool;
+use crate::error::{Error, ErrorKind, Result, bail, ensure, error};
+
+/// CUDA 12.0, as the driver writes it.
+const OLDEST_DRIVER: i32 = 12_000;
+/// Turing.
+const OLDEST_CAPABILITY: (u32, u32) = (7, 5);
+
+/// Every function of the driver that is called. cudarc panics on one that is missing.
+const FUNCTIONS: &str = "cuCtxSetCurrent cuDeviceGet cuDeviceGetAttribute cuDeviceGetCount cuDeviceGetName \
+    cuDevicePrimaryCtxRetain cuDeviceTotalMem_v2 cuDriverGetVersion cuEventCreate cuEventDestroy_v2 \
+    cuEventRecord cuGetErrorName cuGraphDestroy cuGraphExecDestroy cuGraphInstantiateWithFlags cuGraphLaunch \
+    cuInit cuLaunchKernel cuMemAlloc_v2 cuMemFree_v2 cuMemGetInfo_v2 cuMemcpyDtoDAsync_v2 \
+    cuMemcpyDtoHAsync_v2 cuMemcpyDtoH_v2 cuMemcpyHtoDAsync_v2 cuMemcpyHtoD_v2 cuMemsetD8Async \
+    cuModuleGetFunction cuModuleLoadData cuModuleUnload cuStreamBeginCapture_v2 cuStreamCreate \
+    cuStreamDestroy_v2 cuStreamEndCapture cuStreamSynchronize cuStreamWaitEvent";
+
+/// Turns the driver's failure into an error that says what was being done.
+pub(super) trait While<T> {
+    fn when(self, doing: &str) -> Result<T>;
+}
+
+impl<T> While<T> for Result<T, DriverError> {
+    fn when(self, doing: &str) -> Result<T> {
+        self.map_err(|failure| {
+            let kind = match failure.0 {
+                CUresult::CUDA_ERROR_OUT_OF_MEMORY => ErrorKind::OutOfMemory,
+                _ => ErrorKind::Device,
+            };
+            Error::new(kind, format_args!("CUDA failed when {doing}: {}", name_of(failure)))
+        })
+    }
+}
+
+fn name_of(failure: DriverError) -> String {
+    failure.error_name().map_or_else(|_| format!("{:?}", failure.0), |name| name.to_string_lossy().into())
+}
+
+/// The newest CUDA version that the driver supports, as `1000 * major + 10 * minor`.
+pub(super) fn version() -> Result<i32> {
+    static VERSION: LazyLock<Result<i32>> = LazyLock::new(start);
+    VERSION.clone()
+}
+
+fn start() -> Result<i32> {
+    // SAFETY: loading NVIDIA's driver has no preconditions.
+    let is_present = unsafe { sys::is_culib_present() };
+    ensure!(is_present, Unavailable, "no NVIDIA driver is installed: its CUDA library could not be loaded");
+    // SAFETY: the library was found just now, and the symbols are only looked up.
+    let is_missing = |name: &&str| unsafe { sys::culib().get::<*const ()>(*name) }.is_err();
+    if let Some(name) = FUNCTIONS.split_whitespace().find(is_missing) {
+        bail!(Unavailable, "the NVIDIA driver has no `{name}`: update it to one for CUDA 12 or later");
+    }
+    match result::init() {
+        Ok(()) => {}
+        Err(DriverError(CUresult::CUDA_ERROR_STUB_LIBRARY)) => bail!(
+            Unavailable,
+            "the CUDA library that was loaded is the toolkit's stub, not a driver: \
+             install the NVIDIA driver, and take the `stubs` folder off the library path"
+        ),
+        Err(DriverError(CUresult::CUDA_ERROR_NO_DEVICE)) => {
+            bail!(Unavailable, "the NVIDIA driver sees no GPU")
+        }
+        Err(failure) => bail!(Unavailable, "the NVIDIA driver did not start: {}", name_of(failure)),
+    }
+    let mut version = 0;
+    // SAFETY: the pointer is to a live integer.
+    unsafe { sys::cuDriverGetVersion(&mut version) }.result().when("asked for its version")?;
+    ensure!(
+        version >= OLDEST_DRIVER,
+        Unavailable,
+        "the NVIDIA driver is for CUDA {}: update it to one for CUDA 12 or later",
+        version / 1000
+    );
+    Ok(version)
+}
+
+/// An open GPU.
+#[derive(Clone, Copy)]
+pub(crate) struct Gpu(&'static State);
+
+struct State {
+    ordinal: usize,
+    name: String,
+    capability: (u32, u32),
+    context: Context,
+    pool: Pool,
+}
+
+/// The GPU's primary context, which other CUDA libraries in the process share.
+struct Context(sys::CUcontext);
+
+// SAFETY: any number of threads may use a context at once.
+unsafe impl Send for Context {}
+// SAFETY: as above.
+unsafe impl Sync for Context {}
+
+impl Gpu {
+    pub fn count() -> Result<usize> {
+        version()?;
+        Ok(result::device::get_count().when("counting GPUs")? as usize)
+    }
+
+    pub fn open(ordinal: usize) -> Result<Self> {
+        static OPEN: Mutex<BTreeMap<usize, Gpu>> = Mutex::new(BTreeMap::new());
+        let mut open = OPEN.lock();
+        if let Some(&gpu) = open.get(&ordinal) {
+            return Ok(gpu);
+        }
+        let count = Self::count()?;
+        ensure!(ordinal < count, Unavailable, "there is no cuda:{ordinal}: the number of GPUs is {count}");
+        let doing = "opening a GPU";
+        let device = result::device::get(ordinal as i32).when(doing)?;
+        let name = result::device::get_name(device).when(doing)?;
+        // SAFETY: the driver gave this device.
+        let attribute = |attribute| unsafe { result::device::get_attribute(device, attribute) }.when(doing);
+        let capability @ (major, minor) = (
+            attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? as u32,
+            attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)? as u32,
+        );
+        ensure!(
+            capability >= OLDEST_CAPABILITY,
+            Unavailable,
+            "the {name} has compute capability {major}.{minor}, and 7.5 or later is needed"
+        );
+        // SAFETY: as above.
+        let (total, context) =
+            unsafe { (result::device::total_mem(device), result::primary_ctx::retain(device)) };
+        let (pool, context) = (Pool::new(total.when(doing)?), Context(context.when(doing)?));
+        let gpu = Self(Box::leak(Box::new(State { ordinal, name, capability, context, pool })));
+        open.insert(ordinal, gpu);
+        Ok(gpu)
+    }
+
+    /// Makes this the GPU that the calling thread's calls to the driver go to.
+    pub fn enter(self) -> Result<()> {
+        // SAFETY: the context is never released.
+        unsafe { result::ctx::set_current(self.0.context.0) }.when("selecting a GPU")
+    }
+
+    /// Frees a resource. If that fails the context is lost, and its next use says so.
+    pub(super) fn release(self, free: impl FnOnce() -> Result<(), DriverError>) {
+        if let Err(failure) = self.enter().and_then(|()| free().when("freeing a resource")) {
+            tracing::debug!("{failure}");
+        }
+    }
+
+    pub fn ordinal(self) -> usize {
+        self.0.ordinal
+    }
+
+    pub fn name(self) -> &'static str {
+        &self.0.name
+    }
+
+    pub fn capability(self) -> (u32, u32) {
+        self.0.capability
+    }
+
+    /// The free bytes and the total.
+    pub fn memory(self) -> Result<(usize, usize)> {
+        self.enter()?;
+        result::mem_get_info().when("asked for its free memory")
+    }
+
+    pub(super) fn pool(self) -> &'static Pool {
+        &self.0.pool
+    }
+
+    /// NVRTC, if the driver can run what it makes, and the architecture to ask it for.
+    pub fn compiler(self) -> Result<(&'static Nvrtc, u32)> {
+        let (nvrtc, driver) = (Nvrtc::get()?, version()? / 1000);
+        let (major, minor) = nvrtc.version();
+        ensure!(
+            major <= driver,
+            Unavailable,
+            "NVRTC {major}.{minor} is newer than the NVIDIA driver, which is for CUDA {driver}: \
+             update the driver, or set FUSEGRAPH_NVRTC to an NVRTC {driver}"
+        );
+        // For a GPU that is newer than NVRTC, the driver compiles the PTX of an older one.
+        let own = 10 * self.0.capability.0 + self.0.capability.1;
+        let architecture = nvrtc.architectures().iter().copied().filter(|&known| known <= own).max();
+        let unknown = || error!(Unavailable, "NVRTC {major}.{minor} cannot compile for the {}", self.name());
+        Ok((nvrtc, architecture.ok_or_else(unknown)?))
+    }
+}
+
+impl PartialEq for Gpu {
+    fn eq(&self, other: &Self) -> bool {
+        self.ordinal() == other.ordinal()
+    }
+}
+
+impl Eq for Gpu {}
+
+impl fmt::Debug for Gpu {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} ({})", self.ordinal(), self.name())
+    }
+}

@@ -1,0 +1,62 @@
+//! The places where NVRTC may be.
+
+use std::env;
+use std::path::{Path, PathBuf};
+
+/// The library's file names, newest first.
+const NAMES: &[&str] = match cfg!(windows) {
+    true => &["nvrtc64_130_0.dll", "nvrtc64_120_0.dll"],
+    false => &["libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so"],
+};
+
+/// Where the library is under the root of a toolkit or of a conda environment.
+const IN_TOOLKIT: [&str; 6] = ["", "lib64", "lib", "bin", "bin/x64", "Library/bin"];
+/// Where it is in `site-packages`, for NVIDIA's wheels of CUDA 13 and of CUDA 12.
+const IN_WHEEL: [&str; 4] =
+    ["nvidia/cu13/lib", "nvidia/cu13/bin/x86_64", "nvidia/cuda_nvrtc/lib", "nvidia/cuda_nvrtc/bin"];
+
+/// The files that a path from the user may mean: itself, or the library in a folder.
+pub(super) fn at(path: &Path) -> Vec<PathBuf> {
+    if path.is_file() {
+        return vec![path.to_owned()];
+    }
+    let folders = IN_TOOLKIT.iter().chain(&IN_WHEEL).map(|folder| path.join(folder));
+    let files = folders.flat_map(|folder| NAMES.iter().map(move |name| folder.join(name)));
+    files.filter(|file| file.is_file()).collect()
+}
+
+/// Bare names, which the loader finds among the libraries that are loaded or on its path; then the
+/// files in toolkits, in the active Python or conda environment, and beside any Python on `PATH`.
+pub(super) fn everywhere() -> impl Iterator<Item = PathBuf> {
+    let variables = ["CUDA_HOME", "CUDA_PATH", "VIRTUAL_ENV", "CONDA_PREFIX"];
+    let named = variables.into_iter().filter_map(env::var_os).map(PathBuf::from);
+    let usual = ["/usr/local/cuda", "/opt/cuda"].into_iter().filter(|_| cfg!(unix)).map(PathBuf::from);
+    let programs: Vec<PathBuf> = env::var_os("PATH").iter().flat_map(env::split_paths).collect();
+    let on_path = programs
+        .into_iter()
+        .flat_map(|folder| folder.ancestors().take(2).map(Path::to_owned).collect::<Vec<_>>());
+    let roots = named.chain(usual).chain(on_path).chain(env::home_dir().map(|home| home.join(".local")));
+    // A relative root would load code from wherever the process happens to run.
+    let places = roots.filter(|root| root.is_absolute()).flat_map(|root| {
+        let pythons = children(&root.join("lib"), "python3").into_iter().chain([root.join("Lib")]);
+        let packages =
+            pythons.flat_map(|python| ["site-packages", "dist-packages"].map(|name| python.join(name)));
+        [root].into_iter().chain(packages)
+    });
+    NAMES.iter().map(PathBuf::from).chain(places.filter(|place| place.is_dir()).flat_map(|place| at(&place)))
+}
+
+/// The library of built-ins beside `library`, which NVRTC opens by its bare name.
+pub(super) fn builtins(library: &Path) -> Option<PathBuf> {
+    let prefix = if cfg!(windows) { "nvrtc-builtins64_" } else { "libnvrtc-builtins.so" };
+    children(library.parent()?, prefix).pop()
+}
+
+/// The entries of a folder whose names start with `prefix`, sorted.
+fn children(folder: &Path, prefix: &str) -> Vec<PathBuf> {
+    let entries = folder.read_dir().into_iter().flatten().flatten();
+    let matching = entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(prefix));
+    let mut paths: Vec<PathBuf> = matching.map(|entry| entry.path()).collect();
+    paths.sort();
+    paths
+}

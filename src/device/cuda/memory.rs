@@ -1,0 +1,132 @@
+//! Device memory, from a pool that keeps freed blocks for the next request of their size.
+//!
+//! A block is dropped only when no work that uses it is in flight, so any stream may use it next.
+
+use cudarc::driver::result;
+use parking_lot::Mutex;
+
+use super::Gpu;
+use super::driver::While;
+use crate::error::{ErrorKind, Result, error};
+
+/// A location in a GPU's memory.
+pub(crate) type Address = u64;
+
+/// The most blocks that a pool keeps idle.
+const IDLE_BLOCKS: usize = 256;
+
+#[derive(Clone, Copy)]
+struct Block {
+    address: Address,
+    bytes: usize,
+}
+
+pub(super) struct Pool {
+    /// In the order that they were freed.
+    idle: Mutex<Vec<Block>>,
+    most_idle_bytes: usize,
+}
+
+impl Pool {
+    pub fn new(device_bytes: usize) -> Self {
+        Self { idle: Mutex::default(), most_idle_bytes: device_bytes / 8 }
+    }
+
+    fn take(&self, bytes: usize) -> Option<Block> {
+        let mut idle = self.idle.lock();
+        idle.iter().rposition(|block| block.bytes == bytes).map(|place| idle.remove(place))
+    }
+
+    /// Gives the blocks that have been idle longest back to the driver, until the rest are within bounds.
+    fn trim(&self, gpu: Gpu, most_blocks: usize) {
+        let mut idle = self.idle.lock();
+        let mut bytes = 0;
+        let fit = idle.iter().rev().take(most_blocks).take_while(|block| {
+            bytes += block.bytes;
+            bytes <= self.most_idle_bytes
+        });
+        let excess = idle.len() - fit.count();
+        for block in idle.drain(..excess) {
+            // SAFETY: the driver allocated the block, and nothing uses it.
+            gpu.release(|| unsafe { result::free_sync(block.address) });
+        }
+    }
+}
+
+/// Bytes on a GPU, aligned to 256.
+pub(crate) struct GpuMemory {
+    gpu: Gpu,
+    block: Block,
+}
+
+impl GpuMemory {
+    /// At least `bytes` bytes, whose contents are unspecified.
+    pub fn allocate(gpu: Gpu, bytes: usize) -> Result<Self> {
+        // Sizes are rounded up by at most a sixteenth, so that similar requests share blocks.
+        let grain = (1_usize << bytes.max(1).ilog2() >> 4).max(256);
+        let too_large = || error!(OutOfMemory, "cuda:{} has no room for {bytes} more bytes", gpu.ordinal());
+        let bytes = bytes.max(1).checked_next_multiple_of(grain).ok_or_else(too_large)?;
+        if let Some(block) = gpu.pool().take(bytes) {
+            return Ok(Self { gpu, block });
+        }
+        gpu.enter()?;
+        // SAFETY: the memory is reached only through the driver, which lets it be read uninitialised.
+        let attempt = || unsafe { result::malloc_sync(bytes) }.when("allocating memory");
+        let address = attempt().or_else(|_| {
+            gpu.pool().trim(gpu, 0);
+            attempt().map_err(|why| if why.kind() == ErrorKind::OutOfMemory { too_large() } else { why })
+        })?;
+        Ok(Self { gpu, block: Block { address, bytes } })
+    }
+
+    pub fn gpu(&self) -> Gpu {
+        self.gpu
+    }
+
+    pub fn address(&self) -> Address {
+        self.block.address
+    }
+
+    pub fn capacity(&self) -> usize {
+        self.block.bytes
+    }
+
+    fn range(&self, offset: usize, bytes: usize) -> Address {
+        assert!(offset <= self.capacity() && bytes <= self.capacity() - offset, "a copy is out of bounds");
+        self.address() + offset as Address
+    }
+
+    /// Copies out the bytes from `offset` on.
+    pub fn read(&self, offset: usize, target: &mut [u8]) -> Result<()> {
+        if target.is_empty() {
+            return Ok(());
+        }
+        self.gpu.enter()?;
+        // SAFETY: the range is inside the block, and the call returns when the copy is complete.
+        unsafe { result::memcpy_dtoh_sync(target, self.range(offset, target.len())) }
+            .when("copying from the GPU")
+    }
+
+    /// Overwrites the bytes from `offset` on, and returns when every stream can see them.
+    pub fn write(&mut self, offset: usize, source: &[u8]) -> Result<()> {
+        if source.is_empty() {
+            return Ok(());
+        }
+        self.gpu.enter()?;
+        // SAFETY: the range is inside the block. The copy returns once the driver has staged the
+        // bytes, which may be before they arrive: hence the wait for the default stream.
+        unsafe {
+            result::memcpy_htod_sync(self.range(offset, source.len()), source)
+                .and_then(|()| result::stream::synchronize(result::stream::null()))
+        }
+        .when("copying to the GPU")
+    }
+}
+
+impl Drop for GpuMemory {
+    fn drop(&mut self) {
+        let pool = self.gpu.pool();
+        pool.idle.lock().push(self.block);
+        pool.trim(self.gpu, IDLE_BLOCKS);
+    }
+}

@@ -1,0 +1,16 @@
+//! NVIDIA GPUs: the driver and NVRTC, both found at run time, and owned forms of their handles.
+
+mod cache;
+mod driver;
+mod locate;
+mod memory;
+mod module;
+mod nvrtc;
+mod stream;
+
+pub(crate) use cache::compile_cached;
+pub(crate) use driver::Gpu;
+pub(crate) use memory::{Address, GpuMemory};
+pub(crate) use module::{Function, Module};
+pub(crate) use nvrtc::{Binary, Nvrtc};
+pub(crate) use stream::{Event, Recording, Stream};

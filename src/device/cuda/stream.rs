@@ -1,0 +1,156 @@
+//! Streams, the events that order them, and recordings of their work as CUDA graphs.
+//!
+//! The calling thread must have [entered](Gpu::enter) the GPU.
+
+use std::ffi::c_void;
+
+use cudarc::driver::result::{self, stream::StreamKind};
+use cudarc::driver::sys::{self, CUevent_flags, CUevent_wait_flags, CUstreamCaptureMode};
+use smallvec::SmallVec;
+
+use super::driver::While;
+use super::{Address, Function, Gpu};
+use crate::error::Result;
+
+/// A queue of work that does not synchronise with the default stream.
+pub(crate) struct Stream(Gpu, sys::CUstream);
+
+/// A point in a stream that other streams can wait for.
+pub(crate) struct Event(Gpu, sys::CUevent);
+
+/// Work on several streams that one call submits again.
+pub(crate) struct Recording(Gpu, sys::CUgraphExec);
+
+// SAFETY: these handles belong to a context, not to a thread.
+unsafe impl Send for Stream {}
+// SAFETY: as above.
+unsafe impl Send for Event {}
+// SAFETY: as above.
+unsafe impl Send for Recording {}
+
+impl Stream {
+    pub fn new(gpu: Gpu) -> Result<Self> {
+        Ok(Self(gpu, result::stream::create(StreamKind::NonBlocking).when("making a stream")?))
+    }
+
+    /// Sets `event` to the end of the work submitted so far.
+    pub fn signal(&self, event: &Event) -> Result<()> {
+        // SAFETY: both handles are live.
+        unsafe { result::event::record(event.1, self.1) }.when("recording an event")
+    }
+
+    /// Holds later work back until `event`, as it was last set, is reached.
+    pub fn wait_for(&self, event: &Event) -> Result<()> {
+        // SAFETY: both handles are live.
+        unsafe { result::stream::wait_event(self.1, event.1, CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT) }
+            .when("waiting for an event")
+    }
+
+    pub fn synchronize(&self) -> Result<()> {
+        // SAFETY: the handle is live.
+        unsafe { result::stream::synchronize(self.1) }.when("running kernels")
+    }
+
+    /// # Safety
+    /// Both ranges must stay valid, and unused by unordered work, until the stream is synchronised.
+    pub unsafe fn upload(&self, target: Address, source: &[u8]) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { result::memcpy_htod_async(target, source, self.1) }.when("copying to the GPU")
+    }
+
+    /// # Safety
+    /// As for [`Self::upload`].
+    pub unsafe fn download(&self, target: &mut [u8], source: Address) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { result::memcpy_dtoh_async(target, source, self.1) }.when("copying from the GPU")
+    }
+
+    /// # Safety
+    /// As for [`Self::upload`].
+    pub unsafe fn copy(&self, target: Address, source: Address, bytes: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { result::memcpy_dtod_async(target, source, bytes, self.1) }.when("copying on the GPU")
+    }
+
+    /// # Safety
+    /// As for [`Self::upload`].
+    pub unsafe fn clear(&self, target: Address, bytes: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { result::memset_d8_async(target, 0, bytes, self.1) }.when("clearing memory")
+    }
+
+    /// Each argument is the low bytes of a word, as many as the kernel takes.
+    ///
+    /// # Safety
+    /// The arguments must be what the kernel expects. It, and the memory that it uses, must stay
+    /// alive until the stream is synchronised.
+    pub unsafe fn launch(
+        &self,
+        function: &Function,
+        blocks: u32,
+        threads: u32,
+        arguments: &[u64],
+    ) -> Result<()> {
+        let mut pointers: SmallVec<[*mut c_void; 32]> =
+            arguments.iter().map(|word| std::ptr::from_ref(word).cast_mut().cast()).collect();
+        // SAFETY: the caller's promise. The driver only reads the arguments, before it returns.
+        unsafe {
+            result::launch_kernel(function.handle, (blocks, 1, 1), (threads, 1, 1), 0, self.1, &mut pointers)
+        }
+        .when("launching a kernel")
+    }
+
+    /// Records, without running it, what `submit` puts on this stream and on those that wait for
+    /// it. They must all be joined back to this one.
+    pub fn record(&self, submit: impl FnOnce() -> Result<()>) -> Result<Recording> {
+        let doing = "recording a run";
+        // SAFETY: the stream is live, the capture is ended on every path, and the graph is
+        // destroyed once, after its only use.
+        unsafe {
+            result::stream::begin_capture(self.1, CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
+                .when(doing)?;
+            let submitted = submit();
+            let graph = result::stream::end_capture(self.1).when(doing)?;
+            let mut executable = std::ptr::null_mut();
+            let made = submitted.and_then(|()| {
+                sys::cuGraphInstantiateWithFlags(&mut executable, graph, 0).result().when(doing)
+            });
+            self.0.release(|| result::graph::destroy(graph));
+            made.map(|()| Recording(self.0, executable))
+        }
+    }
+
+    /// # Safety
+    /// The promises made for the recorded work must hold again.
+    pub unsafe fn replay(&self, recording: &Recording) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { result::graph::launch(recording.1, self.1) }.when("replaying a run")
+    }
+}
+
+impl Event {
+    pub fn new(gpu: Gpu) -> Result<Self> {
+        Ok(Self(gpu, result::event::create(CUevent_flags::CU_EVENT_DISABLE_TIMING).when("making an event")?))
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        // SAFETY: the handle is owned, and the driver lets work in flight finish.
+        self.0.release(|| unsafe { result::stream::destroy(self.1) });
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: as above.
+        self.0.release(|| unsafe { result::event::destroy(self.1) });
+    }
+}
+
+impl Drop for Recording {
+    fn drop(&mut self) {
+        // SAFETY: as above.
+        self.0.release(|| unsafe { result::graph::exec_destroy(self.1) });
+    }
+}
