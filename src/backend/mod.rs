@@ -1,5 +1,6 @@
 //! Back ends: each turns a plan, or for the reference a graph, into something that runs.
 
+pub(crate) mod cpu;
 pub(crate) mod cuda;
 pub(crate) mod reference;
 

@@ -1,48 +1,114 @@
-//! Host memory, aligned for the widest vector loads.
+//! Host memory, aligned for the widest vector loads, and a bounded pool that saves a warm run from
+//! asking the system for it.
 
-use std::alloc::{Layout, alloc_zeroed, dealloc};
-use std::ptr::NonNull;
+use memmap2::MmapMut;
+use parking_lot::Mutex;
 
 use crate::error::{Result, error};
 
-const ALIGNMENT: usize = 64;
+/// Blocks from this size on are mapped, so that they go back to the system when freed.
+const LARGE: usize = 256 << 10;
+/// The most blocks and bytes that the pool holds.
+const POOL_BLOCKS: usize = 32;
+const POOL_BYTES: usize = 256 << 20;
+
+/// Blocks that nobody is using, oldest first.
+static POOL: Mutex<Vec<Block>> = Mutex::new(Vec::new());
+
+#[derive(Clone, Copy)]
+#[repr(C, align(64))]
+struct CacheLine([u8; 64]);
+
+// SAFETY: it is 64 bytes with no padding, and any values of them are valid.
+unsafe impl bytemuck::Zeroable for CacheLine {}
+// SAFETY: as above.
+unsafe impl bytemuck::Pod for CacheLine {}
+
+enum Block {
+    Small(Vec<CacheLine>),
+    Large(MmapMut),
+}
+
+impl Block {
+    fn new(len: usize) -> Option<Self> {
+        if len < LARGE {
+            return Some(Self::Small(vec![CacheLine([0; 64]); len.div_ceil(64).max(1)]));
+        }
+        let map = MmapMut::map_anon(len).ok()?;
+        // Weights stream through the cache faster from huge pages. A system that has none ignores the advice.
+        #[cfg(target_os = "linux")]
+        let _ = map.advise(memmap2::Advice::HugePage);
+        Some(Self::Large(map))
+    }
+
+    fn bytes(&self) -> &[u8] {
+        match self {
+            Self::Small(lines) => bytemuck::cast_slice(lines),
+            Self::Large(map) => map,
+        }
+    }
+
+    /// A block of the pool that wastes little, or else a new one. To make that, the pool first frees as
+    /// much as it can of the same amount, so that it adds little to the process's peak.
+    fn take(len: usize) -> Option<Self> {
+        let mut pool = POOL.lock();
+        let fits = |block: &Self| (len..=len.saturating_add(len / 4 + 64)).contains(&block.bytes().len());
+        if let Some(found) = pool.iter().rposition(fits) {
+            return Some(pool.remove(found));
+        }
+        let mut wanted = if len < LARGE { 0 } else { len };
+        pool.retain(|block| {
+            let is_kept = wanted == 0 || matches!(block, Self::Small(_));
+            wanted = wanted.saturating_sub(if is_kept { 0 } else { block.bytes().len() });
+            is_kept
+        });
+        drop(pool);
+        Self::new(len)
+    }
+
+    fn give_back(self) {
+        if self.bytes().len() > POOL_BYTES {
+            return;
+        }
+        let mut pool = POOL.lock();
+        pool.push(self);
+        while pool.len() > POOL_BLOCKS
+            || pool.iter().map(|block| block.bytes().len()).sum::<usize>() > POOL_BYTES
+        {
+            pool.remove(0);
+        }
+    }
+}
 
 /// An owned run of initialised bytes that starts on a cache line.
 pub(crate) struct HostMemory {
-    start: NonNull<u8>,
-    layout: Layout,
+    block: Block,
     len: usize,
 }
-
-// SAFETY: the allocation is owned, and reached only through `&self` and `&mut self` like a `Box<[u8]>`.
-unsafe impl Send for HostMemory {}
-// SAFETY: as above.
-unsafe impl Sync for HostMemory {}
 
 impl HostMemory {
     /// `len` bytes whose contents are unspecified.
     pub fn allocate(len: usize) -> Result<Self> {
-        let failure = || error!(OutOfMemory, "could not allocate {len} bytes of host memory");
-        let layout = Layout::from_size_align(len.max(1), ALIGNMENT).map_err(|_| failure())?;
-        // SAFETY: the layout's size is not zero.
-        let start = NonNull::new(unsafe { alloc_zeroed(layout) }).ok_or_else(failure)?;
-        Ok(Self { start, layout, len })
+        let block = Block::take(len)
+            .ok_or_else(|| error!(OutOfMemory, "could not allocate {len} bytes of host memory"))?;
+        Ok(Self { block, len })
     }
 
     pub fn bytes(&self) -> &[u8] {
-        // SAFETY: `len` initialised bytes are owned by `self`.
-        unsafe { std::slice::from_raw_parts(self.start.as_ptr(), self.len) }
+        &self.block.bytes()[..self.len]
     }
 
     pub fn bytes_mut(&mut self) -> &mut [u8] {
-        // SAFETY: `len` initialised bytes are owned by `self`, which is borrowed exclusively.
-        unsafe { std::slice::from_raw_parts_mut(self.start.as_ptr(), self.len) }
+        let bytes: &mut [u8] = match &mut self.block {
+            Block::Small(lines) => bytemuck::cast_slice_mut(lines),
+            Block::Large(map) => map,
+        };
+        &mut bytes[..self.len]
     }
 }
 
 impl Drop for HostMemory {
     fn drop(&mut self) {
-        // SAFETY: `allocate` got this pointer with this layout.
-        unsafe { dealloc(self.start.as_ptr(), self.layout) }
+        std::mem::replace(&mut self.block, Block::Small(Vec::new())).give_back();
     }
 }

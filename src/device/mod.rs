@@ -2,6 +2,7 @@
 
 pub(crate) mod cuda;
 mod host;
+pub(crate) mod threads;
 
 use std::fmt;
 use std::str::FromStr;

@@ -1,0 +1,306 @@
+//! Attention: a few queries at a time against a head's packed keys and values.
+//!
+//! The scores of those queries alone exist at any moment, and they stay in the cache from the first
+//! product, through the body and the softmax, to the second.
+
+use std::ops::Range;
+
+use fusegraph_codegen::ir::{self, Access, Kernel, Op, Role, Value};
+
+use super::context::part;
+use super::contract::micro::{self, Finish, ROWS, Strip};
+use super::contract::pack::Matrix;
+use super::contract::{Strides, extent, seek, stride};
+use super::simd::{Compiled, Routine, Vector, math};
+use super::tile::{
+    self, Builder, Frame, Loop, Max, Operands, Program, Sequence, Slot, Sum, Tiling, View, across,
+};
+use super::{Context, Machine, Needs, Runnable, Scratch};
+use crate::DType;
+
+/// The multiply-adds that make a task worth handing to another thread.
+const TASK_WORK: usize = 64 << 10;
+
+/// A matrix for each point of the batch.
+struct Matrices {
+    buffer: usize,
+    dtype: DType,
+    offset: isize,
+    batch: Strides,
+    /// In elements.
+    row: isize,
+    lane: isize,
+}
+
+impl Matrices {
+    fn new(kernel: &Kernel<i64>, Access { buffer, index }: &Access<i64>, [row, lane]: [usize; 2]) -> Self {
+        Self {
+            buffer: *buffer,
+            dtype: kernel.buffers[*buffer].dtype,
+            offset: index.offset as isize,
+            batch: Strides::of(kernel, index, kernel.axes_with(Role::Batch)),
+            row: stride(index, row),
+            lane: stride(index, lane),
+        }
+    }
+
+    fn view(&self, context: &Context<'_>, batch: usize) -> View {
+        let size = self.dtype.size() as isize;
+        let start =
+            context.buffer(self.buffer).wrapping_offset((self.offset + self.batch.offset(batch)) * size);
+        View { start, row: self.row * size, lane: self.lane * size }
+    }
+
+    /// Whether the micro-kernels can use the rows where they are.
+    fn is_plain(&self) -> bool {
+        self.dtype == DType::F32 && self.lane == 1
+    }
+}
+
+pub(super) struct Attention {
+    query: Matrices,
+    key: Matrices,
+    value: Matrices,
+    output: Matrices,
+    /// The keys, transposed, and the values as right operands.
+    keys: Matrix,
+    values: Matrix,
+    /// The loops that copy the queries, round the weights and write the results, where they are needed.
+    read_queries: Option<Loop>,
+    round_weights: Option<Loop>,
+    write_results: Option<Loop>,
+    kernels: micro::Kernels,
+    softmax: Compiled<Softmax>,
+    zero_nan_rows: bool,
+    program: Program,
+    body: Sequence,
+    products: Slot,
+    scores: Slot,
+    /// Axes, with their extents.
+    batch: Vec<(usize, usize)>,
+    rows: (usize, usize),
+    /// The tasks that each point of the batch is cut into.
+    blocks: usize,
+}
+
+impl Attention {
+    pub fn new(
+        kernel: &Kernel<i64>,
+        attention: &ir::Attention<i64>,
+        Machine { simd, threads }: Machine,
+    ) -> Self {
+        let [row, column, key_axis, depth] =
+            [Role::Row, Role::Column, Role::Key, Role::Depth].map(|role| kernel.axes_with(role).start);
+        let query = Matrices::new(kernel, &attention.query, [row, depth]);
+        let key = Matrices::new(kernel, &attention.key, [depth, key_axis]);
+        let value = Matrices::new(kernel, &attention.value, [key_axis, column]);
+        let output = Matrices::new(kernel, &attention.output, [row, column]);
+        let rounding = attention.precision.storage();
+        let packed = |source: &Matrices, [row, lane]: [usize; 2]| Matrix {
+            dtype: source.dtype,
+            rounding,
+            taps: Strides::default(),
+            depth: (extent(kernel, row), source.row),
+            columns: (extent(kernel, lane), source.lane),
+            simd,
+        };
+
+        let (rows, width) = (extent(kernel, row), extent(kernel, key_axis).max(1));
+        let tiling = Tiling { row_axis: Some(row), lane_axis: Some(key_axis), rows: rows.min(ROWS), width };
+        let mut builder = Builder::new(kernel, simd, tiling);
+        let products = builder.given(kernel.body.iter().position(|inst| inst.op == Op::Product).map(Value));
+        let body = builder.sequence();
+        let scores = builder.result(attention.score);
+
+        // Each task packs its keys and values, so heads are cut only if threads would otherwise go short.
+        let heads = query.batch.count();
+        let blocks = if heads % threads == 0 { 1 } else { (4 * threads).div_ceil(heads) };
+        let rounds = rounding != DType::F32;
+        Self {
+            keys: packed(&key, [depth, key_axis]),
+            values: packed(&value, [key_axis, column]),
+            read_queries: (rounds || !query.is_plain()).then(|| tile::read(query.dtype, rounding)),
+            round_weights: rounds.then(|| tile::read(DType::F32, rounding)),
+            write_results: (!output.is_plain()).then(|| tile::write(output.dtype)),
+            kernels: micro::kernels(simd, false),
+            softmax: simd.compiled::<Softmax>(),
+            zero_nan_rows: attention.zero_nan_rows,
+            program: builder.finish(),
+            batch: kernel.axes_with(Role::Batch).map(|axis| (axis, extent(kernel, axis))).collect(),
+            rows: (row, rows),
+            blocks: blocks.min(rows.div_ceil(4 * ROWS)),
+            query,
+            key,
+            value,
+            output,
+            body,
+            products,
+            scores,
+        }
+    }
+
+    /// The elements of a thread's packed keys and values, and of its strips of queries, scores and results.
+    fn pieces(&self) -> [usize; 5] {
+        let (depth, columns) = (self.keys.rows(), self.values.columns.0);
+        [
+            self.keys.elements(),
+            self.values.elements(),
+            ROWS * depth,
+            ROWS * self.score_stride(),
+            ROWS * columns,
+        ]
+    }
+
+    fn score_stride(&self) -> usize {
+        self.keys.columns.0.next_multiple_of(self.keys.simd.lanes())
+    }
+
+    /// Multiplies up to [`ROWS`] rows by a packed matrix.
+    unsafe fn multiply(&self, lhs: View, rows: usize, (matrix, rhs): (&Matrix, *const f32), out: View) {
+        let table = std::array::from_fn(|row| lhs.at::<f32>(row, 0).cast_const());
+        let strip = Strip {
+            table: &table,
+            segments: 1,
+            skip: 0,
+            depth: matrix.rows(),
+            rhs,
+            rhs_rows: matrix.rows(),
+            first_row: 0,
+            columns: matrix.columns.0,
+            finish: Finish::plain(out),
+            ahead: (rhs.cast(), 0),
+        };
+        // SAFETY: the caller's promise.
+        unsafe { self.kernels[rows - 1](&strip) }
+    }
+
+    /// # Safety
+    /// As [`Runnable::run`]. `memory` has the thread's pieces, and no other thread runs these rows.
+    unsafe fn run_task(
+        &self,
+        context: &Context<'_>,
+        frame: &mut Frame<'_>,
+        memory: [*mut f32; 5],
+        batch: usize,
+        rows: Range<usize>,
+    ) {
+        let [keys, values, queries, scores, results] = memory;
+        let (depth, width, columns) = (self.keys.rows(), self.keys.columns.0, self.values.columns.0);
+        let scores = View::floats(scores, self.score_stride() as isize);
+        let (all_queries, outputs) = (self.query.view(context, batch), self.output.view(context, batch));
+        seek(&mut frame.position, &self.batch, batch);
+        *frame.view(self.products) = scores;
+        // SAFETY: the caller's promise; each piece has room for a strip.
+        unsafe {
+            for (matrix, source, target) in
+                [(&self.keys, &self.key, keys), (&self.values, &self.value, values)]
+            {
+                let source = source.view(context, batch).start;
+                (0..matrix.panels()).for_each(|panel| matrix.pack_panel(source, target, panel));
+            }
+            for row in rows.clone().step_by(ROWS) {
+                let height = ROWS.min(rows.end - row);
+                let mut query = all_queries.from(row, 0);
+                if let Some(read) = self.read_queries {
+                    let copy = View::floats(queries, depth as isize);
+                    read(&Operands::unary(copy, query, height, depth));
+                    query = copy;
+                }
+                if width > 0 {
+                    self.multiply(query, height, (&self.keys, keys), scores);
+                    (frame.position[self.rows.0], frame.rows, frame.width) = (row as i64, height, width);
+                    frame.run(self.body);
+                    let operands = Operands::unary(scores, *frame.view(self.scores), height, width);
+                    (self.softmax)(&Softmax { operands, zero_nan_rows: self.zero_nan_rows });
+                    self.round_weights
+                        .inspect(|round| round(&Operands::unary(scores, scores, height, width)));
+                }
+                let (output, results) = (outputs.from(row, 0), View::floats(results, columns as isize));
+                self.multiply(
+                    scores,
+                    height,
+                    (&self.values, values),
+                    self.write_results.map_or(output, |_| results),
+                );
+                self.write_results.inspect(|write| write(&Operands::unary(output, results, height, columns)));
+            }
+        }
+    }
+}
+
+impl Runnable for Attention {
+    fn needs(&self) -> Needs {
+        let scratch =
+            self.pieces().map(Scratch::bytes::<f32>).iter().sum::<usize>() + self.program.scratch_bytes();
+        let queries = self.query.batch.count() * self.rows.1;
+        Needs {
+            scratch,
+            shared: 0,
+            work: queries.saturating_mul(self.keys.elements() + self.values.elements()),
+        }
+    }
+
+    unsafe fn run(&self, context: &Context<'_>) {
+        let work = (self.rows.1 / self.blocks + 16) * (self.keys.elements() + self.values.elements());
+        let tasks = self.query.batch.count() * self.blocks;
+        context.split(tasks, TASK_WORK.div_ceil(work.max(1)), &|tasks, mut scratch| {
+            let memory = self.pieces().map(|elements| scratch.take(elements));
+            let mut frame = Frame::new(&self.program, context, &mut scratch);
+            for task in tasks {
+                let rows = part(self.rows.1, self.blocks, task % self.blocks);
+                // SAFETY: the caller's promise; the tasks' rows are disjoint.
+                unsafe { self.run_task(context, &mut frame, memory, task / self.blocks, rows) }
+            }
+        });
+    }
+}
+
+/// The softmax of each of at most [`ROWS`] rows. The output may be the input, and its rows have room for whole vectors.
+struct Softmax {
+    operands: Operands,
+    zero_nan_rows: bool,
+}
+
+impl Routine for Softmax {
+    type Arguments = Self;
+
+    #[inline(always)]
+    unsafe fn run<V: Vector>(softmax: &Self) {
+        let Operands { out, inputs: [input, ..], rows, width } = softmax.operands;
+        let (whole, rest) = ((width - 1) / V::LANES * V::LANES, (width - 1) % V::LANES + 1);
+        // SAFETY: the caller's promise.
+        unsafe {
+            let (zero, lowest) = (V::splat(0.0), V::splat(f32::NEG_INFINITY));
+            // Each stage goes over all the rows before the next, whose chains of dependent instructions then overlap.
+            let (mut tails, mut totals) = ([zero; ROWS], [zero; ROWS]);
+            for row in 0..rows {
+                let source = input.at::<f32>(row, 0);
+                tails[row] = zero.first_lanes(rest).select(V::load_first(source.add(whole), rest), lowest);
+                // A NaN is passed over here, and spoils the sum below.
+                let mut largest = tails[row];
+                for lane in (0..whole).step_by(V::LANES) {
+                    largest = largest.at_least(V::load(source.add(lane)));
+                }
+                totals[row] = across::<Max, V>(largest);
+            }
+            for row in 0..rows {
+                let (source, target, largest) = (input.at::<f32>(row, 0), out.at::<f32>(row, 0), totals[row]);
+                let mut sum = math::exp(tails[row] - largest);
+                sum.store(target.add(whole));
+                for lane in (0..whole).step_by(V::LANES) {
+                    let weight = math::exp(V::load(source.add(lane)) - largest);
+                    weight.store(target.add(lane));
+                    sum = sum + weight;
+                }
+                totals[row] = across::<Sum, V>(sum);
+            }
+            for (row, &sum) in totals[..rows].iter().enumerate() {
+                let keep = if softmax.zero_nan_rows { sum.equal(sum) } else { zero.not() };
+                let (target, scale) = (out.at::<f32>(row, 0), V::splat(1.0) / sum);
+                for lane in (0..width).step_by(V::LANES) {
+                    ((V::load(target.add(lane)) * scale) & keep).store(target.add(lane));
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,205 @@
+//! A Contract's body: what can be done in registers, and a tile program for the rest.
+
+use std::ops::Range;
+
+use fusegraph_codegen::ir::{Access, BinaryOp, Index, Kernel, Op, Value};
+
+use super::micro::Finish;
+use super::{Axes, Strides, extent, seek, stride};
+use crate::DType;
+use crate::backend::cpu::simd::Simd;
+use crate::backend::cpu::tile::{Builder, Frame, Program, Sequence, Slot, Tiling, View};
+use crate::backend::cpu::{Context, Scratch};
+
+/// An access to `f32` that moves evenly from row to row, and is contiguous along the columns.
+struct Plane {
+    buffer: usize,
+    offset: isize,
+    batch: Strides,
+    row: isize,
+}
+
+impl Plane {
+    fn view(&self, context: &Context<'_>, batch: usize) -> View {
+        let start = context.buffer(self.buffer).cast::<f32>();
+        View::floats(start.wrapping_offset(self.offset + self.batch.offset(batch)), self.row)
+    }
+}
+
+/// What becomes of the sums when they leave the registers.
+enum Rest {
+    /// Nothing is left but to store them.
+    Store(Plane),
+    Program {
+        program: Program,
+        sums: Slot,
+        body: Sequence,
+    },
+}
+
+pub(super) struct Epilogue {
+    addends: Vec<Plane>,
+    clamp: Option<[f32; 2]>,
+    rest: Rest,
+    /// Axes, with their extents.
+    batch: Vec<(usize, usize)>,
+    rows: Vec<(usize, usize)>,
+    column: usize,
+    /// Every index of the body moves evenly over each run of this many rows, so a tile may span them.
+    run: usize,
+}
+
+impl Epilogue {
+    /// An epilogue that is given up to `rows` by `width` sums at a time.
+    pub fn new(kernel: &Kernel<i64>, axes: &Axes, (rows, width): (usize, usize), simd: Simd) -> Self {
+        let sized = |axes: &[usize]| -> Vec<_> {
+            axes.iter().map(|&axis| (axis, extent(kernel, axis))).filter(|&(_, extent)| extent > 1).collect()
+        };
+        let row_axes = sized(&axes.rows);
+        let row_axis = row_axes.last().map(|&(axis, _)| axis);
+        let row_stride = |index: &Index<i64>| row_axis.map_or(0, |axis| stride(index, axis));
+        let indices = || {
+            let stores = kernel.stores.iter().map(|store| &store.target.index);
+            kernel.body.iter().filter_map(|inst| inst.op.index()).chain(stores)
+        };
+        let mut run = 1;
+        for &(axis, extent) in row_axes.iter().rev() {
+            if indices().any(|index| stride(index, axis) != row_stride(index) * run as isize) {
+                break;
+            }
+            run *= extent;
+        }
+        let is_flat = run == row_axes.iter().map(|&(_, extent)| extent).product::<usize>();
+        let plane = |Access { buffer, index }: &Access<i64>| {
+            let is_contiguous = extent(kernel, axes.column) == 1 || stride(index, axes.column) == 1;
+            let is_plain = kernel.buffers[*buffer].dtype == DType::F32 && index.values().next().is_none();
+            (is_flat && is_contiguous && is_plain).then(|| Plane {
+                buffer: *buffer,
+                offset: index.offset as isize,
+                batch: Strides::of(kernel, index, axes.batch.iter().copied()),
+                row: row_stride(index),
+            })
+        };
+
+        let mut chain = Chain::new(kernel);
+        let mut addends = Vec::new();
+        while addends.len() < 2
+            && let Some(addend) = chain.follow(BinaryOp::Add, |op| match op {
+                Op::Load { source, guard: None } => plane(source),
+                _ => None,
+            })
+        {
+            addends.push(addend);
+        }
+        let [low, high] = [BinaryOp::Max, BinaryOp::Min].map(|op| {
+            chain.follow(op, |op| match op {
+                Op::Constant(scalar) => {
+                    Some(f32::from_bits(scalar.bits as u32)).filter(|bound| !bound.is_nan())
+                }
+                _ => None,
+            })
+        });
+        let clamp = low.or(high).map(|_| [low.unwrap_or(f32::NEG_INFINITY), high.unwrap_or(f32::INFINITY)]);
+
+        let target = match &kernel.stores[..] {
+            [store] if Some(store.value) == chain.value => plane(&store.target),
+            _ => None,
+        };
+        let rest = target.map(Rest::Store).unwrap_or_else(|| {
+            let tiling = Tiling { row_axis, lane_axis: Some(axes.column), rows: rows.min(run), width };
+            let mut builder = Builder::new(kernel, simd, tiling);
+            let sums = builder.given(chain.value);
+            let body = builder.sequence();
+            kernel.stores.iter().for_each(|store| builder.store(store));
+            Rest::Program { program: builder.finish(), sums, body }
+        });
+        Self { addends, clamp, rest, batch: sized(&axes.batch), rows: row_axes, column: axes.column, run }
+    }
+
+    pub fn scratch_bytes(&self) -> usize {
+        match &self.rest {
+            Rest::Store(_) => 0,
+            Rest::Program { program, .. } => program.scratch_bytes(),
+        }
+    }
+
+    /// Whether the sums go from the registers straight to their buffer.
+    pub fn is_direct(&self) -> bool {
+        matches!(self.rest, Rest::Store(_))
+    }
+
+    pub fn start<'a, 's: 'a>(&'a self, context: &'a Context<'a>, scratch: &mut Scratch<'s>) -> Finisher<'a> {
+        let frame = match &self.rest {
+            Rest::Store(_) => None,
+            Rest::Program { program, .. } => Some(Frame::new(program, context, scratch)),
+        };
+        Finisher { epilogue: self, context, frame }
+    }
+}
+
+/// An epilogue at work on one thread.
+pub(super) struct Finisher<'a> {
+    epilogue: &'a Epilogue,
+    context: &'a Context<'a>,
+    frame: Option<Frame<'a>>,
+}
+
+impl Finisher<'_> {
+    /// The work in registers for the points from this row and column on. The first addend is left free.
+    /// Unless the epilogue is direct, the results go to `sums`, to be [flushed](Finisher::flush).
+    pub fn finish(&self, batch: usize, row: usize, column: usize, sums: View) -> Finish {
+        let view = |plane: &Plane| plane.view(self.context, batch).from(row, column);
+        let [bias, residual] = [0, 1].map(|addend| self.epilogue.addends.get(addend).map(view));
+        let out = if let Rest::Store(target) = &self.epilogue.rest { view(target) } else { sums };
+        Finish { addends: [None, bias, residual], clamp: self.epilogue.clamp, out }
+    }
+
+    /// Runs the rest of the body on the `sums` of these rows and columns.
+    ///
+    /// # Safety
+    /// The context is the kernel's. The points are among its own, and no more than the epilogue was made for.
+    pub unsafe fn flush(&mut self, batch: usize, rows: Range<usize>, columns: Range<usize>, sums: View) {
+        let epilogue = self.epilogue;
+        let (Some(frame), Rest::Program { sums: slot, body, .. }) = (&mut self.frame, &epilogue.rest) else {
+            return;
+        };
+        seek(&mut frame.position, &epilogue.batch, batch);
+        (frame.position[epilogue.column], frame.width) = (columns.start as i64, columns.len());
+        let mut row = rows.start;
+        while row < rows.end {
+            seek(&mut frame.position, &epilogue.rows, row);
+            frame.rows = (rows.end - row).min(epilogue.run - row % epilogue.run);
+            *frame.view(*slot) = sums.from(row - rows.start, 0);
+            // SAFETY: the caller's promise; within a run, stepping along the last row axis reaches the same elements.
+            unsafe { frame.run(*body) };
+            row += frame.rows;
+        }
+    }
+}
+
+/// A walk from the product along values that have a single use.
+struct Chain<'a> {
+    kernel: &'a Kernel<i64>,
+    /// `None` if the body makes no use of the product.
+    value: Option<Value>,
+}
+
+impl<'a> Chain<'a> {
+    fn new(kernel: &'a Kernel<i64>) -> Self {
+        Self { kernel, value: kernel.body.iter().position(|inst| inst.op == Op::Product).map(Value) }
+    }
+
+    /// Moves on if the value's only use is in `op`, and `other` accepts the other operand.
+    fn follow<T>(&mut self, op: BinaryOp, other: impl Fn(&Op<i64>) -> Option<T>) -> Option<T> {
+        let (value, body) = (self.value?, &self.kernel.body);
+        let mut users = (0..body.len()).filter(|&user| body[user].op.operands().contains(&value));
+        let (user, None) = (users.next()?, users.next()) else { return None };
+        let Op::Binary(found, a, b) = body[user].op else { return None };
+        if found != op || self.kernel.stores.iter().any(|store| store.value == value) {
+            return None;
+        }
+        let accepted = other(&body[if a == value { b } else { a }.0].op)?;
+        self.value = Some(Value(user));
+        Some(accepted)
+    }
+}

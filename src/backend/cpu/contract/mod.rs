@@ -1,0 +1,157 @@
+//! Contract kernels: matmuls and convs.
+//!
+//! The right operand is [packed](Layout) into panels of columns. The left is read where it is, through
+//! a [table of pointers](rows) to its rows, or from a [staged](stage) copy if its rows are not contiguous
+//! `f32`. A [micro-kernel](micro) multiplies a few rows by a panel in registers, and the
+//! [epilogue](epilogue) follows while the result is in the first-level cache.
+
+mod direct;
+mod epilogue;
+pub(super) mod micro;
+pub(super) mod pack;
+mod rows;
+mod stage;
+
+use std::sync::Arc;
+
+use fusegraph_codegen::ir::{Contract, Index, Kernel, Role};
+use smallvec::SmallVec;
+
+pub(super) use self::pack::Layout;
+use super::{Context, Machine, Needs, Runnable, Scratch};
+
+/// Binds a Contract kernel. `packed` is its right operand's layout, if that was packed ahead.
+pub(super) fn bind(
+    kernel: &Kernel<i64>,
+    contract: &Contract<i64>,
+    packed: Option<&Layout>,
+    machine: Machine,
+) -> Arc<dyn Runnable> {
+    let axes = Axes::new(kernel, contract);
+    let layout = packed.cloned().unwrap_or_else(|| Layout::new(kernel, contract, machine.simd));
+    let (stage, contract) = stage::Stage::new(kernel, contract, &axes, machine.simd);
+    let product = Box::new(direct::Direct::new(kernel, &contract, &axes, &layout, machine));
+    let operands = [contract.lhs.buffer, contract.rhs.buffer];
+    Arc::new(Prepared { product, operands, stage, packing: packed.is_none().then_some(layout) })
+}
+
+/// The parts that a Contract's axes play here.
+struct Axes {
+    batch: Vec<usize>,
+    rows: Vec<usize>,
+    /// What the lanes run along: in a depthwise conv, the channels.
+    column: usize,
+    depth: usize,
+    /// Each column has a left operand of its own.
+    depthwise: bool,
+}
+
+impl Axes {
+    fn new(kernel: &Kernel<i64>, contract: &Contract<i64>) -> Self {
+        let (column, depth) = (kernel.axes_with(Role::Column).start, kernel.axes_with(Role::Depth).start);
+        let is_single = kernel.axes[column].extent == 1 && kernel.axes[depth].extent == 1;
+        let channels = kernel
+            .axes_with(Role::Batch)
+            .rfind(|&axis| is_single && contract.rhs.index.stride(axis).is_some());
+        Self {
+            batch: kernel.axes_with(Role::Batch).filter(|&axis| Some(axis) != channels).collect(),
+            rows: kernel.axes_with(Role::Row).collect(),
+            column: channels.unwrap_or(column),
+            depth,
+            depthwise: channels.is_some(),
+        }
+    }
+}
+
+/// An index along several axes that are counted through as one, the last fastest.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub(super) struct Strides(SmallVec<[(usize, isize); 3]>);
+
+impl Strides {
+    pub fn of(kernel: &Kernel<i64>, index: &Index<i64>, axes: impl IntoIterator<Item = usize>) -> Self {
+        Self(axes.into_iter().map(|axis| (extent(kernel, axis), stride(index, axis))).collect())
+    }
+
+    pub fn count(&self) -> usize {
+        self.0.iter().map(|&(extent, _)| extent).product()
+    }
+
+    /// The offset of the point with this number.
+    pub fn offset(&self, mut point: usize) -> isize {
+        let mut offset = 0;
+        for &(extent, stride) in self.0.iter().rev().filter(|(extent, _)| *extent > 1) {
+            offset += (point % extent) as isize * stride;
+            point /= extent;
+        }
+        offset
+    }
+}
+
+pub(super) fn extent(kernel: &Kernel<i64>, axis: usize) -> usize {
+    kernel.axes[axis].extent.max(0) as usize
+}
+
+pub(super) fn stride(index: &Index<i64>, axis: usize) -> isize {
+    index.stride(axis).unwrap_or(0) as isize
+}
+
+/// Sets the position along `axes` to the point with this number.
+pub(super) fn seek(position: &mut [i64], axes: &[(usize, usize)], mut point: usize) {
+    for &(axis, extent) in axes.iter().rev() {
+        (position[axis], point) = ((point % extent) as i64, point / extent);
+    }
+}
+
+/// A way to compute a product whose operands are ready.
+trait Multiply: Send + Sync {
+    fn needs(&self) -> Needs;
+
+    /// # Safety
+    /// As [`Runnable::run`], with the left operand as contiguous `f32` and the right one packed.
+    unsafe fn run(&self, context: &Context<'_>, operands: Operands);
+}
+
+#[derive(Clone, Copy)]
+struct Operands {
+    lhs: *const f32,
+    rhs: *const f32,
+}
+
+// SAFETY: neither operand is written while the product runs.
+unsafe impl Sync for Operands {}
+
+/// A product, and what has to be done to its operands first.
+struct Prepared {
+    product: Box<dyn Multiply>,
+    /// The kernel's buffers of the left and right operands.
+    operands: [usize; 2],
+    stage: Option<stage::Stage>,
+    /// The layout of a right operand that is packed at each run.
+    packing: Option<Layout>,
+}
+
+impl Runnable for Prepared {
+    fn needs(&self) -> Needs {
+        let stage = self.stage.as_ref().map(stage::Stage::needs).unwrap_or_default();
+        let product = self.product.needs();
+        let packed = self.packing.as_ref().map_or(0, |layout| Scratch::bytes::<u8>(layout.bytes()));
+        Needs { shared: stage.shared + packed + product.shared, ..stage.then(product) }
+    }
+
+    unsafe fn run(&self, context: &Context<'_>) {
+        let [mut lhs, mut rhs] = self.operands.map(|buffer| context.buffer(buffer));
+        let mut shared = context.shared;
+        // SAFETY: the caller's promise; the shared memory is cut up as `needs` counted it.
+        unsafe {
+            if let Some(stage) = &self.stage {
+                stage.run(&Context { buffers: &[lhs, shared], ..*context });
+                (lhs, shared) = (shared, shared.add(stage.needs().shared));
+            }
+            if let Some(layout) = &self.packing {
+                layout.pack(context, rhs, shared.cast());
+                (rhs, shared) = (shared, shared.add(Scratch::bytes::<u8>(layout.bytes())));
+            }
+            self.product.run(&Context { shared, ..*context }, Operands { lhs: lhs.cast(), rhs: rhs.cast() });
+        }
+    }
+}

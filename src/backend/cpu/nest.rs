@@ -1,0 +1,269 @@
+//! Map, Row, Scatter and Sweep kernels: loops that move a tile over the kernel's axes.
+
+use std::ops::Range;
+
+use fusegraph_codegen::ir::{AxisSet, Kernel, Op, Role, Skeleton, Store, Sweep, Value};
+use smallvec::SmallVec;
+
+use super::simd::Simd;
+use super::tile::{Builder, Frame, Program, Sequence, Tiling};
+use super::{Context, Needs, Runnable};
+
+/// The points of a tile: with a few registers of `f32`, it fits the first-level cache.
+const TILE: usize = 1024;
+/// The longest row that is reduced in one piece, so that nothing is computed twice.
+const WHOLE_ROW: usize = 8192;
+/// An axis shorter than this leaves most of a vector empty.
+const SHORT: usize = 8;
+/// The points times steps that make a task worth handing to another thread.
+const TASK_WORK: usize = 48 << 10;
+
+/// A loop over an axis, a tile at a time.
+#[derive(Clone, Copy)]
+struct Level {
+    axis: usize,
+    extent: usize,
+    step: usize,
+}
+
+impl Level {
+    fn tiles(&self) -> usize {
+        self.extent.div_ceil(self.step)
+    }
+}
+
+/// A trip along the `Inner` axes.
+struct Pass {
+    before: Sequence,
+    each: Sequence,
+}
+
+pub(super) struct Nest {
+    program: Program,
+    tiling: Tiling,
+    outer: Vec<Level>,
+    inner: Vec<Level>,
+    /// What does not vary along the last outer loop.
+    hoisted: Sequence,
+    passes: Vec<Pass>,
+    /// What follows the passes. If a tile holds whole rows, that is everything.
+    last: Sequence,
+    tiles_per_task: usize,
+}
+
+fn tiles(levels: &[Level]) -> usize {
+    levels.iter().map(Level::tiles).product()
+}
+
+/// The values that a store needs.
+fn roots(store: &Store<i64>) -> impl Iterator<Item = Value> {
+    store.target.index.values().chain([store.value])
+}
+
+impl Nest {
+    pub fn new(kernel: &Kernel<i64>, simd: Simd) -> Self {
+        let tiling = choose_tiling(kernel);
+        let levels = |role| -> Vec<Level> {
+            let level = |axis: usize| {
+                let step = match Some(axis) {
+                    axis if axis == tiling.lane_axis => tiling.width,
+                    axis if axis == tiling.row_axis => tiling.rows,
+                    _ => 1,
+                };
+                Level { axis, extent: kernel.axes[axis].extent as usize, step }
+            };
+            let mut levels: Vec<Level> = kernel.axes_with(role).map(level).collect();
+            // Loops that make a single trip go outermost, where they cost least.
+            levels.sort_by_key(|level| level.tiles() > 1);
+            levels
+        };
+        let (outer, inner) = (levels(Role::Outer), levels(Role::Inner));
+        let variation = kernel.variation();
+        let mut builder = Builder::new(kernel, simd, tiling);
+        let hoisted = builder.sequence();
+        let mut passes = Vec::new();
+        let last;
+        if tiles(&inner) == 1 {
+            if let Some(fastest) = outer.last() {
+                let needed = builder.missing(kernel.stores.iter().flat_map(roots));
+                for value in needed.into_iter().filter(|value| !variation[value.0].contains(fastest.axis)) {
+                    builder.value(value);
+                }
+            }
+            last = builder.sequence();
+            kernel.stores.iter().for_each(|store| builder.store(store));
+        } else {
+            (passes, last) = compile_passes(kernel, &mut builder, &variation, tiles(&inner));
+        }
+        let program = builder.finish();
+        // A step takes about as long to start as to run over 128 points.
+        let work = (tiling.rows * tiling.width + 128) * program.steps() * tiles(&inner);
+        let tiles_per_task = TASK_WORK.div_ceil(work.max(1));
+        Self { program, tiling, outer, inner, hoisted, passes, last, tiles_per_task }
+    }
+
+    /// Moves the frame to this point along one axis.
+    fn seek(&self, frame: &mut Frame<'_>, level: &Level, position: usize) {
+        frame.position[level.axis] = position as i64;
+        if Some(level.axis) == self.tiling.lane_axis {
+            frame.width = level.step.min(level.extent - position);
+        } else if Some(level.axis) == self.tiling.row_axis {
+            frame.rows = level.step.min(level.extent - position);
+        }
+    }
+
+    /// Moves the frame to the next tile, or back to the first. Returns whether only the last loop moved.
+    fn advance(&self, frame: &mut Frame<'_>, levels: &[Level]) -> bool {
+        for (depth, level) in levels.iter().rev().enumerate() {
+            let next = frame.position[level.axis] as usize + level.step;
+            self.seek(frame, level, if next < level.extent { next } else { 0 });
+            if next < level.extent {
+                return depth == 0;
+            }
+        }
+        false
+    }
+
+    /// # Safety
+    /// As [`Runnable::run`], and no other thread runs these tiles.
+    unsafe fn run_tiles(&self, frame: &mut Frame<'_>, range: Range<usize>) {
+        let mut rest = range.start;
+        for level in self.outer.iter().rev() {
+            self.seek(frame, level, rest % level.tiles() * level.step);
+            rest /= level.tiles();
+        }
+        let inner_tiles = tiles(&self.inner);
+        self.inner.iter().filter(|_| inner_tiles > 0).for_each(|level| self.seek(frame, level, 0));
+        let mut hoisted_hold = false;
+        for _ in range {
+            // SAFETY: the loops keep the tile within the axes, and run the sequences in the order compiled.
+            unsafe {
+                if !hoisted_hold {
+                    frame.run(self.hoisted);
+                }
+                for pass in &self.passes {
+                    frame.run(pass.before);
+                    for _ in 0..inner_tiles {
+                        frame.run(pass.each);
+                        self.advance(frame, &self.inner);
+                    }
+                }
+                frame.run(self.last);
+            }
+            hoisted_hold = self.advance(frame, &self.outer);
+        }
+    }
+}
+
+impl Runnable for Nest {
+    fn needs(&self) -> Needs {
+        let work = (tiles(&self.outer) / self.tiles_per_task).saturating_mul(TASK_WORK);
+        Needs { scratch: self.program.scratch_bytes(), shared: 0, work }
+    }
+
+    unsafe fn run(&self, context: &Context<'_>) {
+        context.split(tiles(&self.outer), self.tiles_per_task, &|range, mut scratch| {
+            let mut frame = Frame::new(&self.program, context, &mut scratch);
+            // SAFETY: the caller's promise; the ranges are disjoint.
+            unsafe { self.run_tiles(&mut frame, range) }
+        });
+    }
+}
+
+/// Whether a kernel has no point to store at.
+pub(super) fn is_idle(kernel: &Kernel<i64>) -> bool {
+    let reduces = kernel.stores.iter().any(|store| store.per_row);
+    let summed =
+        |role| matches!(role, Role::Tap | Role::Depth | Role::Key) || (role == Role::Inner && reduces);
+    kernel.axes.iter().any(|axis| axis.extent <= 0 && !summed(axis.role))
+        || matches!(kernel.skeleton, Skeleton::Sweep(Sweep::TopK { count: 0, .. }))
+}
+
+/// Compiles a kernel whose rows take `tiles` tiles: a pass for each stage of reductions, and then what is left.
+fn compile_passes(
+    kernel: &Kernel<i64>,
+    builder: &mut Builder<'_>,
+    variation: &[AxisSet],
+    tiles: usize,
+) -> (Vec<Pass>, Sequence) {
+    let inner: AxisSet = kernel.axes_with(Role::Inner).collect();
+    let varies = |value: Value| variation[value.0].intersects(inner);
+    let stages = kernel.stages();
+    let store_stage = |store: &Store<i64>| roots(store).map(|value| stages[value.0]).max().unwrap_or(0);
+    let mut reductions = builder.missing(kernel.stores.iter().flat_map(roots));
+    reductions.retain(|value| matches!(kernel.body[value.0].op, Op::Reduce(..)));
+
+    let mut passes = Vec::new();
+    let mut before = builder.sequence();
+    for stage in 0..=stages.iter().copied().max().unwrap_or(0) {
+        let reductions = || reductions.iter().copied().filter(|value| stages[value.0] == stage + 1);
+        let stores = || kernel.stores.iter().filter(|store| !store.per_row && store_stage(store) == stage);
+        if reductions().next().is_none() && stores().next().is_none() {
+            continue;
+        }
+        let operands = reductions().flat_map(|value| kernel.body[value.0].op.operands());
+        // With no tile in a row there may be no element to load, so nothing is hoisted.
+        for value in builder.missing(operands.chain(stores().flat_map(roots))) {
+            if tiles > 0 && !varies(value) {
+                builder.value(value);
+            }
+        }
+        let totals: SmallVec<[_; 2]> = reductions().map(|value| builder.begin(value, tiles)).collect();
+        passes.push(Pass { before, each: builder.sequence() });
+        if tiles > 0 {
+            totals.iter().for_each(|total| builder.accumulate(total));
+            stores().for_each(|store| builder.store(store));
+        }
+        builder.forget(varies);
+        before = builder.sequence();
+        totals.into_iter().for_each(|total| builder.end(total));
+    }
+    kernel.stores.iter().filter(|store| store.per_row).for_each(|store| builder.store(store));
+    (passes, before)
+}
+
+/// Picks the axes that a tile spans, so that most accesses are contiguous along long lanes.
+fn choose_tiling(kernel: &Kernel<i64>) -> Tiling {
+    let extent = |axis: Option<usize>| axis.map_or(1, |axis| kernel.axes[axis].extent.max(1) as usize);
+    let last_two = |role| {
+        let mut axes = kernel.axes_with(role).rev().filter(|&axis| kernel.axes[axis].extent > 1);
+        (axes.next(), axes.next())
+    };
+    let ((outer, next_outer), (inner, next_inner)) = (last_two(Role::Outer), last_two(Role::Inner));
+    // The accesses that would go element by element with the lanes along an axis.
+    let strided = |axis: Option<usize>| {
+        let loads = kernel.body.iter().filter_map(|inst| match &inst.op {
+            Op::Load { source, .. } => Some(source),
+            _ => None,
+        });
+        let accesses =
+            loads.chain(kernel.stores.iter().filter(|store| !store.per_row).map(|store| &store.target));
+        accesses
+            .filter(|access| axis.and_then(|axis| access.index.stride(axis)).is_some_and(|s| s != 1))
+            .count()
+    };
+    let along_outer = match extent(outer) < SHORT && extent(next_outer) > extent(outer) {
+        true => (next_outer, outer),
+        false => (outer, next_outer),
+    };
+    let ((lane_axis, row_axis), widest) = match kernel.skeleton {
+        Skeleton::Sweep(_) => ((inner, outer), usize::MAX),
+        Skeleton::Scatter(None) if extent(outer) < SHORT && inner.is_some() => ((inner, None), TILE),
+        Skeleton::Row if inner.is_some() => {
+            let is_awkward = extent(inner) < SHORT || strided(inner) > strided(outer);
+            if is_awkward && extent(outer) >= SHORT.min(extent(inner)) {
+                let deep = extent(inner) >= SHORT || next_outer.is_none();
+                ((outer, if deep { inner } else { next_outer }), if deep { TILE / 4 } else { TILE })
+            } else if next_inner.is_some() {
+                ((inner, next_inner), TILE)
+            } else {
+                ((inner, outer), if extent(inner) <= WHOLE_ROW { WHOLE_ROW } else { TILE })
+            }
+        }
+        // A transpose goes in tiles that use whole cache lines both ways.
+        _ if strided(along_outer.0) > 0 && extent(along_outer.1) >= 16 => (along_outer, TILE / 16),
+        _ => (along_outer, TILE),
+    };
+    let width = extent(lane_axis).min(widest);
+    Tiling { row_axis, lane_axis, rows: extent(row_axis).min((TILE / width).clamp(1, 64)), width }
+}

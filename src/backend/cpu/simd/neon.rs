@@ -1,0 +1,71 @@
+//! NEON vectors, which every AArch64 processor has.
+
+use std::arch::aarch64::*;
+
+use super::{Vector, methods, operators};
+
+#[derive(Clone, Copy)]
+pub struct Neon(float32x4_t);
+
+operators!(Neon, |a, b|
+    Add::add => vaddq_f32(a, b),
+    Sub::sub => vsubq_f32(a, b),
+    Mul::mul => vmulq_f32(a, b),
+    Div::div => vdivq_f32(a, b),
+    BitAnd::bitand => vreinterpretq_f32_u32(vandq_u32(vreinterpretq_u32_f32(a), vreinterpretq_u32_f32(b))),
+    BitOr::bitor => vreinterpretq_f32_u32(vorrq_u32(vreinterpretq_u32_f32(a), vreinterpretq_u32_f32(b))),
+    BitXor::bitxor => vreinterpretq_f32_u32(veorq_u32(vreinterpretq_u32_f32(a), vreinterpretq_u32_f32(b))),
+);
+
+impl Vector for Neon {
+    const LANES: usize = 4;
+    const PANEL_VECTORS: usize = 4;
+
+    #[inline(always)]
+    unsafe fn splat(value: f32) -> Self {
+        // SAFETY: every AArch64 processor has NEON.
+        Self(unsafe { vdupq_n_f32(value) })
+    }
+
+    #[inline(always)]
+    unsafe fn load(source: *const f32) -> Self {
+        // SAFETY: the caller's promise.
+        Self(unsafe { vld1q_f32(source) })
+    }
+
+    #[inline(always)]
+    unsafe fn store(self, target: *mut f32) {
+        // SAFETY: the caller's promise.
+        unsafe { vst1q_f32(target, self.0) }
+    }
+
+    // The processor's max and min give NaN when either operand is.
+    methods! {
+        mul_add(a, b, c) => vfmaq_f32(c, a, b),
+        sqrt(a) => vsqrtq_f32(a),
+        floor(a) => vrndmq_f32(a),
+        round(a) => vrndnq_f32(a),
+        at_least(a, bound) => vmaxq_f32(a, bound),
+        at_most(a, bound) => vminq_f32(a, bound),
+        max(a, b) => vmaxq_f32(a, b),
+        min(a, b) => vminq_f32(a, b),
+        // In two factors, each of which is a normal number.
+        scale(a, exponent) => {
+            let biased = vaddq_s32(vcvtq_s32_f32(exponent), vdupq_n_s32(2 * 127));
+            let half = vshrq_n_s32::<1>(biased);
+            let first = vreinterpretq_f32_s32(vshlq_n_s32::<23>(half));
+            let second = vreinterpretq_f32_s32(vshlq_n_s32::<23>(vsubq_s32(biased, half)));
+            vmulq_f32(vmulq_f32(a, first), second)
+        },
+        equal(a, b) => vreinterpretq_f32_u32(vceqq_f32(a, b)),
+        less(a, b) => vreinterpretq_f32_u32(vcltq_f32(a, b)),
+        less_equal(a, b) => vreinterpretq_f32_u32(vcleq_f32(a, b)),
+        select(mask, set, clear) => vbslq_f32(vreinterpretq_u32_f32(mask), set, clear),
+    }
+
+    #[inline(always)]
+    fn exchange(self, distance: usize) -> Self {
+        // SAFETY: every AArch64 processor has NEON.
+        Self(unsafe { if distance == 1 { vrev64q_f32(self.0) } else { vextq_f32::<2>(self.0, self.0) } })
+    }
+}

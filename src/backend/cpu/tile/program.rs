@@ -1,0 +1,192 @@
+//! A compiled body, and the frame that runs it on one tile after another.
+
+use std::sync::atomic::Ordering;
+
+use smallvec::SmallVec;
+
+use super::{Loop, Operands, View};
+use crate::backend::cpu::{Context, Scratch};
+
+/// A value of a program. The frame has a [`View`] for each.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::backend::cpu) struct Slot(pub(super) usize);
+
+/// A run of a program's steps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::backend::cpu) struct Sequence(pub(super) usize);
+
+/// The most rows and lanes that a value has. It has one where it is uniform.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Span {
+    pub rows: usize,
+    pub width: usize,
+}
+
+impl Span {
+    pub const POINT: Self = Self { rows: 1, width: 1 };
+
+    pub fn union(self, other: Self) -> Self {
+        Self { rows: self.rows.max(other.rows), width: self.width.max(other.width) }
+    }
+}
+
+/// An affine function of the position of a tile's first point.
+#[derive(Clone)]
+pub(super) struct Origin {
+    pub offset: i64,
+    pub strides: SmallVec<[(usize, i64); 4]>,
+}
+
+impl Origin {
+    #[inline]
+    fn at(&self, position: &[i64]) -> i64 {
+        let terms = self.strides.iter().map(|&(axis, stride)| position[axis].wrapping_mul(stride));
+        terms.fold(self.offset, i64::wrapping_add)
+    }
+}
+
+pub(super) enum Step {
+    Compute {
+        run: Loop,
+        out: Slot,
+        inputs: [Slot; 3],
+        span: Span,
+    },
+    /// Points `out` at an element, of `size` bytes, of a buffer. `shift` is a uniform number of elements.
+    Locate {
+        out: Slot,
+        buffer: usize,
+        size: usize,
+        origin: Origin,
+        shift: Slot,
+    },
+    /// Sets a uniform integer.
+    Evaluate {
+        out: Slot,
+        origin: Origin,
+    },
+    /// Fails the run if a mask is set anywhere.
+    Check {
+        faults: Slot,
+        span: Span,
+    },
+}
+
+impl Step {
+    /// Every slot that the step touches.
+    pub fn slots(&self) -> SmallVec<[Slot; 4]> {
+        match *self {
+            Self::Compute { out, inputs: [a, b, c], .. } => [out, a, b, c].into(),
+            Self::Locate { out, shift, .. } => [out, shift][..].into(),
+            Self::Evaluate { out: slot, .. } | Self::Check { faults: slot, .. } => [slot][..].into(),
+        }
+    }
+}
+
+/// Where a slot's elements are.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Home {
+    /// In the frame, at this many bytes.
+    Register(usize),
+    /// These bytes, in the program itself.
+    Constant(u64),
+    /// Wherever a step or the frame's user points it.
+    Elsewhere,
+}
+
+/// A slot's home and its strides in bytes.
+#[derive(Clone, Copy)]
+pub(super) struct Place {
+    pub home: Home,
+    pub row: isize,
+    pub lane: isize,
+}
+
+/// A body compiled for one shape of tile.
+pub(in crate::backend::cpu) struct Program {
+    pub(super) places: Vec<Place>,
+    pub(super) sequences: Vec<Vec<Step>>,
+    pub(super) register_bytes: usize,
+    pub(super) axes: usize,
+}
+
+impl Program {
+    /// The scratch memory that a frame takes.
+    pub fn scratch_bytes(&self) -> usize {
+        Scratch::bytes::<u8>(self.register_bytes) + Scratch::bytes::<View>(self.places.len())
+    }
+
+    /// The number of steps: a rough measure of the time that a point takes.
+    pub fn steps(&self) -> usize {
+        self.sequences.iter().map(Vec::len).sum()
+    }
+}
+
+/// A program at work on one thread.
+pub(in crate::backend::cpu) struct Frame<'a> {
+    program: &'a Program,
+    context: &'a Context<'a>,
+    views: &'a mut [View],
+    /// The tile's first point.
+    pub position: SmallVec<[i64; 8]>,
+    pub rows: usize,
+    pub width: usize,
+}
+
+impl<'a> Frame<'a> {
+    pub fn new<'s: 'a>(program: &'a Program, context: &'a Context<'a>, scratch: &mut Scratch<'s>) -> Self {
+        let registers = scratch.take::<u8>(program.register_bytes);
+        let views = scratch.filled(program.places.len(), View::NONE);
+        for (view, place) in views.iter_mut().zip(&program.places) {
+            let start = match &place.home {
+                Home::Register(offset) => registers.wrapping_add(*offset),
+                Home::Constant(bytes) => std::ptr::from_ref(bytes).cast_mut().cast(),
+                Home::Elsewhere => std::ptr::null_mut(),
+            };
+            *view = View { start, row: place.row, lane: place.lane };
+        }
+        Self { program, context, views, position: SmallVec::from_elem(0, program.axes), rows: 1, width: 1 }
+    }
+
+    pub fn view(&mut self, slot: Slot) -> &mut View {
+        &mut self.views[slot.0]
+    }
+
+    /// Runs a sequence on the current tile.
+    ///
+    /// # Safety
+    /// The tile is not empty, lies within the kernel's axes and is no larger than the program's
+    /// tiling. The context's buffers are the kernel's, slots that were given have been pointed at
+    /// their values, and the sequences whose values this one uses have run.
+    pub unsafe fn run(&mut self, sequence: Sequence) {
+        let views = &mut *self.views;
+        for step in &self.program.sequences[sequence.0] {
+            match *step {
+                Step::Compute { run, out, inputs: [a, b, c], span } => {
+                    let (out, inputs) = (views[out.0], [views[a.0], views[b.0], views[c.0]]);
+                    let (rows, width) = (self.rows.min(span.rows), self.width.min(span.width));
+                    // SAFETY: the builder chose the loop for these slots, which cover the tile.
+                    unsafe { run(&Operands { out, inputs, rows, width }) }
+                }
+                Step::Locate { out, buffer, size, ref origin, shift } => {
+                    // SAFETY: the builder made `shift` an integer.
+                    let element = origin.at(&self.position).wrapping_add(unsafe { *views[shift.0].at(0, 0) });
+                    let bytes = (element as isize).wrapping_mul(size as isize);
+                    views[out.0].start = self.context.buffer(buffer).wrapping_offset(bytes);
+                }
+                // SAFETY: the builder made `out` an integer in a register.
+                Step::Evaluate { out, ref origin } => unsafe {
+                    *views[out.0].at(0, 0) = origin.at(&self.position)
+                },
+                Step::Check { faults, span } => {
+                    let (rows, width) = (self.rows.min(span.rows), self.width.min(span.width));
+                    // SAFETY: the builder made `faults` a mask with this span.
+                    let fault = |row, lane| unsafe { *views[faults.0].at::<u32>(row, lane) != 0 };
+                    if (0..rows).any(|row| (0..width).any(|lane| fault(row, lane))) {
+                        self.context.failed.store(true, Ordering::Relaxed);
+                    }
+                }
+            }
+        }
+    }
+}

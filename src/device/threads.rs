@@ -1,0 +1,200 @@
+//! The threads that CPU programs share.
+//!
+//! Kernels take microseconds, so a helper spins for a moment after each before it goes to sleep, and
+//! the caller works too and never waits for a helper that has not begun. Each thread starts on its own
+//! run of the tasks, which keeps its data in its cache from one kernel to the next, and then takes what
+//! the others have left. While one caller has the helpers, any other does its work alone.
+
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::LazyLock;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+/// The most threads that work on one job.
+pub(crate) const MOST: usize = 256;
+
+/// How long a helper stays awake with nothing to do.
+const PATIENCE: Duration = Duration::from_micros(500);
+
+/// A job's task with this number, on the thread with this number.
+type Task<'a> = &'a (dyn Fn(usize, usize) + Sync);
+
+/// The threads that this process can keep busy, given its affinity and its CPU quota.
+pub(crate) fn available() -> usize {
+    static AVAILABLE: LazyLock<usize> =
+        LazyLock::new(|| thread::available_parallelism().map_or(1, usize::from));
+    *AVAILABLE
+}
+
+/// Calls `task(index, thread)` for each index below `count`, and returns when all calls have.
+/// `thread` is below `threads`, and differs between calls that overlap.
+pub(crate) fn run(threads: usize, count: usize, task: Task<'_>) {
+    let threads = threads.min(count).min(MOST);
+    match (threads > 1).then(|| HELPERS.try_lock()).flatten() {
+        Some(mut helpers) => share(&mut helpers, Job { task, count, threads }),
+        None => (0..count).for_each(|index| task(index, 0)),
+    }
+}
+
+struct Job<'a> {
+    task: Task<'a>,
+    count: usize,
+    threads: usize,
+}
+
+/// What a thread is told, on cache lines of its own.
+#[repr(align(128))]
+struct Seat {
+    /// `IDLE`, then `INVITED` by the caller, then `WORKING` or `IDLE` again, by whoever comes first.
+    state: AtomicUsize,
+    asleep: AtomicBool,
+    job: AtomicPtr<()>,
+    /// The next of this thread's own tasks.
+    next: AtomicUsize,
+}
+
+const IDLE: usize = 0;
+const INVITED: usize = 1;
+const WORKING: usize = 2;
+
+/// Seat 0 is the caller's.
+static SEATS: [Seat; MOST] = [const {
+    Seat {
+        state: AtomicUsize::new(IDLE),
+        asleep: AtomicBool::new(false),
+        job: AtomicPtr::new(std::ptr::null_mut()),
+        next: AtomicUsize::new(0),
+    }
+}; MOST];
+
+/// The threads of the seats from 1 on. Whoever holds the lock is the caller.
+static HELPERS: Mutex<Vec<Thread>> = Mutex::new(Vec::new());
+
+/// A task's panic, on its way to the caller.
+static PANIC: Mutex<Option<Box<dyn std::any::Any + Send>>> = Mutex::new(None);
+
+impl Job<'_> {
+    fn first_task(&self, thread: usize) -> usize {
+        self.count * thread / self.threads
+    }
+
+    fn work(&self, thread: usize) {
+        let work = || {
+            for owner in (thread..self.threads).chain(0..thread) {
+                let (next, end) = (&SEATS[owner].next, self.first_task(owner + 1));
+                while next.load(Relaxed) < end {
+                    let index = next.fetch_add(1, Relaxed);
+                    if index < end {
+                        (self.task)(index, thread);
+                    }
+                }
+            }
+        };
+        if let Err(panic) = catch_unwind(AssertUnwindSafe(work)) {
+            *PANIC.lock() = Some(panic);
+        }
+    }
+}
+
+fn share(helpers: &mut Vec<Thread>, job: Job<'_>) {
+    while helpers.len() + 1 < job.threads {
+        let seat = helpers.len() + 1;
+        // If the system has no more threads to give, those that there are take over the tasks.
+        let Ok(helper) = thread::Builder::new().name(format!("fusegraph-{seat}")).spawn(move || help(seat))
+        else {
+            break;
+        };
+        helpers.push(helper.thread().clone());
+    }
+    let seats = &SEATS[..job.threads];
+    seats.iter().enumerate().for_each(|(thread, seat)| seat.next.store(job.first_task(thread), Relaxed));
+    for (seat, helper) in seats[1..].iter().zip(helpers) {
+        seat.job.store(std::ptr::from_ref(&job).cast_mut().cast(), Relaxed);
+        seat.state.store(INVITED, SeqCst);
+        if seat.asleep.load(SeqCst) {
+            helper.unpark();
+        }
+    }
+    job.work(0);
+    for seat in &seats[1..] {
+        if seat.state.compare_exchange(INVITED, IDLE, Acquire, Acquire) == Err(WORKING) {
+            while !spin_until(|| seat.state.load(Acquire) == IDLE) {
+                thread::yield_now();
+            }
+        }
+    }
+    if let Some(panic) = PANIC.lock().take() {
+        resume_unwind(panic);
+    }
+}
+
+fn help(thread: usize) {
+    let seat = &SEATS[thread];
+    let is_invited = || seat.state.load(SeqCst) == INVITED;
+    loop {
+        let idle_since = Instant::now();
+        while !spin_until(is_invited) {
+            if idle_since.elapsed() < PATIENCE {
+                thread::yield_now();
+                continue;
+            }
+            seat.asleep.store(true, SeqCst);
+            if !is_invited() {
+                thread::park();
+            }
+            seat.asleep.store(false, SeqCst);
+            // More work is likely to follow, even if this job has ended by now.
+            break;
+        }
+        if seat.state.compare_exchange(INVITED, WORKING, Acquire, Relaxed).is_ok() {
+            // SAFETY: the caller keeps the job alive until this seat is idle again.
+            unsafe { &*seat.job.load(Relaxed).cast::<Job<'_>>() }.work(thread);
+            seat.state.store(IDLE, Release);
+        }
+    }
+}
+
+/// Spins for some microseconds at most, and says whether the condition came to hold.
+fn spin_until(condition: impl Fn() -> bool) -> bool {
+    (0..1024).any(|_| {
+        let holds = condition();
+        if !holds {
+            std::hint::spin_loop();
+        }
+        holds
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_task_runs_once_whoever_else_is_calling() {
+        let call = |threads: usize| {
+            for count in 0..200 {
+                let runs: Vec<_> = (0..count).map(|_| AtomicUsize::new(0)).collect();
+                let busy: Vec<_> = (0..threads).map(|_| AtomicBool::new(false)).collect();
+                run(threads, count, &|index, thread| {
+                    assert!(!busy[thread].swap(true, SeqCst));
+                    runs[index].fetch_add(1, Relaxed);
+                    busy[thread].store(false, SeqCst);
+                });
+                assert!(runs.iter().all(|runs| runs.load(Relaxed) == 1));
+            }
+        };
+        thread::scope(|scope| (1..5).for_each(|threads| drop(scope.spawn(move || call(threads)))));
+    }
+
+    #[test]
+    fn a_panic_reaches_the_caller_and_the_next_job_runs() {
+        assert!(catch_unwind(|| run(3, 9, &|index, _| assert_ne!(index, 7))).is_err());
+        let sum = AtomicUsize::new(0);
+        run(3, 9, &|index, _| _ = sum.fetch_add(index, Relaxed));
+        assert_eq!(sum.into_inner(), 36);
+    }
+}
