@@ -7,6 +7,7 @@ mod device;
 mod error;
 mod fuse;
 mod graph;
+mod optimize;
 mod program;
 mod schedule;
 mod tensor;

@@ -1,5 +1,68 @@
 //! Fusion: the graph's nodes are gathered into groups, and each group is lowered to a kernel.
+//!
+//! 1. [`product`] lays out each matmul, conv and attention, which read their operands from memory.
+//! 2. [`keep`], going backward, decides which other values are worth computing only once.
+//! 3. [`partition`], going forward, puts nodes into [groups](group) that share a loop [`space`].
+//! 4. [`lower`] and [`finish`] turn each group into a kernel, and [`storage`] gives a buffer, in
+//!    its [`layout`], to each value that another kernel reads.
 
+mod address;
+mod finish;
+mod group;
+mod keep;
+mod layout;
+mod lower;
+mod partition;
+mod product;
+mod space;
+mod storage;
 mod work;
 
-pub(crate) use work::{Argument, Buffer, Cursor, Home, Launch, Loop, Motion, Notes, Work};
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+pub(crate) use work::{Argument, Home, Launch, Motion, Notes, Work};
+
+use crate::Precision;
+use crate::graph::{Dag, Op};
+
+/// Turns a graph that has no dead nodes into kernels. Without `fuse`, each op is a kernel of its own.
+pub(crate) fn fuse(dag: &Dag, precision: Precision, fuse: bool) -> Work {
+    let mut storage = storage::Storage::new(dag);
+    let mut products = FxHashMap::default();
+    for id in dag.ids() {
+        if let Op::Element(_) = dag[id].op {
+            storage.add_sequence(id);
+        }
+        products.extend(product::prepare(dag, id, &mut storage, precision).map(|product| (id, product)));
+    }
+    let decisions = keep::decide(dag, &storage, fuse);
+    let partition = partition::partition(dag, &mut storage, &decisions, products, fuse);
+
+    let (mut work, mut numbers) = (Work::default(), FxHashMap::default());
+    let mut cuts = vec!["it ends in an output, a concat or a loop"; partition.groups.len()];
+    // Readers go first, so that a group knows which of its members must be stored.
+    for (number, group) in partition.groups.iter().enumerate().rev() {
+        let Some(mut lowered) = lower::lower(dag, &mut storage, &partition.sources, group) else { continue };
+        lowered.producers.iter().for_each(|&producer| cuts[producer] = group.reason);
+        lowered.origins.sort_by_key(|origin| (origin.rank, Arc::as_ptr(origin)));
+        lowered.origins.dedup_by(|a, b| Arc::ptr_eq(a, b));
+        let stored = || lowered.stored.iter().map(|&id| &dag[id]);
+        let notes = Notes {
+            ops: lowered.origins.iter().map(|origin| origin.op.clone()).collect(),
+            results: stored().map(|node| format!("{}{}", node.dtype, node.shape)).collect(),
+            originals: stored().filter_map(|node| node.original).collect(),
+            cut: cuts[number],
+        };
+        let rank = lowered.stored.iter().min().map_or(0, |id| id.index());
+        let (kernel, params) = finish::finish(lowered.kernel, lowered.body);
+        let kernel = *numbers.entry(kernel).or_insert_with_key(|kernel| {
+            work.kernels.push(kernel.clone());
+            work.kernels.len() - 1
+        });
+        let scope = group.scope.map(|scan| storage.scope(scan));
+        work.launches.push(Launch { kernel, arguments: lowered.arguments, params, scope, rank, notes });
+    }
+    work.launches.reverse();
+    Work { buffers: storage.buffers, loops: storage.loops, ..work }
+}

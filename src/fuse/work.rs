@@ -5,6 +5,7 @@ use std::sync::Arc;
 use fusegraph_codegen::ir::Kernel;
 use smallvec::SmallVec;
 
+use crate::graph::NodeId;
 use crate::tensor::{DType, Dim, Tensor};
 
 /// A graph as kernels, in no particular order.
@@ -66,6 +67,8 @@ pub(crate) struct Notes {
     pub ops: Vec<Arc<str>>,
     /// The type and shape of each value that it stores.
     pub results: Vec<String>,
+    /// Those of the values that are nodes of the user's graph, by their number there.
+    pub originals: Vec<NodeId>,
     /// Why fusion went no further.
     pub cut: &'static str,
 }

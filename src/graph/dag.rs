@@ -30,6 +30,8 @@ pub(crate) struct NodeData {
     pub shape: Shape,
     /// The user's ops that this node stands for: more than one after folding.
     pub origins: Origins,
+    /// After a rewrite, the node of the user's graph that has the same value, if there is one.
+    pub original: Option<NodeId>,
     /// The scans whose step this node's value depends on, outermost first.
     pub scopes: SmallVec<[ScanId; 2]>,
 }
@@ -121,8 +123,15 @@ impl Dag {
         }
         scopes.sort_unstable();
         scopes.dedup();
-        let id =
-            self.nodes.add_node(NodeData { op, operands: operands.into(), dtype, shape, origins, scopes });
+        let id = self.nodes.add_node(NodeData {
+            op,
+            operands: operands.into(),
+            dtype,
+            shape,
+            origins,
+            original: None,
+            scopes,
+        });
         for &operand in operands {
             self.nodes.add_edge(operand, id, ());
         }
@@ -143,8 +152,9 @@ impl Dag {
         self.nodes.neighbors(id)
     }
 
-    pub fn origins_mut(&mut self, id: NodeId) -> &mut Origins {
-        &mut self.nodes[id].origins
+    /// Records that `id` has the value of a node of the user's graph.
+    pub fn set_original(&mut self, id: NodeId, original: NodeId) {
+        self.nodes[id].original.get_or_insert(original);
     }
 
     /// For each node, whether an output depends on it.

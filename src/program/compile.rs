@@ -2,12 +2,19 @@
 
 use std::sync::Arc;
 
+use super::explain::describe;
 use super::signature::Signature;
-use super::{Compiled, Explanation, Inputs, Options, Outputs, Program};
-use crate::backend::reference;
+use super::{Compiled, Explanation, Inputs, KernelInfo, Options, Outputs, Program};
+use crate::backend::{Executable, cpu, cuda, reference};
 use crate::device::{Device, DeviceKind};
-use crate::error::{Result, bail, ensure, error};
-use crate::graph::{Dag, Graph};
+use crate::error::{Result, ensure, error};
+use crate::fuse::{Work, fuse};
+use crate::graph::{Dag, Graph, NodeId};
+use crate::optimize::optimize;
+use crate::schedule::{Concurrency, Plan, schedule};
+use crate::tensor::Tensor;
+
+const CUDA_STREAMS: usize = 4;
 
 impl Graph {
     /// Runs the graph on the [best](Device::best) device. It is compiled on the first call, and
@@ -61,20 +68,69 @@ impl Graph {
 impl Program {
     pub(super) fn new(dag: Dag, device: &Device, options: &Options) -> Result<Self> {
         let signature = Signature::of(&dag);
-        let explanation = Explanation { target: device.to_string(), kernels: Vec::new() };
-        let executable = match &device.0 {
-            DeviceKind::Reference => reference::compile(dag)?,
-            DeviceKind::Cpu => bail!(Unavailable, "no CPU back end"),
-            DeviceKind::Cuda(_) => bail!(Unavailable, "no plan for CUDA"),
-        };
-        Ok(Self(Arc::new(Compiled { device: device.clone(), signature, executable, explanation })))
+        if *device == Device::reference() {
+            let explanation = Explanation { target: device.to_string(), kernels: Vec::new() };
+            return Ok(Self::assemble(device, signature, reference::compile(dag)?, explanation));
+        }
+        let work = kernels(dag, options)?;
+        let for_target = options.targets.first().map(|target| {
+            let plan = schedule(work.clone(), Concurrency::Streams(CUDA_STREAMS))?;
+            Explanation::for_target(&plan, target, &signature.nominal_sizes())
+        });
+        let plan = schedule(work, concurrency(device))?;
+        let explanation = for_target.unwrap_or_else(|| Ok(Explanation::of(&plan, device.to_string())))?;
+        Ok(Self::assemble(device, signature, prepare(plan, device, options)?, explanation))
+    }
+
+    fn assemble(
+        device: &Device,
+        signature: Signature,
+        executable: Box<dyn Executable>,
+        explanation: Explanation,
+    ) -> Self {
+        Self(Arc::new(Compiled { device: device.clone(), signature, executable, explanation }))
     }
 }
 
+fn kernels(dag: Dag, options: &Options) -> Result<Work> {
+    let dag = optimize(dag, options.fuse, &|constants| evaluate(&constants, options))?;
+    Ok(fuse(&dag, options.precision, options.fuse))
+}
+
+fn concurrency(device: &Device) -> Concurrency {
+    if let DeviceKind::Cuda(_) = device.0 { Concurrency::Streams(CUDA_STREAMS) } else { Concurrency::Loops }
+}
+
+fn prepare(plan: Plan, device: &Device, options: &Options) -> Result<Box<dyn Executable>> {
+    match &device.0 {
+        DeviceKind::Cuda(gpu) => cuda::compile(plan, gpu),
+        _ => cpu::compile(plan, cpu::Settings { threads: options.threads, winograd: options.winograd }),
+    }
+}
+
+/// Computes the outputs of a graph of constants on the CPU, in full precision.
+fn evaluate(dag: &Dag, options: &Options) -> Result<Vec<Tensor>> {
+    let (device, options) =
+        (Device::cpu(), Options { threads: options.threads, ..Options::new().winograd(false) });
+    let plan = schedule(fuse(dag, options.precision, true), concurrency(&device))?;
+    let program = Program::assemble(
+        &device,
+        Signature::of(dag),
+        prepare(plan, &device, &options)?,
+        Explanation::default(),
+    );
+    Ok(program.run(())?.tensors.into_vec())
+}
+
+/// The nodes of `dag` that kernels store outside loops, in the order of the kernels.
 pub(super) fn stored_values(
-    _: &Dag,
-    _: &Device,
-    _: &Options,
-) -> Result<Vec<(crate::graph::NodeId, super::KernelInfo)>> {
-    Ok(Vec::new())
+    dag: &Dag,
+    device: &Device,
+    options: &Options,
+) -> Result<Vec<(NodeId, KernelInfo)>> {
+    let plan = schedule(kernels(dag.clone(), options)?, concurrency(device))?;
+    let stored = describe(&plan).into_iter().flat_map(|(launch, kernel)| {
+        plan.work.launches[launch].notes.originals.iter().map(move |&id| (id, kernel.clone()))
+    });
+    Ok(stored.filter(|(id, _)| dag[*id].scopes.is_empty()).collect())
 }

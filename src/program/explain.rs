@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use crate::backend::cuda;
 use crate::error::Result;
 use crate::schedule::{Plan, Step};
 use crate::tensor::Sizes;
@@ -38,6 +39,8 @@ pub struct KernelInfo {
     pub registers: Option<u32>,
     /// For a CUDA target, the bytes that each thread spills.
     pub spill_bytes: Option<u32>,
+    /// For a CUDA target, its CUDA C++.
+    pub source: Option<String>,
 }
 
 /// Each launch of a plan in order, with its number in the plan.
@@ -62,6 +65,7 @@ pub(super) fn describe(plan: &Plan) -> Vec<(usize, KernelInfo)> {
                     cut: launch.notes.cut,
                     registers: None,
                     spill_bytes: None,
+                    source: None,
                 };
                 kernels.push((*number, info));
             }
@@ -76,8 +80,15 @@ impl Explanation {
     }
 
     /// Explains a plan for a CUDA architecture, with what NVRTC says of each kernel.
-    pub(super) fn for_target(plan: &Plan, target: &str, _sizes: &Sizes) -> Result<Self> {
-        Ok(Self::of(plan, target.to_owned()))
+    pub(super) fn for_target(plan: &Plan, target: &str, sizes: &Sizes) -> Result<Self> {
+        let code = cuda::inspect(plan, target, sizes)?;
+        let kernels = describe(plan).into_iter().map(|(launch, info)| KernelInfo {
+            registers: Some(code[launch].registers),
+            spill_bytes: Some(code[launch].spill_bytes),
+            source: Some(code[launch].source.clone()),
+            ..info
+        });
+        Ok(Self { target: target.to_owned(), kernels: kernels.collect() })
     }
 }
 

@@ -9,7 +9,7 @@ use super::values::{Given, Inputs, names};
 use crate::device::Device;
 use crate::error::{Result, bail, ensure, error};
 use crate::graph::{Constraint, Dag, Port};
-use crate::tensor::{DimForm, Location, Sizes, Tensor, byte_count};
+use crate::tensor::{Dim, DimForm, Location, Sizes, Tensor, byte_count};
 
 pub(super) struct Signature {
     pub inputs: Vec<Port>,
@@ -53,6 +53,15 @@ impl Signature {
         let values = values.collect::<Result<SmallVec<_>>>()?;
         let sizes = self.sizes(&values)?;
         Ok((values, sizes))
+    }
+
+    /// A typical value for each named size.
+    pub fn nominal_sizes(&self) -> Sizes {
+        let mut sizes = Sizes::default();
+        for name in self.inputs.iter().flat_map(|port| port.shape.iter()).flat_map(|size| size.names()) {
+            sizes.insert(name.clone(), Dim::named(&name).nominal());
+        }
+        sizes
     }
 
     fn sizes(&self, values: &[Given<'_>]) -> Result<Sizes> {

@@ -1,0 +1,339 @@
+//! Lowering: a group's nodes become instructions, and its views index expressions with guards.
+
+use std::sync::Arc;
+
+use fusegraph_codegen::ir::{
+    self, Access, Atom, Attention, Contract, Kernel, Skeleton, Store, Sweep, Type, Value,
+};
+use rustc_hash::FxHashMap;
+
+use super::address::{Body, Inside, Position, fixed, variable};
+use super::group::{Group, Kind};
+use super::partition::Source;
+use super::product::Product;
+use super::space::Mapping;
+use super::storage::{Direct, Region, Storage};
+use super::work::{Argument, Home};
+use crate::graph::{Dag, Map, NodeId, Op, Origin, View};
+use crate::tensor::{DType, Dim, Number};
+
+/// A group as a kernel whose axes are still those of the group's space.
+pub(super) struct Lowered {
+    /// With no axes or parameters yet.
+    pub kernel: Kernel<Dim>,
+    pub body: Body,
+    pub arguments: Vec<Argument>,
+    pub origins: Vec<Arc<Origin>>,
+    pub stored: Vec<NodeId>,
+    /// The groups whose results it reads.
+    pub producers: Vec<usize>,
+}
+
+struct Lowering<'a, 'd> {
+    dag: &'d Dag,
+    storage: &'a mut Storage<'d>,
+    sources: &'a [Source],
+    group: &'a Group,
+    lowered: Lowered,
+    members: FxHashMap<NodeId, Value>,
+    inlined: FxHashMap<(NodeId, Vec<Position>, Inside), Value>,
+    slots: FxHashMap<(Argument, bool, bool), usize>,
+}
+
+/// Lowers a group, unless nothing needs it. The groups that read from it must have been lowered.
+pub(super) fn lower<'d>(
+    dag: &'d Dag,
+    storage: &mut Storage<'d>,
+    sources: &[Source],
+    group: &Group,
+) -> Option<Lowered> {
+    let is_needed = |id: NodeId| dag[id].shape.elements() != Dim::ZERO;
+    let wanted: Vec<_> =
+        group.members.iter().filter(|(id, _)| storage.is_wanted(*id) && is_needed(*id)).collect();
+    let deliveries: Vec<_> = group.deliveries.iter().filter(|delivery| is_needed(delivery.0)).collect();
+    if wanted.is_empty() && deliveries.is_empty() {
+        return None;
+    }
+    let kernel = Kernel {
+        axes: Vec::new(),
+        buffers: Vec::new(),
+        params: Vec::new(),
+        body: Vec::new(),
+        stores: Vec::new(),
+        skeleton: Skeleton::Map,
+    };
+    let (body, stored) = (Body::new(group.space.clone()), Vec::new());
+    let lowered =
+        Lowered { kernel, body, arguments: Vec::new(), origins: Vec::new(), stored, producers: Vec::new() };
+    let (members, inlined, slots) = Default::default();
+    let mut lowering = Lowering { dag, storage, sources, group, lowered, members, inlined, slots };
+
+    lowering.lowered.kernel.skeleton = match &group.kind {
+        Kind::Attention(product) => lowering.attention(product),
+        Kind::Alone => lowering.sweep(),
+        Kind::Contract(product) => lowering.contract(product),
+        Kind::Row => Skeleton::Row,
+        Kind::Map | Kind::Barrier => Skeleton::Map,
+    };
+    if group.is_open() {
+        for (id, mapping) in &group.members {
+            let value = lowering.member(*id, mapping);
+            lowering.members.insert(*id, value);
+        }
+        for (id, mapping) in wanted {
+            let region = lowering.storage.region(*id);
+            lowering.store_node(*id, mapping, &region);
+        }
+        deliveries.into_iter().for_each(|(id, mapping, region)| lowering.store_node(*id, mapping, region));
+    }
+    Some(lowering.lowered)
+}
+
+impl Lowering<'_, '_> {
+    fn body(&mut self) -> &mut Body {
+        &mut self.lowered.body
+    }
+
+    fn emit(&mut self, op: ir::Op<Dim>, dtype: DType) -> Value {
+        self.body().emit(op, Type::Data(dtype.widened()))
+    }
+
+    fn note(&mut self, id: NodeId) {
+        self.lowered.origins.extend(self.dag[id].origins.iter().cloned());
+    }
+
+    fn contract(&mut self, product: &Product) -> Skeleton<Dim> {
+        let [lhs, rhs] = [0, 1].map(|operand| self.direct(&product.operands[operand], operand == 1));
+        Skeleton::Contract(Contract {
+            lhs,
+            rhs,
+            windows: product.windows.clone(),
+            precision: product.precision,
+        })
+    }
+
+    fn attention(&mut self, product: &Product) -> Skeleton<Dim> {
+        let (id, mapping) = &self.group.members[0];
+        let [query, key, value] = [0, 1, 2].map(|operand| self.direct(&product.operands[operand], false));
+        let at = self.body().positions(&product.scores);
+        let score = self.value(self.dag[*id].operands[3], &at, Inside::Always);
+        let (at, region) = (self.body().positions(mapping), self.storage.region(*id));
+        let output = self.target(*id, &region, &at);
+        let zero_nan_rows = self.dag[*id].op == Op::Attention { zero_nan_rows: true };
+        self.note(*id);
+        Skeleton::Attention(Attention {
+            query,
+            key,
+            value,
+            output,
+            score,
+            zero_nan_rows,
+            precision: product.precision,
+        })
+    }
+
+    /// A scatter, a running sum or a top-k.
+    fn sweep(&mut self) -> Skeleton<Dim> {
+        let (id, mapping) = &self.group.members[0];
+        let (node, mut at) = (&self.dag[*id], self.body().positions(mapping));
+        let value = self.value(node.operands[node.operands.len() - 1], &at, Inside::Always);
+        let skeleton = match node.op {
+            Op::Scatter(axis, combiner) => {
+                at[axis] = self.lookup(node.operands[1], &at, node.shape[axis], Inside::Always);
+                Skeleton::Scatter(combiner)
+            }
+            Op::TopK { axis, largest } => Skeleton::Sweep(Sweep::TopK { count: node.shape[axis], largest }),
+            _ => Skeleton::Sweep(Sweep::CumSum),
+        };
+        let region = self.storage.region(*id);
+        let target = self.target(*id, &region, &at);
+        self.lowered.kernel.stores.push(Store { target, value, per_row: false });
+        self.note(*id);
+        skeleton
+    }
+
+    fn member(&mut self, id: NodeId, mapping: &Mapping) -> Value {
+        let node = &self.dag[id];
+        match node.op {
+            Op::MatMul | Op::Conv(_) => {
+                self.note(id);
+                self.emit(ir::Op::Product, DType::F32)
+            }
+            Op::Reduce(op, _) => {
+                let at = self.lowered.body.positions(&self.group.reduced[&id]);
+                let operand = self.value(node.operands[0], &at, Inside::Always);
+                self.note(id);
+                self.emit(ir::Op::Reduce(op, operand), node.dtype)
+            }
+            _ => {
+                let at = self.body().positions(mapping);
+                self.compute(id, &at, Inside::Always)
+            }
+        }
+    }
+
+    /// The element of `id` at `at`. Outside `guard` any value will do, but no memory is touched.
+    fn value(&mut self, id: NodeId, at: &[Position], guard: Inside) -> Value {
+        // A member is only ever read at the point where it is computed.
+        if let Some(&value) = self.members.get(&id) {
+            return value;
+        }
+        if guard == Inside::Never {
+            return self.zero(self.dag[id].dtype);
+        }
+        if self.sources[id.index()] != Source::Inline {
+            let region = self.read(id);
+            let source = Access { buffer: self.slot(&region, false, false), index: region.address(at) };
+            return self.emit(ir::Op::Load { source, guard: condition(guard) }, self.dag[id].dtype);
+        }
+        let key = (id, at.to_vec(), guard);
+        if let Some(&value) = self.inlined.get(&key) {
+            return value;
+        }
+        let value = self.compute(id, at, guard);
+        self.inlined.insert(key, value);
+        value
+    }
+
+    fn compute(&mut self, id: NodeId, at: &[Position], guard: Inside) -> Value {
+        let node = &self.dag[id];
+        if !matches!(node.op, Op::View(_) | Op::Literal(_) | Op::Size(_)) {
+            self.note(id);
+        }
+        let op = match node.op {
+            Op::Literal(scalar) => ir::Op::Constant(scalar),
+            Op::Size(size) => ir::Op::Position(fixed(size)),
+            Op::Iota => ir::Op::Position(at[0].clone()),
+            Op::Product(_) => ir::Op::Product,
+            Op::Map(map) => {
+                let values: Vec<Value> =
+                    node.operands.iter().map(|&operand| self.value(operand, at, guard)).collect();
+                match map {
+                    Map::Unary(op) => ir::Op::Unary(op, values[0]),
+                    Map::Binary(op) => ir::Op::Binary(op, values[0], values[1]),
+                    Map::Select => ir::Op::Select(values[0], values[1], values[2]),
+                    Map::Cast if self.dag[node.operands[0]].dtype.widened() == node.dtype => {
+                        return values[0];
+                    }
+                    Map::Cast => ir::Op::Cast(node.dtype, values[0]),
+                }
+            }
+            Op::View(ref view) => {
+                let operand = node.operands[0];
+                let (source, inside) =
+                    self.lowered.body.look_through(view, at, &node.shape, &self.dag[operand].shape);
+                let filler = match *view {
+                    View::Pad { value, .. } => self.emit(ir::Op::Constant(value), node.dtype),
+                    _ => self.zero(node.dtype),
+                };
+                return self.value_or(operand, &source, guard, inside, filler);
+            }
+            Op::Concat(axis) => {
+                let (mut source, mut value) = (at.to_vec(), self.zero(node.dtype));
+                for &piece in &node.operands {
+                    let size = self.dag[piece].shape[axis];
+                    let inside = self.body().within(&source[axis], size);
+                    value = self.value_or(piece, &source, guard, inside, value);
+                    source[axis].offset = source[axis].offset - size;
+                }
+                return value;
+            }
+            Op::Gather(axis) => {
+                let (data, mut source) = (node.operands[0], at.to_vec());
+                source[axis] = self.lookup(node.operands[1], at, self.dag[data].shape[axis], guard);
+                return self.value(data, &source, guard);
+            }
+            ref other => unreachable!("{other:?} is never inlined"),
+        };
+        self.emit(op, node.dtype)
+    }
+
+    /// The element of `id` where the position is `inside` it, and `filler` elsewhere.
+    fn value_or(
+        &mut self,
+        id: NodeId,
+        at: &[Position],
+        guard: Inside,
+        inside: Inside,
+        filler: Value,
+    ) -> Value {
+        let guard = self.body().both(guard, inside);
+        let (value, dtype) = (self.value(id, at, guard), self.dag[id].dtype);
+        let is_guarded_load = matches!(self.lowered.body.insts[value.0].op,
+            ir::Op::Load { guard: own, .. } if own == condition(guard));
+        match inside {
+            Inside::Never => filler,
+            Inside::Where(inside) if !is_guarded_load || filler != self.zero(dtype) => {
+                self.emit(ir::Op::Select(inside, value, filler), dtype)
+            }
+            _ => value,
+        }
+    }
+
+    fn zero(&mut self, dtype: DType) -> Value {
+        self.emit(ir::Op::Constant(Number::Integer(0).to_scalar(dtype)), dtype)
+    }
+
+    /// The element of `positions` at `at`, as a checked position below `size`.
+    fn lookup(&mut self, positions: NodeId, at: &[Position], size: Dim, guard: Inside) -> Position {
+        let position = self.value(positions, at, guard);
+        variable(Atom::Value(
+            self.body().emit(ir::Op::Lookup { position, size, guard: condition(guard) }, Type::Index),
+        ))
+    }
+
+    fn read(&mut self, id: NodeId) -> Region {
+        if let Source::Member(group, _) = self.sources[id.index()] {
+            self.lowered.producers.push(group);
+        }
+        self.storage.region(id)
+    }
+
+    fn direct(&mut self, direct: &Direct, may_pack: bool) -> Access<Dim> {
+        let region = self.read(direct.base);
+        let index = Position { offset: direct.address.offset + region.offset, ..direct.address.clone() };
+        let space = &self.lowered.body.space;
+        let is_fixed = |&(atom, stride): &(Atom, Dim)| {
+            matches!(atom, Atom::Axis(axis) if space[axis].extent.known().is_some())
+                && stride.known().is_some()
+        };
+        // An axis that a constant is broadcast along is not in its address, but is packed all the same.
+        let packed_roles = [ir::Role::Batch, ir::Role::Column, ir::Role::Tap, ir::Role::Depth];
+        let packed = space.all_leaves().into_iter().filter(|&leaf| packed_roles.contains(&space[leaf].role));
+        let packable = may_pack
+            && matches!(self.dag[direct.base].op, Op::Constant(_))
+            && index.offset.known().is_some()
+            && index.terms.iter().all(is_fixed)
+            && packed.into_iter().all(|leaf| space[leaf].extent.known().is_some());
+        Access { buffer: self.slot(&region, false, packable), index }
+    }
+
+    fn store_node(&mut self, id: NodeId, mapping: &Mapping, region: &Region) {
+        let at = self.body().positions(mapping);
+        let (value, target) = (self.value(id, &at, Inside::Always), self.target(id, region, &at));
+        self.lowered.kernel.stores.push(Store { target, value, per_row: self.group.is_per_row(mapping) });
+    }
+
+    fn target(&mut self, id: NodeId, region: &Region, at: &[Position]) -> Access<Dim> {
+        self.lowered.stored.push(id);
+        Access { buffer: self.slot(region, true, false), index: region.address(at) }
+    }
+
+    /// The kernel's pointer argument for a region.
+    fn slot(&mut self, region: &Region, written: bool, packable: bool) -> usize {
+        let Lowered { kernel, arguments, .. } = &mut self.lowered;
+        *self.slots.entry((region.argument.clone(), written, packable)).or_insert_with(|| {
+            let buffer = &self.storage.buffers[region.argument.buffer];
+            debug_assert!(!written || !matches!(buffer.home, Home::Input(_) | Home::Constant(_)));
+            let strides = region.argument.cursors.iter().map(|cursor| cursor.stride * buffer.dtype.size());
+            let alignment = strides.fold(16, |most, bytes| bytes.alignment(most)) as usize;
+            kernel.buffers.push(ir::Buffer { dtype: buffer.dtype, written, alignment, packable });
+            arguments.push(region.argument.clone());
+            arguments.len() - 1
+        })
+    }
+}
+
+fn condition(guard: Inside) -> Option<Value> {
+    if let Inside::Where(value) = guard { Some(value) } else { None }
+}

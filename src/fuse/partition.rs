@@ -1,0 +1,306 @@
+//! The forward pass: each node joins a group, starts one, or is left to be inlined.
+//!
+//! Groups are numbered as they start. A node may only join the latest group that it depends on, so
+//! every group reads from earlier ones alone, and no cycle can form.
+
+use fusegraph_codegen::ir::Role;
+use rustc_hash::FxHashMap;
+
+use super::group::{Group, Kind, repeats};
+use super::keep::{Decision, Readers};
+use super::product::Prepared;
+use super::space::{Digits, Mapping, Space};
+use super::storage::{Region, Storage};
+use crate::graph::{AxisList, Dag, NodeId, Op, ScanId, View};
+use crate::tensor::Shape;
+
+/// The most nodes in an inlined expression, counted as a tree. It bounds the lowering's recursion.
+const MAX_INLINE_SIZE: usize = 96;
+/// The most that a group's size may be. It keeps a kernel's arguments within CUDA's 4 KiB.
+const MAX_GROUP_SIZE: usize = 800;
+/// What a load or a store adds to a size, where an op adds 1.
+const ACCESS_SIZE: usize = 2;
+
+/// Where a node's value comes from.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Source {
+    /// Each reader computes it.
+    Inline,
+    /// A group computes it, as its member with this number.
+    Member(usize, usize),
+    /// It is in memory, and no one group put it there.
+    Memory,
+}
+
+pub(super) struct Partition {
+    pub groups: Vec<Group>,
+    pub sources: Vec<Source>,
+}
+
+/// What is known of a node that has been placed.
+#[derive(Clone, Copy)]
+struct Placed {
+    /// The latest group that it depends on.
+    latest: Option<usize>,
+    /// What it adds to the size of a group that reads it.
+    size: usize,
+    /// The value in memory that it is mainly a function of.
+    root: Option<NodeId>,
+}
+
+struct Partitioner<'a, 'd> {
+    dag: &'d Dag,
+    storage: &'a mut Storage<'d>,
+    decisions: &'a [Decision],
+    fuse: bool,
+    groups: Vec<Group>,
+    sources: Vec<Source>,
+    placed: Vec<Placed>,
+    /// For a root, a shape and axes: the last group to reduce so, and its operand's mapping.
+    reductions: FxHashMap<(NodeId, Shape, AxisList), (usize, Mapping)>,
+}
+
+pub(super) fn partition<'d>(
+    dag: &'d Dag,
+    storage: &mut Storage<'d>,
+    decisions: &[Decision],
+    mut products: FxHashMap<NodeId, Prepared>,
+    fuse: bool,
+) -> Partition {
+    // Nodes are taken by how many products lie before them, so that a side operand such as a
+    // residual is placed before the product whose epilogue reads it.
+    let mut depths = vec![0; dag.len()];
+    for id in dag.ids() {
+        let deepest = dag[id].operands.iter().map(|operand| depths[operand.index()]).max().unwrap_or(0);
+        depths[id.index()] = deepest + usize::from(products.contains_key(&id));
+    }
+    let mut order: Vec<NodeId> = dag.ids().collect();
+    order.sort_by_key(|id| depths[id.index()]);
+
+    let mut partitioner = Partitioner {
+        dag,
+        storage,
+        decisions,
+        fuse,
+        groups: Vec::new(),
+        sources: vec![Source::Memory; dag.len()],
+        placed: vec![Placed { latest: None, size: 0, root: None }; dag.len()],
+        reductions: FxHashMap::default(),
+    };
+    for id in order {
+        partitioner.place(id, products.remove(&id));
+    }
+    for number in partitioner.storage.copied_outputs.clone() {
+        let region = partitioner.storage.output_region(number);
+        partitioner.deliver(dag.outputs[number].1, region, None);
+    }
+    Partition { groups: partitioner.groups, sources: partitioner.sources }
+}
+
+impl Partitioner<'_, '_> {
+    fn place(&mut self, id: NodeId, product: Option<Prepared>) {
+        let (node, decision) = (&self.dag[id], self.decisions[id.index()]);
+        let operands = || node.operands.iter().map(|operand| self.placed[operand.index()]);
+        let latest = operands().map(|operand| operand.latest).max().flatten();
+        let size = 1 + operands().map(|operand| operand.size).sum::<usize>();
+        let root = operands().find_map(|operand| operand.root).filter(|_| node.op != Op::View(View::Expand));
+        self.placed[id.index()] = Placed { latest, size, root };
+        let keep = decision.keep || size > MAX_INLINE_SIZE && !decision.pinned;
+
+        if let Some((product, space, mapping)) = product {
+            let kind =
+                if node.operands.len() == 2 { Kind::Contract(product) } else { Kind::Attention(product) };
+            let group = self.start(kind, space, node.scope(), "a product reads its operands from memory");
+            return self.enter(id, group, mapping);
+        }
+        match node.op {
+            Op::Input(_) | Op::Constant(_) | Op::Carry { .. } | Op::Element(_) | Op::Result(_) => {
+                self.in_memory(id, latest)
+            }
+            Op::Reduce(_, ref axes) => self.place_reduction(id, axes),
+            Op::Scan { scan, carries, .. } => self.close_scan(id, scan, carries),
+            Op::Concat(axis) if keep => {
+                let mut region = self.storage.region(id);
+                for &piece in &node.operands {
+                    self.deliver(piece, region.clone(), node.scope());
+                    region.offset = region.offset + self.dag[piece].shape[axis] * region.strides[axis];
+                }
+                self.after_barrier(id);
+            }
+            Op::Scatter(axis, _) => {
+                let region = self.storage.region(id);
+                self.deliver(node.operands[0], region, node.scope());
+                self.start_sweep(id, node.operands[1], axis, "a scatter updates memory in place");
+            }
+            Op::CumSum(axis) | Op::TopK { axis, .. } => {
+                self.start_sweep(id, node.operands[0], axis, "a sweep is a kernel of its own")
+            }
+            _ if decision.pinned || !keep && matches!(node.op, Op::View(_)) => {
+                self.sources[id.index()] = Source::Inline
+            }
+            _ => match self.try_join(id, keep) {
+                Ok((group, mapping)) => self.enter(id, group, mapping),
+                Err(reason) if keep => {
+                    let (group, mapping) = self.start_map(id, node.scope(), reason);
+                    self.enter(id, group, mapping);
+                }
+                Err(_) => self.sources[id.index()] = Source::Inline,
+            },
+        }
+    }
+
+    /// The latest group that `id` depends on, if there is room in it for `id`.
+    fn host(&self, id: NodeId) -> Result<usize, &'static str> {
+        let Placed { latest, size, .. } = self.placed[id.index()];
+        let number = latest.filter(|_| self.fuse).ok_or("fusion is off")?;
+        match &self.groups[number] {
+            group if !group.is_open() => Err("this kind of kernel takes no epilogue"),
+            group if group.scope != self.dag[id].scope() => Err("it is hoisted out of a loop"),
+            group if group.size + size > MAX_GROUP_SIZE => Err("the kernel is full"),
+            _ => Ok(number),
+        }
+    }
+
+    /// The group and the mapping with which an elementwise node, a gather or a view can be a member.
+    fn try_join(&mut self, id: NodeId, keep: bool) -> Result<(usize, Mapping), &'static str> {
+        const ELSEWHERE: &str = "the next op reads it at other positions";
+        let (node, group) = (&self.dag[id], self.host(id)?);
+        let inside = |operand: &NodeId| self.placed[operand.index()].latest == Some(group);
+        let operands: Vec<NodeId> = match node.op {
+            Op::Map(_) => node.operands.iter().copied().filter(inside).collect(),
+            Op::Gather(_) if !inside(&node.operands[0]) => vec![node.operands[1]],
+            Op::View(_) => vec![id],
+            _ => return Err(ELSEWHERE),
+        };
+        // Work that only a reduction reads is left to it, if its operands are stored anyway.
+        if let (Kind::Contract(_), Readers::One(reader)) =
+            (&self.groups[group].kind, self.decisions[id.index()].readers)
+            && !keep
+            && matches!(self.dag[reader].op, Op::Reduce(..))
+            && operands.iter().all(|operand| self.decisions[operand.index()].readers == Readers::Many)
+        {
+            return Err(ELSEWHERE);
+        }
+        let mappings: Option<Vec<_>> =
+            operands.iter().map(|&operand| self.trace(operand, id, group)).collect();
+        mappings
+            .and_then(|mappings| self.groups[group].meet(&mappings))
+            .map(|mapping| (group, mapping))
+            .ok_or(ELSEWHERE)
+    }
+
+    /// The mapping of `id` in a group, if it is a member or a view of one. `joining` is being placed.
+    fn trace(&mut self, id: NodeId, joining: NodeId, group: usize) -> Option<Mapping> {
+        let node = &self.dag[id];
+        match (self.sources[id.index()], &node.op) {
+            (Source::Member(owner, number), _) => {
+                (owner == group).then(|| self.groups[group].members[number].1.clone())
+            }
+            (source, Op::View(view)) if source == Source::Inline || id == joining => {
+                let mapping = self.trace(node.operands[0], joining, group)?;
+                self.groups[group].follow(view, mapping, &node.shape)
+            }
+            _ => None,
+        }
+    }
+
+    fn place_reduction(&mut self, id: NodeId, axes: &AxisList) {
+        let (operand, scope) = (self.dag[id].operands[0], self.dag[id].scope());
+        let Placed { latest, size, root } = self.placed[id.index()];
+        let key =
+            root.filter(|_| self.fuse).map(|root| (root, self.dag[operand].shape.clone(), axes.clone()));
+        let joined = self.host(id).and_then(|group| {
+            let mapping =
+                self.trace(operand, id, group).and_then(|mapping| self.groups[group].meet(&[mapping]));
+            let mapping = mapping.filter(|mapping| self.groups[group].reduce_along(mapping, axes));
+            mapping.map(|mapping| (group, mapping)).ok_or("a reduction needs whole rows of it")
+        });
+        // Reductions of one value, such as its mean and the mean of its square, share their loads.
+        let sibling = key.as_ref().and_then(|key| self.reductions.get(key)).filter(|&&(number, _)| {
+            let group = &self.groups[number];
+            Some(number) > latest && group.scope == scope && group.size + size <= MAX_GROUP_SIZE
+        });
+        let (group, mut mapping) = match (joined, sibling.cloned()) {
+            (Ok(found), _) | (_, Some(found)) => found,
+            (Err(reason), None) => {
+                let (group, mapping) = self.start_map(operand, scope, reason);
+                self.groups[group].reduce_along(&mapping, axes);
+                (group, mapping)
+            }
+        };
+        self.reductions.extend(key.map(|key| (key, (group, mapping.clone()))));
+        self.groups[group].reduced.insert(id, mapping.clone());
+        axes.iter().for_each(|&axis| mapping[axis] = Digits::new());
+        self.enter(id, group, mapping);
+    }
+
+    /// Has a scan's carries and emitted values written where the next step and its results find them.
+    fn close_scan(&mut self, id: NodeId, scan: ScanId, carries: usize) {
+        let (dag, node) = (self.dag, &self.dag[id]);
+        for (&carry, &next) in node.operands[..carries].iter().zip(&node.operands[carries..]) {
+            let (first, second) = (self.storage.first_half(carry), self.storage.next_half(carry, scan));
+            self.deliver(dag[carry].operands[0], first, node.scope());
+            self.deliver(next, second, Some(scan));
+        }
+        for result in dag.users(id) {
+            if let Op::Result(number) = dag[result].op
+                && number >= carries
+            {
+                let region = self.storage.region(result).at_step(self.storage.scope(scan));
+                self.deliver(node.operands[carries + number], region, Some(scan));
+            }
+        }
+        self.after_barrier(id);
+    }
+
+    /// Has `id` written to `region`: by the group that computes it if possible, and else by a new one.
+    fn deliver(&mut self, id: NodeId, region: Region, scope: Option<ScanId>) {
+        let host = self.host(id).ok().filter(|&group| self.groups[group].scope == scope);
+        let found = host
+            .and_then(|group| Some((group, self.trace(id, id, group).filter(|mapping| !repeats(mapping))?)));
+        let (group, mapping) = found.unwrap_or_else(|| self.start_map(id, scope, "it is copied into place"));
+        self.groups[group].size += self.placed[id.index()].size + ACCESS_SIZE;
+        self.groups[group].deliveries.push((id, mapping, region));
+    }
+
+    fn start(&mut self, kind: Kind, space: Space, scope: Option<ScanId>, reason: &'static str) -> usize {
+        self.groups.push(Group::new(kind, space, scope, reason));
+        self.groups.len() - 1
+    }
+
+    /// Starts a group with a point for each element of `id`.
+    fn start_map(&mut self, id: NodeId, scope: Option<ScanId>, reason: &'static str) -> (usize, Mapping) {
+        let mut space = Space::default();
+        let mapping =
+            self.dag[id].shape.iter().map(|&size| space.add_digits(size, Role::Outer, false)).collect();
+        (self.start(Kind::Map, space, scope, reason), mapping)
+    }
+
+    /// Starts a group in which `id` runs in order along an axis of `operand`.
+    fn start_sweep(&mut self, id: NodeId, operand: NodeId, along: usize, reason: &'static str) {
+        let mut space = Space::default();
+        let role = |axis| if axis == along { Role::Inner } else { Role::Outer };
+        let axes = self.dag[operand].shape.iter().enumerate();
+        let mapping = axes.map(|(axis, &size)| space.add_digits(size, role(axis), axis == along)).collect();
+        let group = self.start(Kind::Alone, space, self.dag[id].scope(), reason);
+        self.enter(id, group, mapping);
+    }
+
+    fn enter(&mut self, id: NodeId, number: usize, mapping: Mapping) {
+        let group = &mut self.groups[number];
+        // Operands in the group were counted as loads, which leaves room for this node's store.
+        group.size += self.placed[id.index()].size.max(ACCESS_SIZE);
+        group.members.push((id, mapping));
+        self.sources[id.index()] = Source::Member(number, group.members.len() - 1);
+        self.placed[id.index()] = Placed { latest: Some(number), size: ACCESS_SIZE, root: Some(id) };
+    }
+
+    fn in_memory(&mut self, id: NodeId, latest: Option<usize>) {
+        self.placed[id.index()] = Placed { latest, size: ACCESS_SIZE, root: Some(id) };
+    }
+
+    fn after_barrier(&mut self, id: NodeId) {
+        let barrier = self.start(Kind::Barrier, Space::default(), None, "");
+        self.in_memory(id, Some(barrier));
+    }
+}

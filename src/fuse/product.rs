@@ -1,0 +1,162 @@
+//! The loop axes and operands of matmul, conv and attention.
+
+use fusegraph_codegen::ir::{Atom, Role, Window};
+
+use super::address::{Body, Position, combine, fixed, variable};
+use super::space::{Digits, Mapping, Space};
+use super::storage::{Direct, Storage};
+use crate::Precision;
+use crate::graph::{Convolution, Dag, NodeId, Op, Sliding};
+use crate::tensor::{DType, Dim};
+
+/// A matmul, conv or attention, ready to start a group.
+#[derive(Clone)]
+pub(super) struct Product {
+    /// Left and right, or query, key and value.
+    pub operands: Vec<Direct>,
+    pub windows: Vec<Window<Dim>>,
+    pub precision: Precision,
+    /// In attention, the mapping of the scores.
+    pub scores: Mapping,
+}
+
+/// A product with its space, and the mapping of its result.
+pub(super) type Prepared = (Product, Space, Mapping);
+
+/// Lays out the product `id`, if it is one, and arranges for its operands to be stored.
+pub(super) fn prepare<'d>(
+    dag: &'d Dag,
+    id: NodeId,
+    storage: &mut Storage<'d>,
+    precision: Precision,
+) -> Option<Prepared> {
+    let precision = match dag[id].dtype {
+        DType::F16 => Precision::F16,
+        DType::BF16 => Precision::BF16,
+        _ => precision,
+    };
+    let product = Product { operands: Vec::new(), windows: Vec::new(), precision, scores: Mapping::new() };
+    let mut builder = Builder { dag, id, storage, body: Body::default(), product };
+    let mapping = match &dag[id].op {
+        Op::MatMul => builder.matmul(),
+        Op::Conv(convolution) => builder.conv(convolution),
+        Op::Attention { .. } => builder.attention(),
+        _ => return None,
+    };
+    Some((builder.product, builder.body.space, mapping))
+}
+
+struct Builder<'a, 'd> {
+    dag: &'d Dag,
+    id: NodeId,
+    storage: &'a mut Storage<'d>,
+    body: Body,
+    product: Product,
+}
+
+impl Builder<'_, '_> {
+    /// The size of an operand's axis, counted from the last.
+    fn size(&self, operand: usize, from_end: usize) -> Dim {
+        let shape = &self.dag[self.dag[self.id].operands[operand]].shape;
+        shape[shape.len() - from_end]
+    }
+
+    fn axis(&mut self, extent: Dim, role: Role, locked: bool) -> Digits {
+        self.body.space.add_digits(extent, role, locked)
+    }
+
+    fn batch_axes(&mut self) -> Mapping {
+        let shape = &self.dag[self.id].shape;
+        shape[..shape.len() - 2].iter().map(|&size| self.axis(size, Role::Batch, false)).collect()
+    }
+
+    /// Reads the next operand at `at`.
+    fn read(&mut self, at: &[Position]) {
+        let operand = self.dag[self.id].operands[self.product.operands.len()];
+        let direct = self.storage.direct(&mut self.body, operand, at);
+        let dtype = self.product.precision.storage();
+        self.storage.narrowed.entry(direct.base).or_insert(dtype);
+        self.product.operands.push(direct);
+    }
+
+    fn read_matrices(&mut self, batch: &Mapping, rows: &Digits, columns: &Digits) {
+        self.read(&self.body.positions(&matrices(batch, rows, columns)));
+    }
+
+    fn matmul(&mut self) -> Mapping {
+        let batch = self.batch_axes();
+        let rows = self.axis(self.size(0, 2), Role::Row, false);
+        let columns = self.axis(self.size(1, 1), Role::Column, true);
+        let depth = self.axis(self.size(0, 1), Role::Depth, true);
+        self.read_matrices(&batch, &rows, &depth);
+        self.read_matrices(&batch, &depth, &columns);
+        // Matrices that share their right operand are one tall matrix.
+        let rhs = self.body.resolve(&self.product.operands[1].address);
+        for leaf in self.body.space.all_leaves() {
+            if self.body.space[leaf].role == Role::Batch && rhs.stride(leaf).is_none() {
+                self.body.space.set_role(leaf, Role::Row);
+            }
+        }
+        matrices(&batch, &rows, &columns)
+    }
+
+    fn attention(&mut self) -> Mapping {
+        let batch = self.batch_axes();
+        let queries = self.axis(self.size(0, 2), Role::Row, true);
+        let features = self.axis(self.size(2, 1), Role::Column, true);
+        let keys = self.axis(self.size(1, 1), Role::Key, true);
+        let depth = self.axis(self.size(0, 1), Role::Depth, true);
+        self.read_matrices(&batch, &queries, &depth);
+        self.read_matrices(&batch, &depth, &keys);
+        self.read_matrices(&batch, &keys, &features);
+        self.product.scores = matrices(&batch, &queries, &keys);
+        matrices(&batch, &queries, &features)
+    }
+
+    fn conv(&mut self, convolution: &Convolution) -> Mapping {
+        let node = &self.dag[self.id];
+        let [input, filter] = [0, 1].map(|operand| &self.dag[node.operands[operand]].shape);
+        let group = self.axis(convolution.groups.into(), Role::Batch, false);
+        let batch = self.axis(node.shape[0], Role::Row, false);
+        let column = self.axis(node.shape[1] / convolution.groups, Role::Column, true);
+        let depth = self.axis(filter[1], Role::Depth, true);
+        let in_group = |digits: &Digits| group.iter().chain(digits).copied().collect::<Digits>();
+        let mut output = vec![batch.clone(), in_group(&column)];
+        let mut weight = vec![in_group(&column), depth.clone()];
+        let mut image = self.body.positions(&vec![batch, in_group(&depth)]);
+
+        // A window's position is at first an axis of its own, to find how far apart positions are.
+        let mut probes = Vec::new();
+        for (axis, &Sliding { stride, dilation, padding }) in (2..).zip(&convolution.axes) {
+            let (count, taps, size) = (node.shape[axis], filter[axis], input[axis]);
+            let is_plain =
+                taps == Dim::ONE && padding == Dim::ZERO && ((count - 1) * stride + 1).at_most(size);
+            let row = self.body.space.add(count, Role::Row, !is_plain);
+            output.push(self.body.space.digits(row));
+            if is_plain {
+                let position = self.body.positions(&vec![self.body.space.digits(row)]).remove(0);
+                image.push(combine(Dim::ZERO, [(&position, stride.into())]));
+                weight.push(Digits::new());
+            } else {
+                let (tap, probe) =
+                    (self.body.space.add(taps, Role::Tap, true), self.body.space.add(size, Role::Key, true));
+                image.push(if size == Dim::ONE { fixed(Dim::ZERO) } else { variable(Atom::Axis(probe)) });
+                weight.push(self.body.space.digits(tap));
+                probes.push((probe, Window { row, tap, stride, dilation, padding, size, step: Dim::ZERO }));
+            }
+        }
+        self.read(&image);
+        self.read(&self.body.positions(&weight));
+        for (probe, window) in probes {
+            let address = &mut self.product.operands[0].address;
+            self.product.windows.push(Window { step: address.stride(probe).unwrap_or(Dim::ZERO), ..window });
+            address.terms.retain(|term| term.0 != Atom::Axis(probe));
+            self.body.space.retire(probe);
+        }
+        output
+    }
+}
+
+fn matrices(batch: &Mapping, rows: &Digits, columns: &Digits) -> Mapping {
+    batch.iter().chain([rows, columns]).cloned().collect()
+}

@@ -1,0 +1,43 @@
+//! The optimiser: one list of passes from a graph to a simpler one with the same outputs.
+
+mod attention;
+mod channels;
+mod fold;
+mod rewrite;
+mod siblings;
+mod simplify;
+
+use crate::error::Result;
+use crate::graph::Dag;
+use crate::tensor::Tensor;
+
+/// Computes the outputs of a graph that has no inputs, no named sizes and no dead nodes.
+pub(crate) type Evaluate<'a> = &'a dyn Fn(Dag) -> Result<Vec<Tensor>>;
+
+type Pass<'a> = (&'static str, &'a dyn Fn(&Dag) -> Result<Dag>);
+
+/// Runs the passes. Those that merge ops are left out without `fuse`. The result has no dead nodes.
+pub(crate) fn optimize(mut dag: Dag, fuse: bool, evaluate: Evaluate<'_>) -> Result<Dag> {
+    dag.ids().for_each(|id| dag.set_original(id, id));
+    let fold = |dag: &Dag| fold::fold_constants(dag, evaluate);
+    let tidy: [Pass<'_>; 5] = [
+        ("simplify", &simplify::simplify),
+        ("share", &simplify::share),
+        ("fold constants", &fold),
+        ("simplify", &simplify::simplify),
+        ("share", &simplify::share),
+    ];
+    let merge: [Pass<'_>; 4] = [
+        ("fold channel scales", &channels::fold_channel_scales),
+        ("recognise attention", &attention::recognise_attention),
+        ("share", &simplify::share),
+        ("merge matmuls", &siblings::merge_matmuls),
+    ];
+    let has_products =
+        dag.ids().any(|id| matches!(dag[id].op, crate::graph::Op::MatMul | crate::graph::Op::Conv(_)));
+    for (name, pass) in tidy.iter().chain(merge.iter().chain(&tidy).filter(|_| fuse && has_products)) {
+        dag = pass(&dag)?;
+        tracing::trace!("after {name}:\n{dag:?}");
+    }
+    Ok(dag)
+}
