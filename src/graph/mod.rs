@@ -25,3 +25,4 @@ pub use linear::{Conv, PerAxis};
 pub use node::{Axes, Node, Operand};
 pub(crate) use op::{AxisList, Constant, Convolution, Map, Op, ScanId, Sliding, View};
 pub use scan::{Nodes, Scan};
+pub(crate) use views::positive;

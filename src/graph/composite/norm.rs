@@ -66,7 +66,7 @@ impl<'g> Node<'g> {
     }
 
     /// [`Self::group_norm`] without its parameters, and [widened](Self::widened).
-    pub(crate) fn standardized_groups(self, groups: Dim, epsilon: f64) -> Result<Self> {
+    fn standardized_groups(self, groups: Dim, epsilon: f64) -> Result<Self> {
         let shape = self.shape();
         ensure!(shape.len() >= 2, Graph, "the input must be [batch, channels, ..], not {self:?}");
         let members = shape[1] / groups;
@@ -77,7 +77,7 @@ impl<'g> Node<'g> {
     }
 
     /// Takes the variance in a second pass, so that a large mean costs no accuracy.
-    fn standardized(self, axes: &[isize], epsilon: f64) -> Self {
+    pub(crate) fn standardized(self, axes: &[isize], epsilon: f64) -> Self {
         let centered = self - self.mean_keepdims(axes);
         centered * centered.inverse_rms(axes, epsilon)
     }

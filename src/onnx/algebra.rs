@@ -1,0 +1,288 @@
+//! Arithmetic on the elements of shape tensors: plain numbers, and expressions over named sizes.
+
+use fusegraph_codegen::ir::{BinaryOp, UnaryOp};
+
+use crate::graph::Graph;
+use crate::tensor::{DType, Dim, Number};
+
+/// Floats are followed as exact fractions up to this denominator, where `f32` would not round them.
+const MAX_DENOMINATOR: i64 = 1 << 10;
+
+/// The values of named sizes at which an expression is tried before its sign is taken for granted.
+const PROBES: [i64; 12] = [1, 2, 3, 4, 5, 7, 8, 30, 63, 224, 1001, 65536];
+
+/// One element.
+#[derive(Clone, Copy)]
+pub enum Item {
+    Number(Number),
+    /// An expression over a denominator, which only for a float is not 1. A truth value is 0 or 1.
+    Fraction(Dim, i64),
+    /// What has no expression, with one of the sizes that it was computed from.
+    Unknown(Dim),
+}
+
+impl From<Dim> for Item {
+    fn from(size: Dim) -> Self {
+        Self::new(size, 1, DType::I64)
+    }
+}
+
+impl Item {
+    fn new(numerator: Dim, denominator: i64, dtype: DType) -> Self {
+        match numerator.known() {
+            Some(value) if denominator == 1 => Self::Number(Number::Integer(value.into()).cast(dtype)),
+            Some(value) => Self::Number(Number::Float(value as f64 / denominator as f64).cast(dtype)),
+            None if denominator > MAX_DENOMINATOR => Self::Unknown(numerator),
+            None => Self::Fraction(numerator, denominator),
+        }
+    }
+
+    /// The item as a size, if it is a whole number.
+    pub fn size(self) -> Option<Dim> {
+        self.fraction().filter(|&(_, denominator)| denominator == 1).map(|(numerator, _)| numerator)
+    }
+
+    /// An expression whose named sizes keep this item from being a plain number.
+    pub fn culprit(self) -> Dim {
+        match self {
+            Self::Number(_) => Dim::ZERO,
+            Self::Fraction(size, _) | Self::Unknown(size) => size,
+        }
+    }
+
+    fn fraction(self) -> Option<(Dim, i64)> {
+        match self {
+            Self::Number(Number::Integer(value)) => Some((i64::try_from(value).ok()?.into(), 1)),
+            Self::Number(Number::Float(value)) => (0..=MAX_DENOMINATOR.ilog2()).find_map(|shift| {
+                let numerator = value * f64::from(1 << shift);
+                Number::Float(numerator).fits(DType::I32).then(|| ((numerator as i64).into(), 1 << shift))
+            }),
+            Self::Fraction(numerator, denominator) => Some((numerator, denominator)),
+            Self::Unknown(_) => None,
+        }
+    }
+
+    /// The item that `known` is, or else an unknown one that blames the first of `operands` it can.
+    fn or_unknown(known: Option<(Dim, i64)>, dtype: DType, operands: &[Self]) -> Self {
+        let culprit = operands.iter().map(|item| item.culprit()).find(|size| size.known().is_none());
+        match known.filter(|(numerator, _)| numerator.is_defined()) {
+            Some((numerator, denominator)) => Self::new(numerator, denominator, dtype),
+            None => Self::Unknown(culprit.unwrap_or(Dim::ZERO)),
+        }
+    }
+}
+
+/// Computes as the graph's elementwise ops do. What it assumes of named sizes, each run checks.
+#[derive(Clone, Copy)]
+pub struct Algebra<'g>(pub &'g Graph);
+
+impl Algebra<'_> {
+    /// Whether `size` is at least 0, by proof or because it is so for all sizes but empty ones.
+    /// Assuming that keeps `length - 1` from growing into an expression for each of its signs.
+    pub fn is_nonnegative(self, size: Dim) -> bool {
+        if Dim::ZERO.at_most(size) || size.known().is_some() {
+            return Dim::ZERO.at_most(size);
+        }
+        // Each name in turn takes each probe, while the others are small or large.
+        let holds_at = |name: &str, probe: i64, others: i64| {
+            let value = size.substitute(&|other| Some(if other == name { probe } else { others }.into()));
+            Dim::ZERO.at_most(value)
+        };
+        let holds =
+            |name: &str| PROBES.iter().all(|&probe| holds_at(name, probe, 1) && holds_at(name, probe, 64));
+        let complaint = || format!("{size} is negative: pin its sizes when loading the model");
+        size.is_defined()
+            && size.names().iter().all(|name| holds(name))
+            && self.0.require(Dim::ZERO, size, complaint).is_ok()
+    }
+
+    /// `max(size, 0)`.
+    pub fn at_least_zero(self, size: Dim) -> Dim {
+        if self.is_nonnegative(size) { size } else { size.max(0) }
+    }
+
+    /// 1 where `size` is below 0, and 0 elsewhere.
+    pub fn negative(self, size: Dim) -> Dim {
+        match () {
+            () if self.is_nonnegative(size) => Dim::ZERO,
+            () if self.is_nonnegative(-size - 1) => Dim::ONE,
+            () => (-size).max(0).min(1),
+        }
+    }
+
+    /// 1 where `size` is not 0, and 0 elsewhere. Nothing is assumed of a size that is just a count,
+    /// so that a model's test for an empty input stays a test.
+    fn nonzero(self, size: Dim) -> Dim {
+        if Dim::ZERO.at_most(size) { size.min(1) } else { self.negative(size) + self.negative(-size) }
+    }
+
+    /// The quotient, rounded towards 0.
+    fn truncated(self, dividend: Dim, divisor: Dim) -> Option<Dim> {
+        if divisor.at_most((-1).into()) {
+            return Some(-self.truncated(dividend, Some(-divisor).filter(|size| size.is_defined())?)?);
+        }
+        self.is_nonnegative(divisor).then(|| match dividend.exact_quotient(divisor) {
+            Some(quotient) => quotient,
+            None if self.is_nonnegative(dividend) => dividend / divisor,
+            None => dividend.max(0) / divisor - (-dividend).max(0) / divisor,
+        })
+    }
+
+    pub fn cast(self, item: Item, dtype: DType) -> Item {
+        let Item::Fraction(numerator, denominator) = item else {
+            return if let Item::Number(number) = item { Item::Number(number.cast(dtype)) } else { item };
+        };
+        let cast = match dtype {
+            DType::Bool => Some((self.nonzero(numerator), 1)),
+            DType::F32 | DType::F64 => Some((numerator, denominator)),
+            DType::I32 | DType::I64 => self.truncated(numerator, denominator.into()).map(|size| (size, 1)),
+            _ => None,
+        };
+        Item::or_unknown(cast, dtype, &[item])
+    }
+
+    pub fn select(self, condition: Item, if_true: Item, if_false: Item, dtype: DType) -> Item {
+        if let Item::Number(number) = condition {
+            return if number == Number::Integer(0) { if_false } else { if_true };
+        }
+        let mixed = || Some((if_false.size()? + condition.size()? * (if_true.size()? - if_false.size()?), 1));
+        Item::or_unknown(mixed(), dtype, &[condition])
+    }
+
+    /// `None` is a function that shape arithmetic has no use for.
+    pub fn unary(self, op: UnaryOp, item: Item, dtype: DType) -> Option<Item> {
+        if let Item::Number(number) = item {
+            return Some(Item::Number(unary_number(op, number, dtype)?.cast(dtype)));
+        }
+        let result = item.fraction().and_then(|(size, denominator)| match op {
+            UnaryOp::Not if dtype == DType::Bool => Some((Dim::ONE - size, 1)),
+            UnaryOp::Neg => Some((-size, denominator)),
+            UnaryOp::Abs => Some((self.at_least_zero(size) * 2 - size, denominator)),
+            UnaryOp::Floor => Some((size / denominator, 1)),
+            UnaryOp::Ceil => Some(((size + (denominator - 1)) / denominator, 1)),
+            _ => None,
+        });
+        Some(Item::or_unknown(result, dtype, &[item]))
+    }
+
+    /// `dtype` is the result's. `None` is as in [`Self::unary`].
+    pub fn binary(self, op: BinaryOp, left: Item, right: Item, dtype: DType) -> Option<Item> {
+        if let (Item::Number(left), Item::Number(right)) = (left, right) {
+            return Some(Item::Number(binary_number(op, left, right)?.cast(dtype)));
+        }
+        let result = || self.binary_fraction(op, left.fraction()?, right.fraction()?, dtype);
+        Some(Item::or_unknown(result(), dtype, &[left, right]))
+    }
+
+    fn binary_fraction(
+        self,
+        op: BinaryOp,
+        left: (Dim, i64),
+        right: (Dim, i64),
+        dtype: DType,
+    ) -> Option<(Dim, i64)> {
+        use BinaryOp::*;
+        // Over a common denominator.
+        let (a, b, common) = (left.0 * right.1, right.0 * left.1, left.1 * right.1);
+        // A third times three need not be one in floats, so only exact values are scaled.
+        let is_exact = common.count_ones() == 1;
+        Some(match op {
+            Add => (a + b, common),
+            Sub => (a - b, common),
+            Max => (a.max(b), common),
+            Min => (a.min(b), common),
+            Mul if is_exact => (left.0 * right.0, common),
+            Div if dtype.is_float() && is_exact => match b.known() {
+                Some(divisor) => {
+                    (a * divisor.signum(), divisor.checked_abs().filter(|&divisor| divisor > 0)?)
+                }
+                None => (a.exact_quotient(b)?, 1),
+            },
+            Div if common == 1 => (self.truncated(a, b)?, 1),
+            Rem if common == 1 => (a - self.truncated(a, b)? * b, 1),
+            Pow if common == 1 && b.known() == Some(2) => (a * a, 1),
+            And if dtype == DType::Bool => (a * b, 1),
+            Or if dtype == DType::Bool => (a.max(b), 1),
+            Xor if dtype == DType::Bool => (a + b - a * b * 2, 1),
+            Less => (Dim::ONE - self.at_most(b, a), 1),
+            LessEqual => (self.at_most(a, b), 1),
+            Equal => (self.at_most(a, b) * self.at_most(b, a), 1),
+            NotEqual => (Dim::ONE - self.at_most(a, b) * self.at_most(b, a), 1),
+            _ => return None,
+        })
+    }
+
+    /// 1 where `a <= b`, and 0 elsewhere. Only a test of a sign may rest on an assumption.
+    fn at_most(self, a: Dim, b: Dim) -> Dim {
+        let tests_sign =
+            a.at_most(Dim::ZERO) && a.known().is_some() || b.known().is_some_and(i64::is_negative);
+        if tests_sign { Dim::ONE - self.negative(b - a) } else { (b - a + 1).max(0).min(1) }
+    }
+}
+
+fn unary_number(op: UnaryOp, number: Number, dtype: DType) -> Option<Number> {
+    use UnaryOp::*;
+    Some(match number {
+        Number::Integer(x) => Number::Integer(match op {
+            Not if dtype == DType::Bool => 1 - x,
+            Not => !x,
+            Neg => -x,
+            Abs => x.abs(),
+            Sign => x.signum(),
+            _ => return None,
+        }),
+        Number::Float(x) => Number::Float(match op {
+            Neg => -x,
+            Abs => x.abs(),
+            Sign if x == 0.0 => x,
+            Sign => x.signum(),
+            Floor => x.floor(),
+            Ceil => x.ceil(),
+            Round => x.round_ties_even(),
+            Sqrt => x.sqrt(),
+            Exp => x.exp(),
+            Log => x.ln(),
+            _ => return None,
+        }),
+    })
+}
+
+fn binary_number(op: BinaryOp, left: Number, right: Number) -> Option<Number> {
+    use BinaryOp::*;
+    let truth = |holds: bool| Some(Number::Integer(holds.into()));
+    match (left, right) {
+        _ if op == Equal => truth(left == right),
+        _ if op == NotEqual => truth(left != right),
+        (Number::Integer(a), Number::Integer(b)) => Some(Number::Integer(match op {
+            Add => a + b,
+            Sub => a - b,
+            Mul => a.wrapping_mul(b),
+            Div => a.checked_div(b).unwrap_or(0),
+            Rem => a.checked_rem(b).unwrap_or(0),
+            Pow => a.wrapping_pow(b.try_into().ok()?),
+            Max => a.max(b),
+            Min => a.min(b),
+            And => a & b,
+            Or => a | b,
+            Xor => a ^ b,
+            Less => return truth(a < b),
+            LessEqual => return truth(a <= b),
+            _ => return None,
+        })),
+        (Number::Float(a), Number::Float(b)) => Some(Number::Float(match op {
+            Add => a + b,
+            Sub => a - b,
+            Mul => a * b,
+            Div => a / b,
+            Rem => a % b,
+            Pow => a.powf(b),
+            Max | Min if a.is_nan() || b.is_nan() => f64::NAN,
+            Max => a.max(b),
+            Min => a.min(b),
+            Less => return truth(a < b),
+            LessEqual => return truth(a <= b),
+            _ => return None,
+        })),
+        _ => None,
+    }
+}

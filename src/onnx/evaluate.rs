@@ -1,0 +1,172 @@
+//! Works out, while a model loads, the small tensors that decide its shapes.
+//!
+//! `Shape`, `Gather`, `Concat` and the rest are imported as ordinary nodes. When an operator needs
+//! the value of one, the primitives behind it are evaluated here, on arrays of [`Item`].
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::sync::Arc;
+
+use fusegraph_codegen::ir::{BinaryOp, Scalar};
+use ndarray::{ArrayD, Axis, IxDyn};
+
+use super::algebra::{Algebra, Item};
+use crate::graph::{Map, Node, NodeData, NodeId, Op, View};
+use crate::tensor::{Dim, Number, Tensor};
+
+/// The most elements that one evaluation may hold in all. More is data, not shape arithmetic.
+const MAX_ELEMENTS: usize = 1 << 16;
+
+/// Something that the caller's examples can make known.
+pub enum Pin {
+    Size(Arc<str>),
+    Value(Arc<str>),
+}
+
+/// Why a tensor's value is not known. With no pins, nothing would help.
+#[derive(Default)]
+pub struct Lack {
+    pub pins: Vec<Pin>,
+}
+
+impl Lack {
+    pub fn sizes(size: Dim) -> Self {
+        Self { pins: size.names().into_iter().map(Pin::Size).collect() }
+    }
+}
+
+impl fmt::Display for Lack {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.pins.first() {
+            Some(Pin::Size(name)) => {
+                write!(f, "a shape or a choice that needs the size {name:?} to be pinned")
+            }
+            Some(Pin::Value(name)) => {
+                write!(f, "a shape or a choice that needs an example of the input {name:?}")
+            }
+            None => f.write_str("a shape or a choice that is computed from data"),
+        }
+    }
+}
+
+/// The elements of `node` in row-major order.
+pub fn evaluate(node: Node<'_>) -> Result<Vec<Item>, Lack> {
+    let algebra = Algebra(node.graph());
+    let mut values = BTreeMap::<NodeId, ArrayD<Item>>::new();
+    for (id, (data, shape)) in ancestry(node)? {
+        let operands: Vec<_> = data.operands.iter().map(|operand| &values[operand]).collect();
+        let value = primitive(algebra, &data, IxDyn(&shape), &operands).ok_or_else(Lack::default)?;
+        values.insert(id, value);
+    }
+    Ok(values[&node.id].iter().copied().collect())
+}
+
+/// `root` and all that it is computed from, with their shapes, if they are small and read no input.
+fn ancestry(root: Node<'_>) -> Result<BTreeMap<NodeId, (NodeData, Vec<usize>)>, Lack> {
+    let store = root.graph().store();
+    let (mut found, mut lack, mut elements) = (BTreeMap::new(), Lack::default(), 0_usize);
+    let (mut seen, mut pending) = (BTreeSet::from([root.id]), vec![root.id]);
+    while let Some(id) = pending.pop() {
+        let data = &store.dag[id];
+        if let Op::Input(number) = data.op {
+            lack.pins.push(Pin::Value(store.dag.inputs[number].name.clone()));
+            continue;
+        }
+        let start = if let Op::View(View::Slice { start, .. } | View::Pad { before: start, .. }) = data.op {
+            start
+        } else {
+            Dim::ZERO
+        };
+        lack.pins.extend(data.shape.iter().chain([&start]).flat_map(|&size| Lack::sizes(size).pins));
+        let shape = data.shape.known().unwrap_or_default();
+        elements = elements.saturating_add(shape.iter().map(|&size| size.max(1)).product());
+        if elements > MAX_ELEMENTS {
+            return Err(Lack::default());
+        }
+        pending.extend(data.operands.iter().filter(|&&operand| seen.insert(operand)));
+        found.insert(id, (data.clone(), shape));
+    }
+    // An input's value brings its shape along, so sizes are pinned only if that is not enough.
+    if lack.pins.iter().any(|pin| matches!(pin, Pin::Value(_))) {
+        lack.pins.retain(|pin| matches!(pin, Pin::Value(_)));
+    }
+    if lack.pins.is_empty() { Ok(found) } else { Err(lack) }
+}
+
+/// The value of one node, if its op is one that shape arithmetic uses.
+fn primitive(
+    algebra: Algebra<'_>,
+    node: &NodeData,
+    shape: IxDyn,
+    operands: &[&ArrayD<Item>],
+) -> Option<ArrayD<Item>> {
+    let dtype = node.dtype;
+    let each = |element: &dyn Fn(IxDyn) -> Option<Item>| {
+        let elements = ndarray::indices(shape.clone()).into_iter().map(element).collect::<Option<_>>()?;
+        ArrayD::from_shape_vec(shape.clone(), elements).ok()
+    };
+    // The first operand's element at `index`, but at `place` along one axis.
+    let moved = |mut index: IxDyn, axis: usize, place: i64| {
+        index[axis] = place.try_into().ok()?;
+        operands[0].get(index).copied()
+    };
+    match &node.op {
+        Op::Constant(constant) => {
+            ArrayD::from_shape_vec(shape, constant.0.numbers().ok()?.map(Item::Number).collect()).ok()
+        }
+        Op::Literal(scalar) => each(&|_| item(*scalar)),
+        Op::Size(size) => each(&|_| Some(Item::from(*size))),
+        Op::Iota => each(&|index| Some(Item::Number(Number::Integer(index[0] as i128)))),
+        Op::Map(map) => each(&|index| {
+            let operand = |number: usize| operands[number][&index];
+            match *map {
+                Map::Unary(op) => algebra.unary(op, operand(0), dtype),
+                Map::Binary(op) => algebra.binary(op, operand(0), operand(1), dtype),
+                Map::Select => Some(algebra.select(operand(0), operand(1), operand(2), dtype)),
+                Map::Cast => Some(algebra.cast(operand(0), dtype)),
+            }
+        }),
+        Op::View(View::Reshape) => Some(operands[0].to_shape(shape).ok()?.into_owned()),
+        Op::View(View::Permute(order)) => Some(operands[0].clone().permuted_axes(&order[..])),
+        Op::View(View::Expand) => Some(operands[0].broadcast(shape)?.to_owned()),
+        &Op::View(View::Slice { axis, start, step }) => {
+            each(&|index| moved(index.clone(), axis, start.known()? + index[axis] as i64 * step))
+        }
+        &Op::View(View::Pad { axis, before, value }) => each(&|index| {
+            moved(index.clone(), axis, (Dim::from(index[axis]) - before).known()?).or(item(value))
+        }),
+        &Op::Concat(axis) => ndarray::concatenate(
+            Axis(axis),
+            &operands.iter().map(|operand| operand.view()).collect::<Vec<_>>(),
+        )
+        .ok(),
+        &Op::Gather(axis) => each(&|index| match operands[1][&index].size().and_then(Dim::known) {
+            Some(place @ ..0) => moved(index, axis, place + operands[0].len_of(Axis(axis)) as i64),
+            Some(place) => moved(index, axis, place),
+            None => Some(Item::Unknown(operands[1][&index].culprit())),
+        }),
+        Op::Reduce(op, axes) => each(&|index| {
+            let mut group = operands[0].view();
+            for axis in (0..group.ndim()).filter(|axis| !axes.contains(axis)) {
+                group.collapse_axis(Axis(axis), index[axis]);
+            }
+            let mut items = group.iter().copied();
+            let first = items.next().or(item(op.identity(dtype.widened())))?;
+            items.try_fold(first, |a, b| algebra.binary(op.combiner(), a, b, dtype))
+        }),
+        &Op::CumSum(axis) => {
+            let mut sums = operands[0].clone();
+            sums.accumulate_axis_inplace(Axis(axis), |&before, sum| {
+                *sum = algebra.binary(BinaryOp::Add, before, *sum, dtype).unwrap_or(Item::Unknown(Dim::ZERO));
+            });
+            Some(sums)
+        }
+        _ => None,
+    }
+}
+
+fn item(scalar: Scalar) -> Option<Item> {
+    let tensor =
+        Tensor::from_bytes(scalar.dtype, &[], &scalar.bits.to_le_bytes()[..scalar.dtype.size()]).ok()?;
+    tensor.numbers().ok()?.next().map(Item::Number)
+}

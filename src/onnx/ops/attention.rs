@@ -1,0 +1,100 @@
+//! `Attention` and `RotaryEmbedding`.
+
+use super::{Operator, many, one};
+use crate::error::{Result, ensure};
+use crate::graph::{Attention, Node};
+use crate::onnx::call::Call;
+use crate::tensor::{DType, Dim};
+
+pub const OPERATORS: &[Operator] = &[
+    many(
+        "Attention",
+        "is_causal kv_num_heads left_window_size q_num_heads qk_matmul_output_mode=0|1|2|3 right_window_size \
+         scale softcap softmax_precision=type",
+        attention,
+    ),
+    one("RotaryEmbedding", "interleaved num_heads rotary_embedding_dim", rotary_embedding),
+];
+
+/// An input as `[batch, heads, tokens, length]`. One of `[batch, tokens, heads * length]` has its
+/// count of heads in an attribute.
+fn by_heads<'g>(call: &Call<'_, '_, 'g>, input: usize, attribute: &str) -> Result<Node<'g>> {
+    let x = call.input(input)?;
+    if x.rank() != 3 {
+        return call.input_of_rank(input, 4);
+    }
+    let heads = call.required(attribute)?.integer;
+    ensure!(heads > 0, Graph, "{attribute} is {heads}");
+    Ok(x.reshape((x.dim(0), x.dim(1), heads, x.dim(2) / heads)).transpose(1, 2))
+}
+
+/// A result of `[batch, heads, tokens, length]` in the layout that the first input has.
+fn as_first_input<'g>(call: &Call<'_, '_, 'g>, result: Node<'g>) -> Result<Node<'g>> {
+    Ok(if call.input(0)?.rank() == 3 { result.transpose(1, 2).flatten(2) } else { result })
+}
+
+fn attention<'g>(call: &Call<'_, '_, 'g>) -> Result<Vec<Node<'g>>> {
+    let (graph, query) = (call.graph(), by_heads(call, 0, "q_num_heads")?);
+    let with_past = |input: usize| {
+        let new = by_heads(call, input, "kv_num_heads");
+        new.map(|new| graph.concat(2, call.optional(input + 3).into_iter().chain([new])))
+    };
+    let (key, value) = (with_past(1)?, with_past(2)?);
+    let (queries, keys) = (query.dim(2), key.dim(2));
+
+    let mut options = Attention::new();
+    if let Some(scale) = call.node.attribute("scale") {
+        options = options.scale(scale.float.into());
+    }
+    if call.float("softcap", 0.0) > 0.0 {
+        options = options.soft_cap(call.float("softcap", 0.0));
+    }
+    if let Some(mask) = call.optional(3) {
+        // A mask may be shorter than the keys, and then hides the rest.
+        let missing = keys - mask.dim(-1);
+        options = options.mask(match mask.dtype() {
+            DType::Bool => mask.pad(-1, 0, missing, false),
+            _ => mask.cast(query.dtype()).pad(-1, 0, missing, f64::NEG_INFINITY),
+        });
+    }
+    let past = call.optional(4).map_or(Dim::ZERO, |past| past.dim(2));
+    let filled = call.optional(6).map(|filled| filled.trailed(3));
+    if let Some(filled) = filled {
+        options = options.mask(graph.iota(keys).less(filled));
+    }
+    // How far each key lies ahead of each query.
+    let first_query = filled.map_or(graph.constant(past), |filled| filled - queries);
+    let ahead = graph.iota(keys) - (graph.iota(queries).trailed(1) + first_query);
+    if call.flag("is_causal") {
+        let ends_align = filled.is_none() && past + queries == keys;
+        options = if ends_align { options.causal(true) } else { options.mask(ahead.less_equal(0)) };
+    }
+    for (attribute, distance) in [("left_window_size", -ahead), ("right_window_size", ahead)] {
+        if let reach @ 0.. = call.integer(attribute, -1) {
+            options = options.mask(distance.less_equal(reach));
+        }
+    }
+    let attended = query.attend(query.alike(key)?, value.cast(query.dtype()), options)?;
+    let stage = attended.stages[call.integer("qk_matmul_output_mode", 0) as usize];
+    Ok(vec![as_first_input(call, attended.output)?, key, value, stage])
+}
+
+fn rotary_embedding<'g>(call: &Call<'_, '_, 'g>) -> Result<Node<'g>> {
+    let (graph, x) = (call.graph(), by_heads(call, 0, "num_heads")?);
+    let rotated = match call.integer("rotary_embedding_dim", 0) {
+        0 => x.dim(3),
+        length => length.into(),
+    };
+    let angles = |input: usize| {
+        call.input(input)
+            .map(|table| call.optional(3).map_or(table, |positions| table.take(0, positions)).unsqueeze(1))
+    };
+    let (cos, sin) = (angles(1)?, angles(2)?);
+    // The two parts of each pair lie along an axis of their own.
+    let (axis, pairs) =
+        if call.flag("interleaved") { (4, [rotated / 2, 2.into()]) } else { (3, [2.into(), rotated / 2]) };
+    let pairs = x.slice(3, ..rotated).reshape((x.dim(0), x.dim(1), x.dim(2), pairs[0], pairs[1]));
+    let [real, imaginary] = [0, 1].map(|part| pairs.slice(axis, part..=part).squeeze(axis));
+    let turned = graph.stack(axis, [real * cos - imaginary * sin, real * sin + imaginary * cos]);
+    as_first_input(call, graph.concat(3, [turned.flatten(3), x.slice(3, rotated..)]))
+}

@@ -1,0 +1,197 @@
+//! `Resize` and `Upsample`, one axis at a time.
+
+use super::{Operator, one};
+use crate::error::{Result, bail, ensure};
+use crate::graph::{Filter, Node};
+use crate::onnx::call::Call;
+use crate::tensor::{DType, Dim, Number};
+
+pub const OPERATORS: &[Operator] = &[
+    one(
+        "Resize",
+        "antialias axes coordinate_transformation_mode=half_pixel|half_pixel_symmetric|pytorch_half_pixel|\
+         align_corners|asymmetric|tf_half_pixel_for_nn|tf_crop_and_resize cubic_coeff_a exclude_outside \
+         extrapolation_value keep_aspect_ratio_policy=stretch|not_larger|not_smaller mode=nearest|linear|cubic \
+         nearest_mode=round_prefer_floor|round_prefer_ceil|floor|ceil",
+        resize,
+    ),
+    one("Upsample", "mode=nearest|linear|bilinear scales", resize),
+];
+
+/// Named sizes are scaled by multiples of one over this, which `f32` multiplies with exactly.
+const FINEST_SCALE: i64 = 256;
+
+/// How one axis changes.
+struct Change {
+    axis: isize,
+    old: Dim,
+    new: Dim,
+    /// With none, it is exactly `new / old`.
+    scale: Option<f64>,
+    /// The part of the axis that is kept, as shares of it.
+    region: [f64; 2],
+}
+
+/// Whether this is `Upsample`, or the `Resize` of opset 10 that took over its inputs and its rules.
+fn is_early(call: &Call<'_, '_, '_>) -> bool {
+    call.opset < 11 || call.node.operator == "Upsample"
+}
+
+fn resize<'g>(call: &Call<'_, '_, 'g>) -> Result<Node<'g>> {
+    let (x, mode) = (call.input(0)?, call.choice("mode", "nearest"));
+    let transformation = call
+        .choice("coordinate_transformation_mode", if is_early(call) { "asymmetric" } else { "half_pixel" });
+    let crops = transformation == "tf_crop_and_resize";
+    let mut resized = match x.dtype() {
+        _ if mode == "nearest" => x,
+        dtype if dtype.is_float() => x.widened()?,
+        dtype => x.cast(if dtype.size() <= 2 { DType::F32 } else { DType::F64 }),
+    };
+    let mut outside = Vec::new();
+    for change in changes(call, crops)? {
+        let Change { axis, old, new, scale, region } = change;
+        if new == old && scale.is_none_or(|scale| scale == 1.0) && region == [0.0, 1.0] {
+            continue;
+        }
+        let points = change.points(call, transformation);
+        resized = if mode == "nearest" {
+            nearest(call, resized, &change, transformation, points)?
+        } else {
+            let sharpness = if call.flag("antialias") { change.ratio(call)?.min(1.0) } else { 1.0 };
+            let cubic = (mode == "cubic").then(|| call.float("cubic_coeff_a", -0.75));
+            resized.interpolate(
+                axis,
+                points,
+                Filter { cubic, sharpness, inside_only: call.flag("exclude_outside") },
+            )?
+        };
+        if crops {
+            outside.push((points.less(0) | points.greater(old - 1)).trailed(x.rank() - 1 - x.axis(axis)?));
+        }
+    }
+    let rounded =
+        if resized.dtype() != x.dtype() && !x.dtype().is_float() { resized.round() } else { resized };
+    let fill = call
+        .graph()
+        .literal(Number::Float(call.float("extrapolation_value", 0.0)).cast(x.dtype()), x.dtype())?;
+    Ok(outside
+        .into_iter()
+        .fold(rounded.cast(x.dtype()), |resized, is_outside| is_outside.select(fill, resized)))
+}
+
+fn changes(call: &Call<'_, '_, '_>, crops: bool) -> Result<Vec<Change>> {
+    let x = call.input(0)?;
+    let axes: Vec<isize> = match call.integers("axes") {
+        Some(axes) => axes.iter().map(|&axis| axis as isize).collect(),
+        None => (0..x.rank() as isize).collect(),
+    };
+    let count = x.axes(&axes[..])?.len();
+    let given = |number: usize| call.optional(number).filter(|input| input.shape().elements() != Dim::ZERO);
+    let regions = match given(1).filter(|_| crops) {
+        Some(regions) => call.floats(regions)?,
+        None => [vec![0.0; count], vec![1.0; count]].concat(),
+    };
+    let scales = match (call.node.attribute("scales"), given(if is_early(call) { 1 } else { 2 })) {
+        (Some(scales), _) => Some(scales.floats.iter().map(|&scale| scale.into()).collect()),
+        (None, scales) => scales.map(|scales| call.floats(scales)).transpose()?,
+    };
+    let targets: Vec<(Dim, Option<f64>)> = match (given(3), scales) {
+        (Some(sizes), _) => call.sizes(sizes)?.into_iter().map(|size| (size, None)).collect(),
+        (None, Some(scales)) => {
+            ensure!(scales.len() == count, Graph, "the scales {scales:?} do not fit {count} axes");
+            let target = |(&axis, scale)| Ok((scaled(call, x.dim(axis), scale)?, Some(scale)));
+            axes.iter().zip(scales).map(target).collect::<Result<_>>()?
+        }
+        (None, None) => bail!(Format, "it has neither scales nor sizes"),
+    };
+    ensure!(
+        targets.len() == count && regions.len() == 2 * count,
+        Graph,
+        "the sizes or the roi do not fit {count} axes"
+    );
+    let change = |(number, (new, scale)): (usize, _)| {
+        let (axis, region) = (axes[number], [regions[number], regions[count + number]]);
+        Change { axis, old: x.dim(axis), new, scale, region }
+    };
+    let mut changes: Vec<Change> = targets.into_iter().enumerate().map(change).collect();
+
+    let policy = call.choice("keep_aspect_ratio_policy", "stretch");
+    if policy != "stretch" && given(3).is_some() {
+        let ratios = changes.iter().map(|change| change.ratio(call)).collect::<Result<Vec<_>>>()?;
+        let common = ratios.into_iter().reduce(if policy == "not_larger" { f64::min } else { f64::max });
+        for change in &mut changes {
+            change.scale = common;
+            change.new = ((change.ratio(call)? * call.known(change.old)? as f64).round() as i64).into();
+        }
+    }
+    Ok(changes)
+}
+
+/// `floor(size * scale)`, as `f32` computes it.
+fn scaled(call: &Call<'_, '_, '_>, size: Dim, scale: f64) -> Result<Dim> {
+    ensure!(scale > 0.0 && scale.is_finite(), Graph, "a scale is {scale}");
+    let steps = scale * FINEST_SCALE as f64;
+    Ok(match steps.fract() == 0.0 {
+        true => size * steps as i64 / FINEST_SCALE,
+        false => ((call.known(size)? as f32 * scale as f32) as i64).into(),
+    })
+}
+
+impl Change {
+    fn ratio(&self, call: &Call<'_, '_, '_>) -> Result<f64> {
+        self.scale.map_or_else(|| Ok(call.known(self.new)? as f64 / call.known(self.old)? as f64), Ok)
+    }
+
+    /// Where each element of the result lies along the input's axis, as `F64`.
+    fn points<'g>(&self, call: &Call<'_, '_, 'g>, transformation: &str) -> Node<'g> {
+        let graph = call.graph();
+        let [places, old, new] = [graph.iota(self.new), graph.constant(self.old), graph.constant(self.new)]
+            .map(|x| x.cast(DType::F64));
+        // Multiplying first keeps a point exact that lies on an element, or halfway between two.
+        let unscaled = |places: Node<'g>| self.scale.map_or(places * old / new, |scale| places / scale);
+        let between_centers = unscaled(places + 0.5) - 0.5;
+        let between_corners = places * (old - 1) / (new - 1).maximum(1);
+        let [start, end] = self.region;
+        match transformation {
+            "half_pixel" => between_centers,
+            "half_pixel_symmetric" => between_centers + (old - unscaled(new)) / 2,
+            "pytorch_half_pixel" => new.equal(1).select(0, between_centers),
+            "align_corners" => between_corners,
+            "asymmetric" => unscaled(places),
+            "tf_half_pixel_for_nn" => unscaled(places + 0.5),
+            _ => new.equal(1).select((old - 1) / 2, between_corners) * (end - start) + (old - 1) * start,
+        }
+    }
+}
+
+fn nearest<'g>(
+    call: &Call<'_, '_, 'g>,
+    x: Node<'g>,
+    change: &Change,
+    transformation: &str,
+    points: Node<'g>,
+) -> Result<Node<'g>> {
+    let rounding = match is_early(call) {
+        true if change.scale.is_some_and(|scale| scale < 1.0) => "ceil",
+        true => "floor",
+        false => call.choice("nearest_mode", "round_prefer_floor"),
+    };
+    // A whole factor under the usual conventions repeats each element, which is only a view.
+    let repeats = match transformation {
+        "asymmetric" | "tf_half_pixel_for_nn" => rounding == "floor",
+        _ => transformation.contains("half_pixel") && rounding.starts_with("round"),
+    };
+    let factor = change.new.exact_quotient(change.old).and_then(Dim::known).filter(|&factor| factor > 0);
+    if let Some(factor) =
+        factor.filter(|&factor| repeats && change.scale.is_none_or(|scale| scale == factor as f64))
+    {
+        return x.repeat_each(change.axis, factor.into());
+    }
+    let places = match rounding {
+        "round_prefer_floor" => (points - 0.5).ceil(),
+        "round_prefer_ceil" => (points + 0.5).floor(),
+        "floor" => points.floor(),
+        _ => points.ceil(),
+    };
+    Ok(x.take(change.axis, places.cast(DType::I64).clamp(0, change.old - 1)))
+}

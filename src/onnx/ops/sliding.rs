@@ -1,0 +1,131 @@
+//! Operators that slide a window over spatial axes: convolutions and pooling.
+
+use super::{Operator, many, one, product};
+use crate::error::{Result, ensure};
+use crate::graph::{Node, PoolAxis, Sliding, last_axes, positive};
+use crate::onnx::call::Call;
+use crate::tensor::{DType, Dim};
+
+/// The attributes that all of these operators have, and then those given.
+macro_rules! attributes {
+    ($more:literal) => {
+        concat!("auto_pad=NOTSET|VALID|SAME_UPPER|SAME_LOWER dilations kernel_shape pads strides ", $more)
+    };
+}
+
+pub const OPERATORS: &[Operator] = &[
+    one("AveragePool", attributes!("ceil_mode count_include_pad"), |call| {
+        call.input(0)?.window_means(&pool_axes(call)?, call.flag("count_include_pad"))
+    }),
+    one("Conv", attributes!("group"), |call| {
+        let [x, weight] = call.first_inputs()?;
+        with_bias(call, x.convolve(weight, &padded_axes(call, &weight.spatial()?)?, groups(call)?)?)
+    }),
+    one("ConvTranspose", attributes!("group output_padding output_shape"), conv_transpose),
+    many("MaxPool", attributes!("ceil_mode storage_order"), max_pool),
+];
+
+fn groups(call: &Call<'_, '_, '_>) -> Result<i64> {
+    positive("group", call.integer("group", 1).try_into().unwrap_or(0))
+}
+
+fn with_bias<'g>(call: &Call<'_, '_, 'g>, convolved: Node<'g>) -> Result<Node<'g>> {
+    call.optional(2).map_or(Ok(convolved), |bias| Ok(convolved + convolved.per_channel(bias)?))
+}
+
+/// An attribute that must have `count` values, none below `least`, which is also the default.
+fn per_axis(call: &Call<'_, '_, '_>, name: &str, count: usize, least: i64) -> Result<Vec<i64>> {
+    let values =
+        call.integers(name).filter(|values| !values.is_empty()).map_or(vec![least; count], Vec::from);
+    let fits = values.len() == count && values.iter().all(|value| (least..1 << 31).contains(value));
+    ensure!(fits, Graph, "the {name} {values:?} must be {count} numbers from {least} to 2^31");
+    Ok(values)
+}
+
+/// How a window of `taps` slides along each axis, with the paddings before and after as written.
+fn written_axes(call: &Call<'_, '_, '_>, taps: &[Dim]) -> Result<Vec<(Sliding, Dim)>> {
+    let (x, count) = (call.input(0)?, taps.len());
+    ensure!(x.spatial()?.len() == count, Graph, "a window of {taps:?} does not fit {x:?}");
+    let (strides, dilations) = (per_axis(call, "strides", count, 1)?, per_axis(call, "dilations", count, 1)?);
+    let is_written = call.choice("auto_pad", "NOTSET") == "NOTSET";
+    let pads = if is_written { per_axis(call, "pads", 2 * count, 0)? } else { vec![0; 2 * count] };
+    let axis = |axis: usize| {
+        let sliding =
+            Sliding { stride: strides[axis], dilation: dilations[axis], padding: pads[axis].into() };
+        (sliding, pads[count + axis].into())
+    };
+    Ok((0..count).map(axis).collect())
+}
+
+fn pads_to_same(call: &Call<'_, '_, '_>) -> bool {
+    call.choice("auto_pad", "NOTSET").starts_with("SAME")
+}
+
+/// Shares out a total padding between an axis's ends.
+fn shared(call: &Call<'_, '_, '_>, sliding: Sliding, total: Dim) -> (Sliding, Dim) {
+    let padding =
+        if call.choice("auto_pad", "NOTSET") == "SAME_UPPER" { total / 2 } else { total - total / 2 };
+    (Sliding { padding, ..sliding }, total - padding)
+}
+
+/// [`written_axes`], with the paddings that `auto_pad` asks for.
+fn padded_axes(call: &Call<'_, '_, '_>, taps: &[Dim]) -> Result<Vec<(Sliding, Dim)>> {
+    let mut axes = written_axes(call, taps)?;
+    if pads_to_same(call) {
+        for ((axis, size), &taps) in axes.iter_mut().zip(call.input(0)?.spatial()?).zip(taps) {
+            let Sliding { stride, dilation, .. } = axis.0;
+            *axis = shared(call, axis.0, ((taps - 1) * dilation - (size - 1) % stride).max(0));
+        }
+    }
+    Ok(axes)
+}
+
+fn conv_transpose<'g>(call: &Call<'_, '_, 'g>) -> Result<Node<'g>> {
+    let [x, weight] = call.first_inputs()?;
+    let (sizes, taps) = (x.spatial()?, weight.spatial()?);
+    let mut axes = written_axes(call, &taps)?;
+    let extras = per_axis(call, "output_padding", axes.len(), 0)?;
+    // Some exporters put the batch and the channels in front.
+    let wanted = call.integers("output_shape").unwrap_or_default();
+    let wanted = wanted.get(wanted.len().wrapping_sub(axes.len())..);
+    for (number, axis) in axes.iter_mut().enumerate() {
+        let Sliding { stride, dilation, .. } = axis.0;
+        let whole = (sizes[number] - 1) * stride + (taps[number] - 1) * dilation + 1 + extras[number];
+        let same = pads_to_same(call).then(|| sizes[number] * stride);
+        if let Some(size) = wanted.map(|wanted| wanted[number].into()).or(same) {
+            // An output that is larger than the whole grows at its end.
+            *axis = shared(call, axis.0, (whole - size).max(0));
+            axis.1 = axis.1 + (whole - size).min(0);
+        }
+        axis.1 = axis.1 - extras[number];
+    }
+    with_bias(call, x.convolve_transposed(x.alike(weight)?, &axes, groups(call)?)?)
+}
+
+fn pool_axes(call: &Call<'_, '_, '_>) -> Result<Vec<PoolAxis>> {
+    let count = call.required("kernel_shape")?.integers.len();
+    let taps: Vec<Dim> = per_axis(call, "kernel_shape", count, 1)?.into_iter().map(Dim::from).collect();
+    let ceil = call.flag("ceil_mode") && call.choice("auto_pad", "NOTSET") == "NOTSET";
+    let axis = |((sliding, after), &taps)| PoolAxis { taps, sliding, after, ceil };
+    Ok(padded_axes(call, &taps)?.into_iter().zip(&taps).map(axis).collect())
+}
+
+fn max_pool<'g>(call: &Call<'_, '_, 'g>) -> Result<Vec<Node<'g>>> {
+    let (x, axes) = (call.input(0)?, pool_axes(call)?);
+    let windows = x.lowest_padded_windows(&axes)?;
+    let largest = windows.max(last_axes(axes.len()));
+    if !call.wants(1) {
+        return Ok(vec![largest]);
+    }
+    let (shape, first_tap) = (x.shape(), x.rank() as isize);
+    let mut order: Vec<isize> = (0..first_tap).collect();
+    if call.flag("storage_order") {
+        order[2..].reverse();
+    }
+    let numbers = call.graph().iota(product(&shape)).reshape(x.permute(&order[..]).shape()).permute(order);
+    let numbers = numbers.padded_windows(&axes, -1).flatten(first_tap);
+    // The first tap that has the maximum and is not padding.
+    let values = windows.flatten(first_tap);
+    let is_largest = (values.equal(largest.unsqueeze(-1)) | values.is_nan()) & numbers.greater_equal(0);
+    Ok(vec![largest, numbers.gather(-1, is_largest.cast(DType::I32).argmax(-1).unsqueeze(-1)).squeeze(-1)])
+}

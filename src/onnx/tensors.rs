@@ -1,0 +1,99 @@
+//! Element types and tensors as a model stores them: raw, in typed fields, or in another file.
+
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
+use std::path::{Component, Path};
+
+use super::proto;
+use crate::error::{Result, bail, ensure, error};
+use crate::tensor::{DType, Tensor, byte_count};
+
+/// The element type that ONNX gives this number.
+pub fn element_type(code: i64) -> Result<DType> {
+    let name = match code {
+        1 => return Ok(DType::F32),
+        2 => return Ok(DType::U8),
+        3 => return Ok(DType::I8),
+        4 => return Ok(DType::U16),
+        5 => return Ok(DType::I16),
+        6 => return Ok(DType::I32),
+        7 => return Ok(DType::I64),
+        9 => return Ok(DType::Bool),
+        10 => return Ok(DType::F16),
+        11 => return Ok(DType::F64),
+        12 => return Ok(DType::U32),
+        13 => return Ok(DType::U64),
+        16 => return Ok(DType::BF16),
+        ..=0 => bail!(Format, "the element type is missing"),
+        8 => "string",
+        14 | 15 => "complex",
+        17..=20 | 24 => "8-bit float",
+        21 | 22 => "4-bit integer",
+        23 => "4-bit float",
+        25 | 26 => "2-bit integer",
+        _ => "unknown",
+    };
+    bail!(Unsupported, "the element type {code} ({name})")
+}
+
+/// Reads a tensor. `folder` is the model's own, if it came from a file.
+///
+/// Nothing is allocated until the data is known to be as large as the shape says.
+pub fn decode(stored: &proto::Tensor, folder: Option<&Path>) -> Result<Tensor> {
+    let dtype = element_type(stored.element_type)?;
+    let damaged = || error!(Format, "a tensor cannot have the shape {:?}", stored.shape);
+    let shape = stored.shape.iter().map(|&size| usize::try_from(size).map_err(|_| damaged()));
+    let shape = shape.collect::<Result<Vec<_>>>()?;
+    let length = byte_count(dtype, &shape).map_err(|_| damaged())?;
+    if stored.is_external {
+        let mut file = open_external(stored, folder, length as u64)?;
+        let read =
+            |bytes: &mut [u8]| file.read_exact(bytes).map_err(|why| error!(Io, "external data: {why}"));
+        return Tensor::build(dtype, &shape, read);
+    }
+    if let Some(raw) = stored.raw.as_ref().filter(|raw| !raw.is_empty()) {
+        return Tensor::from_bytes(dtype, &shape, raw);
+    }
+    let (fields, width): (&[u8], _) = match dtype {
+        DType::F32 => (bytemuck::cast_slice(&stored.floats), 4),
+        DType::F64 => (bytemuck::cast_slice(&stored.doubles), 8),
+        DType::I64 => (bytemuck::cast_slice(&stored.longs), 8),
+        DType::U32 | DType::U64 => (bytemuck::cast_slice(&stored.unsigned), 8),
+        _ => (bytemuck::cast_slice(&stored.integers), 4),
+    };
+    // An element that is narrower than its field is the field's low bytes.
+    let bytes: Vec<u8> =
+        fields.chunks_exact(width).flat_map(|field| &field[..dtype.size()]).copied().collect();
+    Tensor::from_bytes(dtype, &shape, &bytes)
+}
+
+/// The file that holds a tensor's `length` bytes, placed at the first of them.
+fn open_external(stored: &proto::Tensor, folder: Option<&Path>, length: u64) -> Result<File> {
+    let entry = |key: &str| stored.external.iter().find(|entry| entry.key == key).map(|entry| &entry.value);
+    let number = |key: &str, default: u64| {
+        let parsed = entry(key).map_or(Ok(default), |text| text.parse());
+        parsed.map_err(|_| error!(Format, "the {key} of its external data is not a number"))
+    };
+    let Some(location) = entry("location").map(Path::new) else {
+        bail!(Format, "its external data has no location")
+    };
+    // The path is judged as written, not resolved, as a cache's snapshots are links to its blobs.
+    let is_inside =
+        location.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
+    ensure!(is_inside, Format, "its external data {location:?} is outside the model's folder");
+    let Some(folder) = folder else {
+        bail!(Input, "its data is in the file {location:?}: load the model by its path, not from bytes")
+    };
+    let (offset, declared) = (number("offset", 0)?, number("length", length)?);
+    ensure!(declared == length, Format, "it takes {length} bytes, but its external data has {declared}");
+
+    let path = folder.join(location);
+    let unreadable = |why| error!(Io, "cannot read its external data {path:?}: {why}");
+    let metadata = path.metadata().map_err(unreadable)?;
+    ensure!(metadata.is_file(), Format, "its external data {path:?} is not a file");
+    let is_there = offset.checked_add(length).is_some_and(|end| end <= metadata.len());
+    ensure!(is_there, Format, "{path:?} ends before its {length} bytes at offset {offset} do");
+    let mut file = File::open(&path).map_err(unreadable)?;
+    file.seek(SeekFrom::Start(offset)).map_err(unreadable)?;
+    Ok(file)
+}
