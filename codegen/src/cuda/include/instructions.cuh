@@ -5,7 +5,7 @@ struct tf32 { f32 value; };
 DEVICE f32 widen(tf32 x) { return x.value; }
 
 template <class Format>
-static constexpr bool has_tensor_cores =
+constexpr bool has_tensor_cores =
 #if __CUDA_ARCH__ >= 800
     !is_same<Format, f32>;
 #else

@@ -17,10 +17,10 @@ using f64 = double;
 struct f16 { u16 bits; };
 struct bf16 { u16 bits; };
 
-template <class A, class B> static constexpr bool is_same = false;
+template <class A, class B> constexpr bool is_same = false;
 template <class A> constexpr bool is_same<A, A> = true;
-template <class T> static constexpr bool is_float = is_same<T, f32> || is_same<T, f64>;
-template <class T> static constexpr bool is_signed = T(-1) < T(1);
+template <class T> constexpr bool is_float = is_same<T, f32> || is_same<T, f64>;
+template <class T> constexpr bool is_signed = T(-1) < T(1);
 
 // The unsigned type in which arithmetic on T wraps.
 template <bool WIDE> struct Word { using Type = u32; };

@@ -1,0 +1,123 @@
+//! Map and Scatter kernels: every op and type at its awkward values, views, and indices from data.
+
+use fusegraph::{DType, ErrorKind, Graph, Node, Options, Tensor};
+
+use crate::{Case, Pair, data};
+
+const INTEGERS: [DType; 8] =
+    [DType::U8, DType::U16, DType::U32, DType::U64, DType::I8, DType::I16, DType::I32, DType::I64];
+
+fn awkward_floats(dtype: DType) -> Tensor {
+    let finite = [0.0, -0.0, 0.5, -1.5, 2.5, 1.0, -1.0, 3.0, 0.1, 1e-40, -100.0, 255.9, 7e4, -3e9, 1e19, 1e38];
+    let values = [&finite[..], &[f64::INFINITY, f64::NEG_INFINITY, f64::NAN]].concat();
+    Tensor::from_vec(values, [19]).unwrap().cast(dtype).unwrap()
+}
+
+fn awkward_integers(dtype: DType) -> Tensor {
+    let lowest = -1_i64 << (8 * dtype.size() - 1);
+    let values = vec![0, 1, -1, 2, -2, 3, 7, -7, 8, 31, 32, 64, lowest, !lowest];
+    Tensor::from_vec(values, [14]).unwrap().cast(dtype).unwrap()
+}
+
+#[test]
+fn float_ops_agree_on_infinities_and_nan() {
+    for dtype in [DType::F32, DType::F64] {
+        let case = Case::default();
+        let a = case.given(awkward_floats(dtype));
+        let unary = [
+            Node::abs, Node::sign, Node::floor, Node::ceil, Node::round, Node::sqrt, Node::exp, Node::expm1,
+            Node::log, Node::log1p, Node::sigmoid, Node::erf, Node::sin, Node::cos, Node::tan, Node::asin,
+            Node::acos, Node::atan, Node::sinh, Node::cosh, Node::tanh, Node::asinh, Node::acosh, Node::atanh,
+        ];
+        unary.into_iter().for_each(|op| case.output(op(a)));
+        let b = a.unsqueeze(1);
+        for node in [-a, a + b, a - b, a * b, a / b, a % b, a.pow(b), a.maximum(b), a.minimum(b)] {
+            case.output(node);
+        }
+        for node in [a.equal(b), a.not_equal(b), a.less(b), a.less_equal(b), a.less(b).select(a, b)] {
+            case.output(node);
+        }
+        case.check_with(Options::new(), if dtype == DType::F64 { 1e-13 } else { 2e-6 });
+    }
+}
+
+#[test]
+fn integer_ops_wrap_and_never_trap() {
+    for dtype in INTEGERS {
+        let case = Case::default();
+        let a = case.given(awkward_integers(dtype));
+        let b = a.unsqueeze(1);
+        for node in [-a, !a, a.abs(), a.sign(), a + b, a - b, a * b, a / b, a % b, a.pow(b), a << b, a >> b] {
+            case.output(node);
+        }
+        for node in [a & b, a | b, a ^ b, a.maximum(b), a.minimum(b), a.less(b), !a.less(b) ^ a.equal(b)] {
+            case.output(node);
+        }
+        case.check();
+    }
+}
+
+#[test]
+fn casts_saturate_wrap_and_round() {
+    let floats = [DType::F16, DType::BF16, DType::F32, DType::F64];
+    let case = Case::default();
+    for source in floats.map(awkward_floats).into_iter().chain(INTEGERS.map(awkward_integers)) {
+        let source = case.given(source);
+        for target in INTEGERS.into_iter().chain(floats).chain([DType::Bool]) {
+            case.output(source.cast(target));
+        }
+    }
+    case.check_with(Options::new(), 0.0);
+}
+
+#[test]
+fn views_are_right_whether_or_not_they_are_aligned() {
+    let case = Case::default();
+    let x = case.input(&[6, 5, 16]);
+    case.output(x.slice(2, 1..13) + x.slice(2, 4..16));
+    case.output(x.exp().pad(1, 2, 1, 7.0_f32));
+    case.output(x.exp().pad(2, 3, 1, 7.0_f32));
+    case.output(x.permute([2, 0, 1]).reshape([12, 40]) * 2.0);
+    case.output(x.flip(2).step_by(1, 2));
+    case.output(case.graph.concat(2, [x.relu(), x.slice(2, ..3), -x]));
+    case.output(x.cast(DType::F16) * case.given(data(&[5, 16]).cast(DType::F16).unwrap()));
+    case.output(x + case.graph.iota(16).cast(DType::F32));
+    case.check();
+}
+
+#[test]
+fn indices_past_32_bits_do_not_wrap() {
+    let graph = Graph::new();
+    let x = graph.input("x", DType::F32, [graph.dim("n")]);
+    let far = x.dim(0) * (1_i64 << 30);
+    graph.output("y", graph.iota(far + x.dim(0)).slice(0, far..) + x.cast(DType::I64));
+    let program = graph.compile(&crate::gpu(), Options::new()).unwrap();
+    for n in [1, 5] {
+        let outputs = program.run([("x", Tensor::from_vec(vec![0.0_f32; n], [n]).unwrap())]).unwrap();
+        let wanted: Vec<i64> = (0..n as i64).map(|at| ((n as i64) << 30) + at).collect();
+        assert_eq!(outputs.get("y").unwrap().to_vec::<i64>().unwrap(), wanted);
+    }
+}
+
+#[test]
+fn scatters_that_collide_take_effect_in_order() {
+    let case = Case::default();
+    let positions = Tensor::from_vec((0..27).map(|at| at * at % 5 - 2).collect::<Vec<i64>>(), [9, 3]).unwrap();
+    let (x, positions, updates) = (case.input(&[4, 3]), case.given(positions), case.input(&[9, 3]));
+    case.output(x.scatter(0, positions, updates));
+    case.output(x.scatter_add(0, positions, updates * 2.0));
+    case.check();
+}
+
+#[test]
+fn an_index_out_of_range_fails_only_its_own_run() {
+    let graph = Graph::new();
+    graph.output("y", graph.input("ids", DType::I64, [3]).embedding(data(&[10, 8])).exp());
+    let pair = Pair::new(&graph);
+    let ids = |ids: [i64; 3]| Tensor::from_vec(ids.to_vec(), [3]).unwrap();
+    for bad in [10, -11, 1 << 32, i64::MIN] {
+        let error = pair.program.run([("ids", ids([0, bad, 1]))]).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::IndexOutOfRange);
+        pair.check(&[ids([9, -10, 3])]);
+    }
+}

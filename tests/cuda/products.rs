@@ -1,0 +1,112 @@
+//! Contract and Attention kernels, in every precision and at the edges of every tile.
+
+use fusegraph::{Attention, Conv, DType, Graph, Options, Precision, Tensor};
+
+use crate::{Case, Pair, data, gpu};
+
+const PRECISIONS: [Precision; 4] = [Precision::F32, Precision::TF32, Precision::F16, Precision::BF16];
+
+fn options(precision: Precision) -> Options {
+    Options::new().precision(precision)
+}
+
+#[test]
+fn every_tile_is_exact_in_every_precision() {
+    for precision in PRECISIONS {
+        let graph = Graph::new();
+        let x = graph.input("x", DType::F32, (graph.dim("rows"), 72));
+        graph.output("y", (x.abs().matmul(data(&[72, 132])) + data(&[132])).relu());
+        let pair = Pair::with(&graph, options(precision), 0.0);
+        for rows in [0, 1, 2, 31, 65, 2200, 6500] {
+            pair.check(&[data(&[rows, 72])]);
+        }
+    }
+}
+
+#[test]
+fn operands_may_have_any_strides_and_type() {
+    for precision in [Precision::F32, Precision::F16] {
+        let case = Case::default();
+        let (a, b) = (case.input(&[2, 35, 19]), case.input(&[19, 41]));
+        case.output(a.matmul(b));
+        case.output(a.transpose(1, 2).matmul(a.flip(2)).transpose(1, 2));
+        case.output(a.matmul(b.slice(1, 3..5)));
+        let half = |shape| case.given(data(shape).cast(DType::F16).unwrap());
+        case.output(half(&[20, 8]).matmul(half(&[8, 24])));
+        case.output(case.input(&[20, 0]).matmul(case.input(&[0, 24])) + 1.0);
+        case.output(case.input(&[1, 40_000]).matmul(case.input(&[40_000, 1])));
+        case.check_with(options(precision), 0.0);
+    }
+}
+
+#[test]
+fn operands_are_rounded_to_the_precision_and_f32_is_not() {
+    let x = 1.0 + 2.0_f32.powi(-9) + 2.0_f32.powi(-13);
+    let tensor_float = if gpu().compute_capability() < Some((8, 0)) { x } else { 1.0 + 2.0_f32.powi(-9) };
+    for (precision, wanted) in PRECISIONS.into_iter().zip([x, tensor_float, 1.0 + 2.0_f32.powi(-9), 1.0]) {
+        let graph = Graph::new();
+        let identity = Tensor::from(fusegraph::ndarray::Array2::<f32>::eye(16));
+        graph.output("y", graph.input("x", DType::F32, [16, 16]).matmul(identity));
+        let program = graph.compile(&gpu(), options(precision)).unwrap();
+        let outputs = program.run([("x", Tensor::from_vec(vec![x; 256], [16, 16]).unwrap())]).unwrap();
+        assert_eq!(outputs.get("y").unwrap().to_vec::<f32>().unwrap(), [wanted; 256], "{precision}");
+    }
+}
+
+#[test]
+fn convs_of_every_kind_are_exact() {
+    for precision in [Precision::F32, Precision::BF16] {
+        let case = Case::default();
+        let (image, x) = (case.input(&[2, 3, 13, 11]), case.input(&[2, 16, 9, 7]).abs());
+        case.output(image.conv(data(&[20, 3, 7, 7]), Conv::new().stride(2).pad(3)));
+        case.output(x.conv(data(&[40, 16, 3, 3]), Conv::new().pad(2).dilation([2, 1])).relu());
+        case.output(x.conv(case.input(&[16, 16, 1, 3]), Conv::new().pad([0, 1])) + x);
+        case.output(x.conv(data(&[18, 8, 2, 2]), Conv::new().groups(2).stride(2)));
+        case.output(x.conv(data(&[16, 1, 3, 3]), Conv::new().groups(16).pad(1)));
+        case.output(x.conv(data(&[12, 4, 3, 3]), Conv::new().groups(4).pad_ends(0, 2)));
+        case.output(x.conv(data(&[2, 16, 3, 3]), Conv::new().pad(1)));
+        case.output(case.input(&[1, 4, 5, 6, 7]).conv(data(&[8, 4, 2, 3, 3]), Conv::new().pad(1)));
+        case.check_with(options(precision), 0.0);
+    }
+}
+
+#[test]
+fn a_batch_may_outnumber_the_second_axis_of_a_grid() {
+    let case = Case::default();
+    let x = case.input(&[70_000, 2, 2]);
+    case.output(x.matmul(x).softmax(-1));
+    case.check();
+}
+
+#[test]
+fn attention_is_one_kernel_at_any_length() {
+    for (precision, tolerance) in PRECISIONS.into_iter().zip([2e-5, 1e-3, 1e-3, 8e-3]) {
+        let graph = Graph::new();
+        let query = graph.input("query", DType::F32, (2, 4, graph.dim("queries"), 24));
+        let key = graph.input("key", DType::F32, (2, 2, graph.dim("keys"), 24));
+        let value = graph.input("value", DType::F32, (2, 2, graph.dim("keys"), 72));
+        graph.output("y", query.attention(key, value, Attention::new().causal(true)));
+        let pair = Pair::with(&graph, options(precision), tolerance);
+        assert_eq!(pair.kinds(), ["attention"]);
+        for (queries, keys) in [(1, 1), (5, 64), (70, 130), (3, 0)] {
+            pair.check(&[data(&[2, 4, queries, 24]), data(&[2, 2, keys, 24]), data(&[2, 2, keys, 72])]);
+        }
+    }
+}
+
+#[test]
+fn attention_survives_rows_that_are_masked_in_part_or_whole() {
+    let masked = |at: usize| match (at / 100, at % 100) {
+        (0, _) | (1, ..70) | (2, 10..) => f32::NEG_INFINITY,
+        (3, 80) => f32::NAN,
+        _ => 0.0,
+    };
+    for zeroes_nan in [false, true] {
+        let case = Case::default();
+        let mask = case.given(Tensor::from_vec((0..500).map(masked).collect(), [5, 100]).unwrap());
+        let weights = (case.input(&[1, 2, 5, 16]).matmul(case.input(&[1, 2, 16, 100])) + mask).softmax(-1);
+        let weights = if zeroes_nan { weights.is_nan().select(0.0, weights) } else { weights };
+        case.output(weights.matmul(case.input(&[1, 2, 100, 8])));
+        assert_eq!(case.check().kinds(), ["attention"]);
+    }
+}

@@ -1,0 +1,94 @@
+//! Streams, loops, replays, threads and tensors that stay on the GPU.
+
+use std::collections::BTreeSet;
+
+use fusegraph::{DType, Device, ErrorKind, Graph, Options, Recurrent, Scan, Tensor};
+
+use crate::{Pair, assert_close, data, gpu};
+
+/// Three products that can run side by side, and their sum.
+fn branches() -> Graph {
+    let graph = Graph::new();
+    let x = graph.input("x", DType::F32, (graph.dim("rows"), 16));
+    let branch = |scale: f64, width| (x * scale).softmax(1).matmul(data(&[16, width])).tanh().matmul(data(&[width, 16]));
+    graph.output("y", branch(1.0, 8) + branch(2.0, 12) + branch(3.0, 20));
+    graph
+}
+
+#[test]
+fn branches_on_several_streams_are_right_when_replayed_with_new_data() {
+    let pair = Pair::new(&branches());
+    let streams: BTreeSet<usize> = pair.program.explain().kernels.iter().map(|kernel| kernel.stream).collect();
+    assert!(streams.len() > 1, "{}", pair.program.explain());
+    let values = data(&[6, 9 * 16]).to_vec::<f32>().unwrap();
+    for input in values.chunks(9 * 16) {
+        pair.check(&[Tensor::from_vec(input.to_vec(), [9, 16]).unwrap()]);
+    }
+}
+
+#[test]
+fn threads_that_miss_together_compile_once() {
+    let pair = Pair::new(&branches());
+    let start = std::sync::Barrier::new(8);
+    std::thread::scope(|scope| {
+        for thread in 0..8 {
+            let (pair, start) = (&pair, &start);
+            scope.spawn(move || {
+                start.wait();
+                (0..6).for_each(|run| pair.check(&[data(&[3 + (thread + run) % 2, 16])]));
+            });
+        }
+    });
+    assert_eq!(pair.program.compilations(), 1);
+}
+
+#[test]
+fn loops_run_for_any_number_of_steps() {
+    let graph = Graph::new();
+    let xs = graph.input("xs", DType::F32, (graph.dim("steps"), 3, 5));
+    let lstm = || Recurrent::lstm(data(&[28, 5]), data(&[28, 7]));
+    graph.output("states", xs.bidirectional(lstm(), lstm()).0);
+    let (total, totals) = graph.scan(graph.constant(data(&[5])), xs, Scan::new(), |total, rows| {
+        graph.scan(total, rows, Scan::new().reverse(true), |total, row| (total * 0.5 + row, total))
+    });
+    graph.output("total", total);
+    graph.output("totals", totals);
+    let pair = Pair::new(&graph);
+    for steps in [4, 4, 4, 1, 0, 7] {
+        pair.check(&[data(&[steps, 3, 5])]);
+    }
+}
+
+#[test]
+fn outputs_stay_on_the_gpu_and_feed_the_next_run() {
+    let pair = Pair::new(&branches());
+    let (mut got, mut wanted) = (data(&[5, 16]).to_device(&gpu()).unwrap(), data(&[5, 16]));
+    for _ in 0..5 {
+        got = pair.program.run([("x", &got)]).unwrap().get("y").unwrap().clone();
+        wanted = pair.reference.run([("x", &wanted)]).unwrap().get("y").unwrap().clone();
+        assert_eq!(got.device(), gpu());
+        assert_close("y", &got, &wanted, 1e-4);
+    }
+}
+
+#[test]
+fn a_gpu_describes_itself() {
+    let gpu = gpu();
+    assert_eq!((gpu.to_string(), "cuda".parse::<Device>().unwrap()), ("cuda:0".to_owned(), gpu.clone()));
+    assert_eq!(Device::list()[..2], [Device::cpu(), Device::best()]);
+    assert!(gpu.compute_capability() >= Some((7, 5)) && !gpu.name().is_empty());
+    let memory = gpu.memory().unwrap();
+    assert!(0 < memory.free && memory.free <= memory.total);
+    assert_eq!(Device::cuda(999).unwrap_err().kind(), ErrorKind::Unavailable);
+    assert_eq!("cuda:first".parse::<Device>().unwrap_err().kind(), ErrorKind::Input);
+}
+
+#[test]
+fn a_target_is_explained_with_its_registers() {
+    gpusim_harness::ensure_cuda();
+    let explain = |target| branches().compile(&Device::cpu(), Options::new().targets([target]));
+    for kernel in &explain("sm_90").unwrap().explain().kernels {
+        assert!(kernel.registers > Some(0) && kernel.spill_bytes == Some(0), "{kernel}");
+    }
+    assert!(explain("sm_9").unwrap_err().to_string().contains("sm_75, sm_80"));
+}
