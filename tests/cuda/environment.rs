@@ -33,7 +33,10 @@ fn small_graph() -> Graph {
 
 #[test]
 fn turing_has_no_asynchronous_copies_and_gets_the_same_results() {
-    passes(&mut child("sm_75", &["products::operands", "products::attention_is", "products::convs", "pointwise::casts"]));
+    passes(&mut child(
+        "sm_75",
+        &["products::operands", "products::attention_is", "products::convs", "pointwise::casts"],
+    ));
 }
 
 #[test]
@@ -46,7 +49,10 @@ fn what_is_missing_is_named_and_the_cpu_takes_over() {
     if let Ok(words) = std::env::var(ROLE) {
         let asked = Device::cuda(0).and_then(|gpu| small_graph().compile(&gpu, Options::new()));
         for error in [asked.unwrap_err(), Device::best_gpu().unwrap_err()] {
-            assert!(error.kind() == ErrorKind::Unavailable && error.to_string().contains(&words), "{error:?}");
+            assert!(
+                error.kind() == ErrorKind::Unavailable && error.to_string().contains(&words),
+                "{error:?}"
+            );
         }
         return assert_eq!(Device::best(), Device::cpu());
     }
@@ -73,7 +79,9 @@ fn a_damaged_or_unwritable_cache_costs_only_a_compilation() {
         return Pair::new(&small_graph()).check(&[data(&[4, 8])]);
     }
     let cache = tempfile::tempdir().unwrap();
-    let run = |folder: &Path| passes(child("sm_80", &["a_damaged"]).env("FUSEGRAPH_CACHE_DIR", folder).env(ROLE, ""));
+    let run = |folder: &Path| {
+        passes(child("sm_80", &["a_damaged"]).env("FUSEGRAPH_CACHE_DIR", folder).env(ROLE, ""))
+    };
     run(cache.path());
     let entry = cache.path().read_dir().unwrap().next().expect("the run fills the cache").unwrap().path();
     let whole = std::fs::read(&entry).unwrap();

@@ -8,7 +8,8 @@ const INTEGERS: [DType; 8] =
     [DType::U8, DType::U16, DType::U32, DType::U64, DType::I8, DType::I16, DType::I32, DType::I64];
 
 fn awkward_floats(dtype: DType) -> Tensor {
-    let finite = [0.0, -0.0, 0.5, -1.5, 2.5, 1.0, -1.0, 3.0, 0.1, 1e-40, -100.0, 255.9, 7e4, -3e9, 1e19, 1e38];
+    let finite =
+        [0.0, -0.0, 0.5, -1.5, 2.5, 1.0, -1.0, 3.0, 0.1, 1e-40, -100.0, 255.9, 7e4, -3e9, 1e19, 1e38];
     let values = [&finite[..], &[f64::INFINITY, f64::NEG_INFINITY, f64::NAN]].concat();
     Tensor::from_vec(values, [19]).unwrap().cast(dtype).unwrap()
 }
@@ -25,9 +26,30 @@ fn float_ops_agree_on_infinities_and_nan() {
         let case = Case::default();
         let a = case.given(awkward_floats(dtype));
         let unary = [
-            Node::abs, Node::sign, Node::floor, Node::ceil, Node::round, Node::sqrt, Node::exp, Node::expm1,
-            Node::log, Node::log1p, Node::sigmoid, Node::erf, Node::sin, Node::cos, Node::tan, Node::asin,
-            Node::acos, Node::atan, Node::sinh, Node::cosh, Node::tanh, Node::asinh, Node::acosh, Node::atanh,
+            Node::abs,
+            Node::sign,
+            Node::floor,
+            Node::ceil,
+            Node::round,
+            Node::sqrt,
+            Node::exp,
+            Node::expm1,
+            Node::log,
+            Node::log1p,
+            Node::sigmoid,
+            Node::erf,
+            Node::sin,
+            Node::cos,
+            Node::tan,
+            Node::asin,
+            Node::acos,
+            Node::atan,
+            Node::sinh,
+            Node::cosh,
+            Node::tanh,
+            Node::asinh,
+            Node::acosh,
+            Node::atanh,
         ];
         unary.into_iter().for_each(|op| case.output(op(a)));
         let b = a.unsqueeze(1);
@@ -102,7 +124,8 @@ fn indices_past_32_bits_do_not_wrap() {
 #[test]
 fn scatters_that_collide_take_effect_in_order() {
     let case = Case::default();
-    let positions = Tensor::from_vec((0..27).map(|at| at * at % 5 - 2).collect::<Vec<i64>>(), [9, 3]).unwrap();
+    let positions =
+        Tensor::from_vec((0..27).map(|at| at * at % 5 - 2).collect::<Vec<i64>>(), [9, 3]).unwrap();
     let (x, positions, updates) = (case.input(&[4, 3]), case.given(positions), case.input(&[9, 3]));
     case.output(x.scatter(0, positions, updates));
     case.output(x.scatter_add(0, positions, updates * 2.0));

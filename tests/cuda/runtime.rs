@@ -10,7 +10,9 @@ use crate::{Pair, assert_close, data, gpu};
 fn branches() -> Graph {
     let graph = Graph::new();
     let x = graph.input("x", DType::F32, (graph.dim("rows"), 16));
-    let branch = |scale: f64, width| (x * scale).softmax(1).matmul(data(&[16, width])).tanh().matmul(data(&[width, 16]));
+    let branch = |scale: f64, width| {
+        (x * scale).softmax(1).matmul(data(&[16, width])).tanh().matmul(data(&[width, 16]))
+    };
     graph.output("y", branch(1.0, 8) + branch(2.0, 12) + branch(3.0, 20));
     graph
 }
@@ -18,7 +20,8 @@ fn branches() -> Graph {
 #[test]
 fn branches_on_several_streams_are_right_when_replayed_with_new_data() {
     let pair = Pair::new(&branches());
-    let streams: BTreeSet<usize> = pair.program.explain().kernels.iter().map(|kernel| kernel.stream).collect();
+    let streams: BTreeSet<usize> =
+        pair.program.explain().kernels.iter().map(|kernel| kernel.stream).collect();
     assert!(streams.len() > 1, "{}", pair.program.explain());
     let values = data(&[6, 9 * 16]).to_vec::<f32>().unwrap();
     for input in values.chunks(9 * 16) {
