@@ -35,7 +35,9 @@ fn every_type_reduces() {
     let x = case.input(&[5, 300]);
     for dtype in [DType::I8, DType::U16, DType::I32, DType::I64, DType::F64] {
         let x = (x * 100.0).cast(dtype);
-        [x.sum(1), x.max(1), x.min(0), x.slice(1, ..5).product(1), x.argmax(1)].map(|node| case.output(node));
+        for node in [x.sum(1), x.max(1), x.min(0), x.slice(1, ..5).product(1), x.argmax(1)] {
+            case.output(node);
+        }
     }
     case.output(x.greater(0.9).max(1));
     case.output(x.log().max(1));
