@@ -192,12 +192,8 @@ impl Attention {
         *frame.view(self.products) = scores;
         // SAFETY: the caller's promise; each piece has room for a strip.
         unsafe {
-            for (matrix, source, target) in
-                [(&self.keys, &self.key, keys), (&self.values, &self.value, values)]
-            {
-                let source = source.view(context, batch).start;
-                (0..matrix.panels()).for_each(|panel| matrix.pack_panel(source, target, panel));
-            }
+            self.keys.pack(self.key.view(context, batch).start, keys);
+            self.values.pack(self.value.view(context, batch).start, values);
             for row in rows.clone().step_by(ROWS) {
                 let height = ROWS.min(rows.end - row);
                 let mut query = all_queries.from(row, 0);

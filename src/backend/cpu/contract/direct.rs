@@ -140,8 +140,7 @@ impl Direct {
             let rhs_rows = section.segments.len() * section.depth.len();
             // What follows in memory is what the next section or task will use. Each strip fetches its share.
             let next = rhs.wrapping_add((first_row + rhs_rows) * panels.len() * self.panel).cast::<u8>();
-            let pace =
-                if self.by_columns && strips > 1 { (self.panel * 4).div_ceil(strips).min(64) } else { 0 };
+            let pace = if self.by_columns && strips > 1 { micro::pace(self.panel, strips) } else { 0 };
             let mut strip = Strip {
                 table: std::ptr::null(),
                 segments: section.segments.len(),
@@ -157,8 +156,7 @@ impl Direct {
             let mut cursor = first.clone();
             // Rows from the block's first: those done, and those flushed.
             let (mut done, mut flushed) = (0, 0);
-            let (least, taller) = (rows.len() / strips, rows.len() % strips);
-            for height in (0..strips).map(|strip| least + usize::from(strip < taller)) {
+            for height in micro::heights(rows.len()) {
                 self.lhs.fill(worker.table, &mut cursor, height);
                 strip.table = worker.table[section.segments.clone()].as_ptr();
                 let held = |row: usize, flushed| {

@@ -6,6 +6,8 @@ use crate::backend::cpu::tile::View;
 /// The rows of a register tile. With four vectors of columns it takes 29 of 32 registers; with two, 15 of 16.
 pub(in crate::backend::cpu) const ROWS: usize = 6;
 
+const CACHE_LINE: usize = 64;
+
 /// What happens to sums before they leave the registers, and where they go.
 /// Each view has contiguous lanes of `f32`.
 #[derive(Clone, Copy)]
@@ -113,6 +115,18 @@ pub(in crate::backend::cpu) fn kernels(simd: Simd, depthwise: bool) -> Kernels {
     each!(1 2 3 4 5 6)
 }
 
+/// The heights of the fewest strips, as even as can be, that make up `rows`.
+pub(in crate::backend::cpu) fn heights(rows: usize) -> impl Iterator<Item = usize> {
+    let strips = rows.div_ceil(ROWS).max(1);
+    let (least, taller) = (rows / strips, rows % strips);
+    (0..strips).map(move |strip| least + usize::from(strip < taller))
+}
+
+/// The pace at which this many strips together fetch as much as each of them reads.
+pub(super) fn pace(panel: usize, strips: usize) -> usize {
+    (panel * size_of::<f32>()).div_ceil(strips).min(2 * CACHE_LINE)
+}
+
 struct Micro<const HEIGHT: usize, const DEPTHWISE: bool>;
 
 impl<const HEIGHT: usize, const DEPTHWISE: bool> Routine for Micro<HEIGHT, DEPTHWISE> {
@@ -167,6 +181,9 @@ impl<const HEIGHT: usize, const DEPTHWISE: bool> Micro<HEIGHT, DEPTHWISE> {
                     rhs = rhs.wrapping_add(width);
                     if !DEPTHWISE {
                         prefetch(*ahead);
+                        if width * size_of::<f32>() > 2 * CACHE_LINE {
+                            prefetch(ahead.wrapping_add(CACHE_LINE));
+                        }
                         *ahead = ahead.wrapping_add(strip.ahead.1);
                     }
                     for row in 0..HEIGHT {

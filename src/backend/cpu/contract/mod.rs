@@ -11,6 +11,8 @@ pub(super) mod micro;
 pub(super) mod pack;
 mod rows;
 mod stage;
+mod transforms;
+mod winograd;
 
 use std::sync::Arc;
 
@@ -30,7 +32,10 @@ pub(super) fn bind(
     let axes = Axes::new(kernel, contract);
     let layout = packed.cloned().unwrap_or_else(|| Layout::new(kernel, contract, machine.simd));
     let (stage, contract) = stage::Stage::new(kernel, contract, &axes, machine.simd);
-    let product = Box::new(direct::Direct::new(kernel, &contract, &axes, &layout, machine));
+    let product: Box<dyn Multiply> = match layout.winograd {
+        Some(_) => Box::new(winograd::Winograd::new(kernel, &contract, &axes, &layout, machine)),
+        None => Box::new(direct::Direct::new(kernel, &contract, &axes, &layout, machine)),
+    };
     let operands = [contract.lhs.buffer, contract.rhs.buffer];
     Arc::new(Prepared { product, operands, stage, packing: packed.is_none().then_some(layout) })
 }

@@ -3,9 +3,12 @@
 //! A packed matrix is `f32`, in *panels* as wide as the register tile, one after another. A panel holds
 //! its rows one after another. The last may be narrower, and is filled with zeros to whole vectors.
 
+use std::ops::Range;
+
 use fusegraph_codegen::ir::{Contract, Kernel, Role, Size, Skeleton};
 
-use super::{Axes, Strides, extent, stride};
+use super::transforms::{Filter, Transform};
+use super::{Axes, Strides, extent, stride, winograd};
 use crate::DType;
 use crate::backend::cpu::Context;
 use crate::backend::cpu::simd::Simd;
@@ -40,11 +43,24 @@ impl Matrix {
         self.rows().saturating_mul(self.columns.0.next_multiple_of(self.simd.lanes()))
     }
 
-    /// Packs one panel of the matrix that starts at `source` into its place in `target`.
-    ///
+    /// Where a panel is in the packed matrix.
+    fn panel(&self, panel: usize) -> Range<usize> {
+        let start = |panel: usize| (panel * self.simd.panel() * self.rows()).min(self.elements());
+        start(panel)..start(panel + 1)
+    }
+
     /// # Safety
-    /// The matrix can be read, and `target` has room for all its elements.
-    pub unsafe fn pack_panel(&self, source: *const u8, target: *mut f32, panel: usize) {
+    /// The matrix that starts at `source` can be read, and `target` has room for all its elements.
+    pub unsafe fn pack(&self, source: *const u8, target: *mut f32) {
+        for panel in 0..self.panels() {
+            // SAFETY: the caller's promise.
+            unsafe { self.pack_panel(source, target.add(self.panel(panel).start), panel) }
+        }
+    }
+
+    /// # Safety
+    /// The matrix that starts at `source` can be read, and `target` has room for the panel.
+    unsafe fn pack_panel(&self, source: *const u8, target: *mut f32, panel: usize) {
         let (first, size) = (panel * self.simd.panel(), self.dtype.size() as isize);
         let width = self.simd.panel().min(self.columns.0 - first);
         let padded = width.next_multiple_of(self.simd.lanes());
@@ -52,7 +68,6 @@ impl Matrix {
         let read = tile::read(self.dtype, self.rounding);
         // SAFETY: the caller's promise.
         unsafe {
-            let target = target.add(first * self.rows());
             if width < padded {
                 target.write_bytes(0, self.rows() * padded);
             }
@@ -73,6 +88,8 @@ pub(in crate::backend::cpu) struct Layout {
     batch_axes: Vec<usize>,
     batch: Strides,
     pub(super) matrix: Matrix,
+    /// The side of Winograd's input tiles, if the filter's taps are transformed into their points.
+    pub(super) winograd: Option<usize>,
 }
 
 impl Layout {
@@ -89,18 +106,20 @@ impl Layout {
             simd,
         };
         let batch = Strides::of(kernel, index, batch_axes.iter().copied());
-        Self { offset: index.offset as isize, batch_axes, batch, matrix }
+        Self { offset: index.offset as isize, batch_axes, batch, matrix, winograd: None }
     }
 
     /// The layout of a packable operand, which depends on none of the kernel's parameters.
-    pub fn ahead(kernel: &Kernel, simd: Simd, _winograd: bool) -> Self {
+    pub fn ahead(kernel: &Kernel, simd: Simd, winograd: bool) -> Self {
         let kernel = kernel.map_sizes(&mut |size: Size| size.fixed().unwrap_or(0));
         let Skeleton::Contract(contract) = &kernel.skeleton else { unreachable!("only a Contract packs") };
-        Self::new(&kernel, contract, simd)
+        let winograd = winograd::choose_side(&kernel, contract).filter(|_| winograd);
+        Self { winograd, ..Self::new(&kernel, contract, simd) }
     }
 
     pub fn bytes(&self) -> usize {
-        self.batch.count().saturating_mul(self.matrix.elements()).saturating_mul(size_of::<f32>())
+        let elements = self.batch.count().saturating_mul(self.matrix.elements());
+        self.winograd.map_or(elements, |side| elements / 9 * side * side).saturating_mul(size_of::<f32>())
     }
 
     /// The strides of the packed matrices along `axes`.
@@ -128,8 +147,23 @@ impl Layout {
                 let offset = (self.offset + self.batch.offset(point)) * matrix.dtype.size() as isize;
                 let source = context.buffer(0).wrapping_offset(offset);
                 let target = context.buffer(1).cast::<f32>().wrapping_add(point * matrix.elements());
-                // SAFETY: the caller's promise; tasks write different panels.
-                unsafe { matrix.pack_panel(source, target, panel) }
+                let place = matrix.panel(panel);
+                let Some(side) = self.winograd else {
+                    // SAFETY: the caller's promise; tasks write different panels.
+                    unsafe { matrix.pack_panel(source, target.add(place.start), panel) };
+                    continue;
+                };
+                let transform = match side {
+                    4 => matrix.simd.compiled::<Transform<Filter, 4>>(),
+                    _ => matrix.simd.compiled::<Transform<Filter, 6>>(),
+                };
+                let mut taps = vec![0.0; place.len()];
+                // SAFETY: as above; there is one matrix, whose panels grow from 9 blocks to `side` squared.
+                unsafe {
+                    matrix.pack_panel(source, taps.as_mut_ptr(), panel);
+                    let target = target.add(place.start / 9 * side * side);
+                    transform(&Filter { source: taps.as_ptr(), target, block: place.len() / 9 });
+                }
             }
         });
     }

@@ -1,0 +1,210 @@
+//! The transforms of Winograd's F(2x2, 3x3) and F(4x4, 3x3), with the lanes along the channels.
+//!
+//! They interpolate at 0, ±1 and infinity, and for the larger tile also at ±2 (Lavin and Gray, 2016).
+//! `SIDE` is the side of an input tile: 4 or 6.
+
+use super::micro::Finish;
+use crate::backend::cpu::simd::{Routine, Vector};
+
+/// The side of the largest input tile.
+pub(super) const MAX_SIDE: usize = 6;
+
+/// A transform along one axis. It uses the first values, and defines the first results, that `SIDE` calls for.
+trait Line {
+    fn apply<V: Vector, const SIDE: usize>(values: [V; MAX_SIDE]) -> [V; MAX_SIDE];
+}
+
+/// Transforms `inputs` by `inputs` values along the columns, and then the first `outputs` rows of that.
+#[inline(always)]
+#[allow(clippy::needless_range_loop, reason = "constant indices keep the arrays in registers")]
+fn square<L: Line, V: Vector, const SIDE: usize>(
+    columns: &[[V; MAX_SIDE]; MAX_SIDE],
+    (inputs, outputs): (usize, usize),
+) -> [[V; MAX_SIDE]; MAX_SIDE] {
+    let mut rows = [[columns[0][0]; MAX_SIDE]; MAX_SIDE];
+    for x in 0..inputs {
+        let column = L::apply::<V, SIDE>(columns[x]);
+        for y in 0..outputs {
+            rows[y][x] = column[y];
+        }
+    }
+    for y in 0..outputs {
+        rows[y] = L::apply::<V, SIDE>(rows[y]);
+    }
+    rows
+}
+
+/// A panel's 3 by 3 blocks of `block` elements, a multiple of the lanes, to its `SIDE` by `SIDE` blocks.
+pub(super) struct Filter {
+    pub source: *const f32,
+    pub target: *mut f32,
+    pub block: usize,
+}
+
+impl Line for Filter {
+    #[inline(always)]
+    fn apply<V: Vector, const SIDE: usize>([a, b, c, ..]: [V; MAX_SIDE]) -> [V; MAX_SIDE] {
+        if SIDE == 4 {
+            let half = a.constant(0.5);
+            return [a, (a + c + b) * half, (a + c - b) * half, c, c, c];
+        }
+        let (near, far) = (a.constant(-1.0 / 6.0), a.constant(1.0 / 24.0));
+        let (even, odd) = (c.mul_add(a.constant(4.0), a), b + b);
+        [
+            a * a.constant(0.25),
+            (a + c + b) * near,
+            (a + c - b) * near,
+            (even + odd) * far,
+            (even - odd) * far,
+            c,
+        ]
+    }
+}
+
+/// The pixels of an input tile, each `channels` long, to its points, which are `stride` elements apart.
+pub(super) struct Input {
+    /// By row, and then by column.
+    pub pixels: [[*const f32; MAX_SIDE]; MAX_SIDE],
+    pub channels: usize,
+    /// Each point has room for whole vectors.
+    pub target: *mut f32,
+    pub stride: usize,
+}
+
+impl Line for Input {
+    #[inline(always)]
+    fn apply<V: Vector, const SIDE: usize>([a, b, c, d, e, f]: [V; MAX_SIDE]) -> [V; MAX_SIDE] {
+        if SIDE == 4 {
+            return [a - c, b + c, c - b, b - d, e, f];
+        }
+        let [two, four] = [a.constant(2.0), a.constant(4.0)];
+        let (near_even, near_odd) = (c.mul_add(four.neg(), e), b.mul_add(four.neg(), d));
+        let (far_even, far_odd) = (e - c, d - b);
+        [
+            (a - c).mul_add(four, far_even),
+            near_even + near_odd,
+            near_even - near_odd,
+            far_odd.mul_add(two, far_even),
+            far_odd.mul_add(two.neg(), far_even),
+            far_odd.mul_add(four.neg(), f - d),
+        ]
+    }
+}
+
+/// The points of a tile, which are `stride` elements apart and have room for whole vectors, to its results.
+pub(super) struct Output {
+    pub source: *const f32,
+    pub stride: usize,
+    pub columns: usize,
+    /// For each line of the tile that is in the image. The rows of its views are the pixels.
+    pub lines: [Option<Finish>; MAX_SIDE - 2],
+    /// The pixels of a line that are in the image.
+    pub pixels: usize,
+}
+
+impl Line for Output {
+    #[inline(always)]
+    fn apply<V: Vector, const SIDE: usize>([a, b, c, d, e, f]: [V; MAX_SIDE]) -> [V; MAX_SIDE] {
+        if SIDE == 4 {
+            return [a + b + c, b - c - d, c, d, e, f];
+        }
+        let (near_even, near_odd, far_even, far_odd) = (b + c, b - c, d + e, d - e);
+        [
+            a + near_even + far_even,
+            far_odd.mul_add(a.constant(2.0), near_odd),
+            far_even.mul_add(a.constant(4.0), near_even),
+            far_odd.mul_add(a.constant(8.0), near_odd) + f,
+            e,
+            f,
+        ]
+    }
+}
+
+/// The routine of the transform whose arguments are `T`.
+pub(super) struct Transform<T, const SIDE: usize>(T);
+
+impl<const SIDE: usize> Routine for Transform<Filter, SIDE> {
+    type Arguments = Filter;
+
+    #[inline(always)]
+    unsafe fn run<V: Vector>(&Filter { source, target, block }: &Filter) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let mut taps = [[V::splat(0.0); MAX_SIDE]; MAX_SIDE];
+            for lane in (0..block).step_by(V::LANES) {
+                for tap in 0..9 {
+                    taps[tap % 3][tap / 3] = V::load(source.add(tap * block + lane));
+                }
+                let points = square::<Filter, V, SIDE>(&taps, (3, SIDE));
+                for point in 0..SIDE * SIDE {
+                    points[point / SIDE][point % SIDE].store(target.add(point * block + lane));
+                }
+            }
+        }
+    }
+}
+
+impl<const SIDE: usize> Routine for Transform<Input, SIDE> {
+    type Arguments = Input;
+
+    #[inline(always)]
+    #[allow(clippy::needless_range_loop, reason = "constant indices keep the arrays in registers")]
+    unsafe fn run<V: Vector>(input: &Input) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let mut pixels = [[V::splat(0.0); MAX_SIDE]; MAX_SIDE];
+            for channel in (0..input.channels).step_by(V::LANES) {
+                let count = V::LANES.min(input.channels - channel);
+                for x in 0..SIDE {
+                    for y in 0..SIDE {
+                        pixels[x][y] = V::load_first(input.pixels[y][x].add(channel), count);
+                    }
+                }
+                let points = square::<Input, V, SIDE>(&pixels, (SIDE, SIDE));
+                let (mut target, stride) = (input.target.add(channel), input.stride);
+                for y in 0..SIDE {
+                    for x in 0..SIDE {
+                        points[y][x].store(target);
+                        target = target.wrapping_add(stride);
+                    }
+                }
+            }
+        }
+    }
+}
+
+impl<const SIDE: usize> Routine for Transform<Output, SIDE> {
+    type Arguments = Output;
+
+    #[inline(always)]
+    #[allow(clippy::needless_range_loop, reason = "constant indices keep the arrays in registers")]
+    unsafe fn run<V: Vector>(output: &Output) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let mut points = [[V::splat(0.0); MAX_SIDE]; MAX_SIDE];
+            for column in (0..output.columns).step_by(V::LANES) {
+                let count = V::LANES.min(output.columns - column);
+                for x in 0..SIDE {
+                    for y in 0..SIDE {
+                        points[x][y] = V::load(output.source.add((y * SIDE + x) * output.stride + column));
+                    }
+                }
+                let results = square::<Output, V, SIDE>(&points, (SIDE, SIDE - 2));
+                for y in 0..SIDE - 2 {
+                    let (Some(finish), line @ [a, b, c, d, ..]) = (&output.lines[y], results[y]) else {
+                        break;
+                    };
+                    match output.pixels {
+                        4 if SIDE == 6 => finish.apply([[a], [b], [c], [d]], (0, column), count),
+                        2 => finish.apply([[a], [b]], (0, column), count),
+                        pixels => {
+                            for x in 0..pixels {
+                                finish.apply([[line[x]]], (x, column), count);
+                            }
+                        }
+                    }
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,296 @@
+//! 3x3 convs by Winograd's algorithm, with up to a quarter of the multiplications.
+//!
+//! A tile of the input is [transformed](super::transforms) into *points*. Each point of a block of tiles
+//! is a matmul with that point of the transformed filter, and the sums transform back into output pixels.
+
+use std::ops::Range;
+
+use fusegraph_codegen::ir::{Contract, Kernel, Window};
+
+use super::epilogue::{Epilogue, Finisher};
+use super::micro::{self, Finish, ROWS, Strip};
+use super::transforms::{Input, MAX_SIDE, Output, Transform};
+use super::{Axes, Layout, Multiply, Operands, Strides, extent};
+use crate::DType;
+use crate::backend::cpu::context::part;
+use crate::backend::cpu::simd::{Compiled, MAX_LANES};
+use crate::backend::cpu::tile::View;
+use crate::backend::cpu::{Context, Machine, Needs, Scratch};
+
+/// With fewer channels than this, in or out, the transforms cost more than they save.
+const FEWEST_CHANNELS: usize = 24;
+/// Fetching a weight from memory takes as long as multiplying it by this many rows.
+const FETCH_ROWS: usize = 20;
+/// The most tiles of a task.
+const BLOCK: usize = 5 * ROWS;
+
+/// The side of the input tiles that suit a conv, if any do. Extents that are not known yet are 0.
+pub(super) fn choose_side(kernel: &Kernel<i64>, contract: &Contract<i64>) -> Option<usize> {
+    let axes = Axes::new(kernel, contract);
+    let [y, x] = contract.windows[..] else { return None };
+    let is_plain =
+        |window: Window<i64>| (extent(kernel, window.tap), window.stride, window.dilation) == (3, 1, 1);
+    let is_suited = is_plain(y)
+        && is_plain(x)
+        && y.tap < x.tap
+        && axes.rows.ends_with(&[y.row, x.row])
+        && axes.batch.iter().all(|&axis| extent(kernel, axis) == 1)
+        && extent(kernel, axes.depth).min(extent(kernel, axes.column)) >= FEWEST_CHANNELS
+        && contract.precision.storage() == DType::F32;
+    // A side of 3 stands for the direct conv.
+    let cost = |side: &usize| {
+        let tiles = |row| if extent(kernel, row) == 0 { 64 } else { extent(kernel, row) }.div_ceil(side - 2);
+        side * side * tiles(y.row).saturating_mul(tiles(x.row)).clamp(FETCH_ROWS, 1 << 24)
+    };
+    [3, 4, 6].into_iter().min_by_key(cost).filter(|&side| is_suited && side > 3)
+}
+
+/// One of the image's two axes.
+#[derive(Clone, Copy)]
+struct Direction {
+    outputs: usize,
+    tiles: usize,
+    window: Window<i64>,
+}
+
+pub(super) struct Winograd {
+    side: usize,
+    offset: isize,
+    images: Strides,
+    y: Direction,
+    x: Direction,
+    channels: usize,
+    columns: usize,
+    zeros: Vec<f32>,
+    input: Compiled<Input>,
+    kernels: micro::Kernels,
+    output: Compiled<Output>,
+    panel: usize,
+    epilogue: Epilogue,
+    /// A task is one block of tiles by one group of panels.
+    blocks: usize,
+    groups: usize,
+}
+
+/// A thread's memory.
+struct Worker<'a> {
+    /// By tile, and then by point.
+    inputs: *mut f32,
+    sums: *mut f32,
+    /// One tile's pixels, on their way to the rest of the epilogue.
+    results: *mut f32,
+    finisher: Finisher<'a>,
+}
+
+impl Winograd {
+    pub fn new(
+        kernel: &Kernel<i64>,
+        contract: &Contract<i64>,
+        axes: &Axes,
+        layout: &Layout,
+        Machine { simd, threads }: Machine,
+    ) -> Self {
+        let side = layout.winograd.expect("the filter has been transformed");
+        let [y, x] = [0, 1].map(|window| {
+            let (window, outputs) = (contract.windows[window], extent(kernel, contract.windows[window].row));
+            Direction { outputs, tiles: outputs.div_ceil(side - 2), window }
+        });
+        let images =
+            Strides::of(kernel, &contract.lhs.index, axes.rows[..axes.rows.len() - 2].iter().copied());
+        let (channels, columns) = (layout.matrix.depth.0, layout.matrix.columns.0);
+        // Each group transforms its block's input anew, so the tiles are shared out first.
+        let (tiles, panels) = (images.count() * y.tiles * x.tiles, layout.matrix.panels());
+        let mut blocks = tiles.div_ceil(BLOCK);
+        let groups = if blocks >= threads { 1 } else { threads.div_ceil(blocks).min(panels) };
+        blocks = blocks.next_multiple_of(threads.div_ceil(groups)).min(tiles.div_ceil(ROWS));
+        let (input, output) = match side {
+            4 => (simd.compiled::<Transform<Input, 4>>(), simd.compiled::<Transform<Output, 4>>()),
+            _ => (simd.compiled::<Transform<Input, 6>>(), simd.compiled::<Transform<Output, 6>>()),
+        };
+        Self {
+            offset: contract.lhs.index.offset as isize,
+            zeros: vec![0.0; channels],
+            kernels: micro::kernels(simd, false),
+            panel: simd.panel(),
+            epilogue: Epilogue::new(kernel, axes, (side - 2, simd.panel().min(columns)), simd),
+            side,
+            images,
+            y,
+            x,
+            channels,
+            columns,
+            input,
+            output,
+            blocks,
+            groups,
+        }
+    }
+
+    fn tiles(&self) -> usize {
+        self.images.count() * self.y.tiles * self.x.tiles
+    }
+
+    fn points(&self) -> usize {
+        self.side * self.side
+    }
+
+    /// The elements between a tile's transformed points: an odd number of cache lines, so that they spread over the cache.
+    fn input_stride(&self) -> usize {
+        (self.channels.div_ceil(MAX_LANES) | 1) * MAX_LANES
+    }
+
+    /// The elements between the sums of neighbouring tiles, chosen likewise.
+    fn sum_stride(&self) -> usize {
+        self.points() * self.panel + MAX_LANES
+    }
+
+    /// The elements of a worker's inputs, sums and results.
+    fn pieces(&self) -> [usize; 3] {
+        let tiles = self.tiles().div_ceil(self.blocks);
+        [tiles * self.points() * self.input_stride(), tiles * self.sum_stride(), self.points() * self.panel]
+    }
+
+    /// A tile's image, and its first output pixel there.
+    fn place(&self, tile: usize) -> (usize, usize, usize) {
+        let (line, step) = (tile / self.x.tiles, self.side - 2);
+        (line / self.y.tiles, line % self.y.tiles * step, tile % self.x.tiles * step)
+    }
+
+    unsafe fn transform_input(&self, lhs: *const f32, tile: usize, target: *mut f32) {
+        let (image, top, left) = self.place(tile);
+        let start = lhs.wrapping_offset(self.offset + self.images.offset(image));
+        let offset = |Window { padding, size, step, .. }: Window<i64>, position: usize| {
+            let position = position as i64 - padding;
+            (0..size).contains(&position).then_some((position * step) as isize)
+        };
+        let mut pixels = [[self.zeros.as_ptr(); MAX_SIDE]; MAX_SIDE];
+        for (y, line) in pixels[..self.side].iter_mut().enumerate() {
+            let Some(down) = offset(self.y.window, top + y) else { continue };
+            for (x, pixel) in line[..self.side].iter_mut().enumerate() {
+                *pixel = offset(self.x.window, left + x)
+                    .map_or(*pixel, |across| start.wrapping_offset(down + across));
+            }
+        }
+        // SAFETY: the caller's promise; each pixel is in the image or is zeros.
+        unsafe {
+            (self.input)(&Input { pixels, channels: self.channels, target, stride: self.input_stride() })
+        }
+    }
+
+    /// Multiplies each point of a block of `tiles` by a panel that is `columns` wide.
+    unsafe fn multiply(&self, worker: &Worker<'_>, tiles: usize, rhs: *const f32, columns: usize) {
+        let strips = tiles.div_ceil(ROWS);
+        let (pace, padded) =
+            (micro::pace(self.panel, strips), columns.next_multiple_of(MAX_LANES).min(self.panel));
+        let mut table = [std::ptr::null(); ROWS];
+        for point in 0..self.points() {
+            let mut ahead = rhs.wrapping_add((point + 1) * self.channels * padded).cast::<u8>();
+            let mut first = 0;
+            for height in micro::heights(tiles) {
+                for (tile, row) in (first..).zip(&mut table) {
+                    *row = worker.inputs.wrapping_add((tile * self.points() + point) * self.input_stride());
+                }
+                let sums =
+                    View::floats(worker.sums, self.sum_stride() as isize).from(first, point * self.panel);
+                let strip = Strip {
+                    table: &table,
+                    segments: 1,
+                    skip: 0,
+                    depth: self.channels,
+                    rhs,
+                    rhs_rows: self.points() * self.channels,
+                    first_row: point * self.channels,
+                    columns,
+                    finish: Finish::plain(sums),
+                    ahead: (ahead, pace),
+                };
+                // SAFETY: the caller's promise.
+                unsafe { self.kernels[height - 1](&strip) };
+                (first, ahead) = (first + height, ahead.wrapping_add(pace * self.channels));
+            }
+        }
+    }
+
+    unsafe fn transform_output(
+        &self,
+        worker: &mut Worker<'_>,
+        tile: usize,
+        source: *const f32,
+        columns: Range<usize>,
+    ) {
+        let (image, top, left) = self.place(tile);
+        let (lines, pixels) =
+            ((self.y.outputs - top).min(self.side - 2), (self.x.outputs - left).min(self.side - 2));
+        let row = |line: usize| (image * self.y.outputs + top + line) * self.x.outputs + left;
+        let results = View::floats(worker.results, self.panel as isize);
+        let results = |line: usize| results.from(line * self.side, 0);
+        let finish =
+            |line| (line < lines).then(|| worker.finisher.finish(0, row(line), columns.start, results(line)));
+        let output = Output {
+            source,
+            stride: self.panel,
+            columns: columns.len(),
+            lines: std::array::from_fn(finish),
+            pixels,
+        };
+        // SAFETY: the caller's promise; only the pixels in the image are finished.
+        unsafe {
+            (self.output)(&output);
+            for line in 0..lines {
+                worker.finisher.flush(0, row(line)..row(line) + pixels, columns.clone(), results(line));
+            }
+        }
+    }
+
+    /// # Safety
+    /// As [`Multiply::run`], and no other thread runs this task.
+    unsafe fn run_task(&self, task: usize, operands: Operands, worker: &mut Worker<'_>) {
+        let tiles = part(self.tiles(), self.blocks, task / self.groups);
+        // SAFETY: the caller's promise; the worker's pieces have room for a block.
+        unsafe {
+            for (number, tile) in tiles.clone().enumerate() {
+                self.transform_input(
+                    operands.lhs,
+                    tile,
+                    worker.inputs.add(number * self.points() * self.input_stride()),
+                );
+            }
+            for panel in part(self.columns.div_ceil(self.panel), self.groups, task % self.groups) {
+                let columns = panel * self.panel..self.columns.min((panel + 1) * self.panel);
+                let rhs = operands.rhs.add(columns.start * self.points() * self.channels);
+                self.multiply(worker, tiles.len(), rhs, columns.len());
+                for (number, tile) in tiles.clone().enumerate() {
+                    self.transform_output(
+                        worker,
+                        tile,
+                        worker.sums.add(number * self.sum_stride()),
+                        columns.clone(),
+                    );
+                }
+            }
+        }
+    }
+}
+
+impl Multiply for Winograd {
+    fn needs(&self) -> Needs {
+        let scratch =
+            self.pieces().map(Scratch::bytes::<f32>).iter().sum::<usize>() + self.epilogue.scratch_bytes();
+        Needs {
+            scratch,
+            shared: 0,
+            work: (self.tiles() * self.points()).saturating_mul(self.channels * self.columns),
+        }
+    }
+
+    unsafe fn run(&self, context: &Context<'_>, operands: Operands) {
+        let operands = &operands;
+        context.split(self.blocks * self.groups, 1, &|tasks, mut scratch| {
+            let [inputs, sums, results] = self.pieces().map(|elements| scratch.take(elements));
+            let mut worker =
+                Worker { inputs, sums, results, finisher: self.epilogue.start(context, &mut scratch) };
+            // SAFETY: the caller's promise; the ranges are disjoint.
+            tasks.for_each(|task| unsafe { self.run_task(task, *operands, &mut worker) });
+        });
+    }
+}
