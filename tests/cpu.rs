@@ -1,0 +1,482 @@
+//! The CPU back end against the reference: each of its paths, at the edges of its tiles.
+//!
+//! `FUSEGRAPH_SIMD` picks the instruction set; one test runs all the others again with each narrower one.
+
+use std::process::Command;
+
+use fusegraph::{
+    Attention, Conv, DType, Device, ErrorKind, Graph, Inputs, Node, Options, Pool, Precision, Program,
+    Recurrent, Tensor,
+};
+
+/// Seeded numbers between -1 and 1.
+fn noise(shape: &[usize], seed: usize) -> Tensor {
+    let number = |index: usize| {
+        let mixed = (index as u64 + 1 + ((seed as u64) << 32)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        ((mixed ^ mixed >> 29).wrapping_mul(0xbf58_476d_1ce4_e5b9) >> 40) as f32 / (1 << 23) as f32 - 1.0
+    };
+    Tensor::from_vec((0..shape.iter().product()).map(number).collect(), shape).unwrap()
+}
+
+fn vector<T: fusegraph::Element>(elements: &[T]) -> Tensor {
+    Tensor::from_vec(elements.to_vec(), [elements.len()]).unwrap()
+}
+
+fn doubles(tensor: &Tensor) -> Vec<f64> {
+    tensor.cast(DType::F64).unwrap().to_vec().unwrap()
+}
+
+/// A graph of some inputs.
+struct Case {
+    graph: Graph,
+    inputs: Vec<(String, Tensor)>,
+}
+
+impl Case {
+    fn new<const N: usize>(
+        inputs: [Tensor; N],
+        build: impl for<'g> Fn([Node<'g>; N]) -> Vec<Node<'g>>,
+    ) -> Self {
+        let graph = Graph::new();
+        let inputs: Vec<_> = (0..).zip(inputs).map(|(number, input)| (format!("x{number}"), input)).collect();
+        let nodes =
+            std::array::from_fn(|n| graph.input(&inputs[n].0, inputs[n].1.dtype(), inputs[n].1.shape()));
+        (0..).zip(build(nodes)).for_each(|(number, node)| graph.output(&format!("y{number}"), node));
+        Self { graph, inputs }
+    }
+
+    fn run(&self, device: Device, options: Options) -> Vec<Tensor> {
+        let inputs: Inputs = self.inputs.iter().map(|(name, input)| (name.as_str(), input)).collect();
+        let outputs = self.graph.compile(&device, options).unwrap().run(inputs).unwrap();
+        outputs.iter().map(|(_, output)| output.clone()).collect()
+    }
+
+    /// Integers are the reference's; floats are within `tolerance` times their own size plus the
+    /// tensor's mean size. One thread and three give the same bits.
+    #[track_caller]
+    fn check_with(&self, options: Options, tolerance: f64) {
+        let wanted = self.run(Device::reference(), Options::new());
+        let [alone, shared] = [1, 3].map(|threads| self.run(Device::cpu(), options.clone().threads(threads)));
+        for (number, ((want, got), again)) in wanted.iter().zip(&alone).zip(&shared).enumerate() {
+            let place = format!("output {number} of {:?}", self.inputs);
+            assert_eq!((got.dtype(), got.shape()), (want.dtype(), want.shape()), "{place}");
+            if !want.dtype().is_float() {
+                let [want, got, again] =
+                    [want, got, again].map(|x| x.cast(DType::I64).unwrap().to_vec::<i64>().unwrap());
+                assert!(got == want && again == want, "{place}: {got:?} instead of {want:?}");
+                continue;
+            }
+            let [want, got, again] = [want, got, again].map(doubles);
+            let sizes = want.iter().map(|x| x.abs()).filter(|&size| size < 1e4);
+            let mean = sizes.sum::<f64>() / want.len() as f64;
+            for (index, ((&want, &got), again)) in want.iter().zip(&got).zip(again).enumerate() {
+                let is_close = want.is_finite() && (got - want).abs() <= tolerance * (want.abs() + mean);
+                assert!(
+                    is_close || got == want || (got.is_nan() && want.is_nan()),
+                    "{place} at {index}: {got} instead of {want}"
+                );
+                assert!(
+                    got.to_bits() == again.to_bits() || (got.is_nan() && again.is_nan()),
+                    "{place} at {index}: threads differ"
+                );
+            }
+        }
+    }
+
+    #[track_caller]
+    fn check(&self) {
+        self.check_with(Options::new().winograd(false), 1e-5);
+    }
+}
+
+const SPECIAL: [f32; 16] = [
+    0.0,
+    -0.0,
+    1.0,
+    -1.0,
+    0.5,
+    -2.5,
+    3.5,
+    7.0,
+    300.0,
+    -300.0,
+    3e9,
+    -1e20,
+    1e-30,
+    f32::INFINITY,
+    f32::NEG_INFINITY,
+    f32::NAN,
+];
+
+#[test]
+fn maps_at_every_edge_of_a_tile() {
+    for (rows, width) in
+        [(1, 1), (1, 17), (70, 3), (65, 16), (3, 1023), (2, 1025), (130, 100), (40, 2500), (0, 5)]
+    {
+        let inputs = [noise(&[rows, width], 1), noise(&[width], 2), noise(&[rows, 1], 3)];
+        Case::new(inputs, |[x, along, down]| {
+            let gate = (x * 1.5 + along.exp()).sigmoid();
+            vec![
+                (gate * down + (1.0 - gate) * (x - down).tanh()).relu(),
+                gate.transpose(0, 1),
+                x.flip(1).pad(0, 1, 2, 7.0_f32),
+            ]
+        })
+        .check();
+    }
+}
+
+#[test]
+fn floats_keep_their_special_values() {
+    for dtype in [DType::F32, DType::F64] {
+        Case::new([vector(&SPECIAL).cast(dtype).unwrap()], |[x]| {
+            let y = x.unsqueeze(1);
+            let mut results =
+                vec![-x, x.abs(), x.sign(), x.floor(), x.ceil(), x.round(), x.sqrt(), x.exp(), x.expm1()];
+            results.extend([
+                x.log(),
+                x.sigmoid(),
+                x.tanh(),
+                x.erf(),
+                x.sin(),
+                x.relu(),
+                x.clamp(-1.0, 2.0),
+                x.is_nan(),
+            ]);
+            results.extend([
+                x + y,
+                x - y,
+                x * y,
+                x / y,
+                x % y,
+                x.pow(y),
+                x.maximum(y),
+                x.minimum(y),
+                x * y + x,
+                y - x * y,
+            ]);
+            results.extend([x.less(y), x.less_equal(y), x.equal(y), x.not_equal(y), x.less(y).select(x, y)]);
+            results
+        })
+        .check();
+    }
+}
+
+const INTEGERS: [DType; 8] =
+    [DType::U8, DType::U16, DType::U32, DType::U64, DType::I8, DType::I16, DType::I32, DType::I64];
+
+#[test]
+fn integers_wrap_and_never_trap() {
+    let values =
+        vector(&[0, 1, -1, 2, 7, -7, 8, 63, 64, 127, -128, 255, -32768, i32::MIN.into(), i64::MAX, i64::MIN]);
+    for dtype in INTEGERS {
+        Case::new([values.cast(dtype).unwrap()], |[x]| {
+            let y = x.unsqueeze(1);
+            let mut results =
+                vec![-x, !x, x.abs(), x.sign(), x + y, x - y, x * y, x / y, x % y, x.pow(y), (x * y) / 3];
+            results.extend([
+                x & y,
+                x | y,
+                x ^ y,
+                x << y,
+                x >> y,
+                x.maximum(y),
+                x.minimum(y),
+                x.less(y),
+                x.less_equal(y),
+            ]);
+            results.extend([(x * y).sum(0), (x + y).max(1), x.cumsum(0), x.argmax(0), x.top_k(0, 5).1]);
+            results
+        })
+        .check();
+    }
+}
+
+#[test]
+fn casts_between_all_types() {
+    let all: Vec<_> =
+        INTEGERS.into_iter().chain([DType::Bool, DType::F16, DType::BF16, DType::F32, DType::F64]).collect();
+    for &from in &all {
+        let case = Case::new([vector(&SPECIAL).cast(from).unwrap()], |[x]| {
+            all.iter().map(|&to| x.cast(to)).collect()
+        });
+        case.check_with(Options::new(), 0.0);
+    }
+}
+
+#[test]
+fn fast_functions_are_within_their_stated_errors() {
+    // Every 1,021st number up to 87, of either sign.
+    let positive = (0..87_f32.to_bits()).step_by(1021).map(f32::from_bits).filter(|x| *x > 1e-30);
+    let xs: Vec<f32> = positive.flat_map(|x| [x, -x]).collect();
+    let case = Case::new([vector(&xs)], |[x]| vec![x.exp(), x.sigmoid(), x.tanh(), x.erf()]);
+    let functions: [(fn(f64) -> f64, f64); 4] =
+        [(f64::exp, 1.5e-7), (|x| 1.0 / (1.0 + (-x).exp()), 2.5e-7), (f64::tanh, 5e-7), (libm::erf, 5e-7)];
+    for (got, (exact, bound)) in case.run(Device::cpu(), Options::new()).iter().zip(functions) {
+        let errors = xs.iter().zip(doubles(got)).map(|(&x, got)| (got / exact(x.into()) - 1.0).abs());
+        let worst = errors.max_by(f64::total_cmp).unwrap();
+        assert!(worst <= bound, "{worst:e} is over {bound:e}");
+    }
+    let limits = Case::new([vector(&[-0.0, 9.5, -9.5, f32::INFINITY])], |[x]| vec![x.tanh(), x.erf()]);
+    for got in limits.run(Device::cpu(), Options::new()) {
+        let bits: Vec<_> = got.as_slice::<f32>().unwrap().iter().map(|x| x.to_bits()).collect();
+        assert_eq!(bits, [-0.0, 1.0, -1.0, 1.0].map(f32::to_bits));
+    }
+}
+
+#[test]
+fn reductions_along_every_kind_of_axis() {
+    let shapes = [
+        [1, 1, 1],
+        [5, 3, 2],
+        [3, 70, 17],
+        [2, 2, 9000],
+        [2500, 2, 20],
+        [40, 33, 64],
+        [3, 0, 4],
+        [1, 300, 300],
+    ];
+    for shape in shapes {
+        for axes in [&[0][..], &[1], &[2], &[0, 2], &[1, 2], &[0, 1, 2]] {
+            Case::new([noise(&shape, 1)], |[x]| {
+                let mut results = vec![x.abs().sum(axes), (x * 0.001 + 1.0).cast(DType::F64).product(axes)];
+                if shape[1] > 0 {
+                    results.extend([
+                        (x * 3.0).softmax(axes),
+                        x.min(axes),
+                        x.log().max(axes),
+                        x.less(0.9).min(axes),
+                    ]);
+                }
+                results
+            })
+            .check();
+        }
+    }
+}
+
+#[test]
+fn long_sums_stay_accurate() {
+    let tenths = |shape: [usize; 2]| Tensor::from_vec(vec![0.1_f32; shape[0] * shape[1]], shape).unwrap();
+    for shape in [[1 << 22, 1], [1 << 18, 16]] {
+        Case::new([tenths(shape)], |[x]| vec![x.sum(0), x.cumsum(0)]).check_with(Options::new(), 1e-6);
+    }
+}
+
+#[test]
+fn pooling_after_a_conv_and_on_an_input() {
+    for channels in [3, 20, 64] {
+        Case::new([noise(&[2, channels, 11, 14], 1)], |[x]| {
+            let y = x.conv(noise(&[channels, channels, 1, 1], 2), Conv::new());
+            let pool = || Pool::new(3).stride(2).pad(1);
+            vec![x.max_pool(pool()), y.max_pool(pool()), y.avg_pool(pool()), y.mean([2, 3])]
+        })
+        .check();
+    }
+}
+
+#[test]
+fn matmuls_at_every_edge_of_a_tile() {
+    let sizes = [
+        [1, 1, 1],
+        [1, 300, 200],
+        [200, 300, 1],
+        [7, 5, 17],
+        [13, 64, 65],
+        [270, 9, 300],
+        [11, 2100, 70],
+        [5, 0, 3],
+        [0, 4, 4],
+    ];
+    for [rows, depth, columns] in sizes {
+        let inputs = [noise(&[rows, depth], 1), noise(&[depth, columns], 2), noise(&[rows, columns], 3)];
+        Case::new(inputs, |[x, y, residual]| {
+            // Sums of any depth stay near the size of the clamp's bounds.
+            let x = x / (depth as f64).sqrt().max(1.0);
+            let product = |seed| x.matmul(noise(&[depth, columns], seed));
+            let in_registers = (x.matmul(y) + noise(&[columns], 4) + residual).clamp(-1.0, 2.0);
+            vec![in_registers, (product(5) + residual).gelu(), (-x).matmul(y).transpose(0, 1)]
+        })
+        .check();
+        let transposed = [noise(&[2, depth, rows], 1), noise(&[2, columns, depth], 2)];
+        Case::new(transposed, |[x, y]| vec![x.transpose(1, 2).matmul(y.transpose(1, 2))]).check();
+        Case::new([noise(&[rows, depth], 1), noise(&[columns, depth], 2)], |[x, y]| {
+            vec![x.matmul(y.transpose(0, 1))]
+        })
+        .check();
+    }
+}
+
+/// A conv of an input, and the same conv of a value that is channels-last.
+fn conv_case(input: &[usize], filter: &[usize], options: Conv) -> Case {
+    Case::new([noise(input, 1)], |[x]| {
+        let bias = noise(&[&filter[..1], &vec![1; input.len() - 2]].concat(), 3);
+        let mix = |channels| noise(&[&[channels; 2][..], &vec![1; input.len() - 2]].concat(), 4);
+        let conv = |x, seed| Node::conv(x, noise(filter, seed), options.clone());
+        let inner = x.conv(mix(input[1]), Conv::new()).tanh();
+        let hidden = (conv(inner, 5) + &bias).relu().conv(mix(filter[0]), Conv::new());
+        vec![conv(x, 2).swish(), hidden]
+    })
+}
+
+#[test]
+fn convs_of_every_form() {
+    let padded = |padding: usize| Conv::new().pad(padding);
+    conv_case(&[2, 3, 19, 17], &[20, 3, 7, 7], padded(3).stride(2)).check();
+    conv_case(&[1, 3, 8, 8], &[5, 3, 4, 4], Conv::new().stride(4)).check();
+    conv_case(&[2, 17, 9, 8], &[70, 17, 3, 3], padded(1)).check();
+    conv_case(&[1, 130, 5, 5], &[9, 130, 3, 3], padded(2).dilation(2)).check();
+    conv_case(&[1, 16, 7, 7], &[8, 16, 1, 1], Conv::new().stride(2)).check();
+    conv_case(&[1, 16, 2, 2], &[8, 16, 1, 1], padded(2)).check();
+    conv_case(&[2, 12, 6, 7], &[18, 4, 3, 2], Conv::new().groups(3).pad_ends([0, 2], [1, 0])).check();
+    conv_case(&[2, 14, 30], &[6, 14, 5], Conv::new()).check();
+    conv_case(&[1, 4, 4, 5, 6], &[7, 4, 3, 3, 3], padded(1)).check();
+    conv_case(&[1, 5, 6, 6], &[10, 1, 3, 3], padded(1).groups(5)).check();
+}
+
+#[test]
+fn depthwise_convs() {
+    for (channels, taps, stride) in [(2, 3, 1), (16, 3, 2), (72, 5, 1), (300, 3, 1), (33, 7, 2), (20, 1, 1)] {
+        let options = Conv::new().groups(channels).pad(taps / 2).stride(stride);
+        conv_case(&[2, channels, 9, 15], &[channels, 1, taps, taps], options).check();
+    }
+}
+
+#[test]
+fn winograd_is_close_and_can_be_turned_off() {
+    for (input, filters, padding) in
+        [([1, 32, 7, 7], 32, 1), ([2, 25, 15, 18], 70, 1), ([1, 64, 27, 30], 24, 0), ([1, 24, 9, 9], 130, 2)]
+    {
+        let case = conv_case(&input, &[filters, input[1], 3, 3], Conv::new().pad(padding));
+        case.check_with(Options::new(), 1e-4);
+        let [on, off] =
+            [true, false].map(|on| doubles(&case.run(Device::cpu(), Options::new().winograd(on))[0]));
+        assert_ne!(on, off);
+    }
+}
+
+#[test]
+fn narrow_precisions_round_the_operands() {
+    for (precision, dtype) in [(Precision::F16, DType::F16), (Precision::BF16, DType::BF16)] {
+        let (x, weight) = (noise(&[9, 40], 1), noise(&[40, 21], 2));
+        let round = |tensor: &Tensor| tensor.cast(dtype).unwrap().cast(DType::F32).unwrap();
+        let got = Case::new([x.clone()], |[x]| vec![x.matmul(&weight)])
+            .run(Device::cpu(), Options::new().precision(precision));
+        let want =
+            Case::new([round(&x)], |[x]| vec![x.matmul(round(&weight))]).run(Device::cpu(), Options::new());
+        assert_eq!(doubles(&got[0]), doubles(&want[0]));
+        Case::new([x.cast(dtype).unwrap()], |[x]| vec![x.matmul(weight.cast(dtype).unwrap())])
+            .check_with(Options::new(), 1e-2);
+    }
+}
+
+#[test]
+fn attention_at_every_edge_of_a_tile() {
+    for [queries, keys, depth, features] in
+        [[1, 1, 4, 4], [1, 70, 16, 8], [7, 16, 5, 17], [65, 65, 32, 80], [100, 131, 8, 8]]
+    {
+        let inputs =
+            [[queries, depth], [keys, depth], [keys, features]].map(|[a, b]| noise(&[1, 2, a, b], a + 7 * b));
+        let [query, key, value] = inputs;
+        let case = Case::new([query, key, value, noise(&[queries, keys], 4)], |[query, key, value, mask]| {
+            let attend = |options| query.attention(key, value, options);
+            vec![
+                attend(Attention::new()),
+                attend(Attention::new().causal(true).scale(2.0)).transpose(2, 3),
+                attend(Attention::new().mask(mask.less(0.0)).soft_cap(3.0)),
+            ]
+        });
+        case.check();
+        case.check_with(Options::new().precision(Precision::F16), 1e-2);
+    }
+}
+
+#[test]
+fn gathers_scatters_and_sweeps() {
+    for (rows, width) in [(5, 1), (40, 3), (9, 1100)] {
+        let places = |shape: &[usize], size: usize| {
+            let scaled = doubles(&noise(shape, 9)).into_iter().map(|x| (x * size as f64) as i64);
+            Tensor::from_vec(scaled.collect(), shape).unwrap()
+        };
+        let inputs = [
+            noise(&[rows, width], 1),
+            places(&[rows, width], rows),
+            places(&[rows, width], width),
+            places(&[7], rows),
+        ];
+        Case::new(inputs, |[x, down, along, few]| {
+            let mut results =
+                vec![x.take(0, few) * 2.0, x.gather(0, down), x.gather(1, along), x.cumsum(0), x.cumsum(1)];
+            results.extend([
+                x.scatter(0, down, -x),
+                x.scatter(1, along, -x),
+                x.scatter_add(0, down, x),
+                x.scatter_add(1, along, x),
+            ]);
+            results.extend([x.log().top_k(0, 3).1, x.round().top_k(1, width).1]);
+            results
+        })
+        .check();
+    }
+}
+
+#[test]
+fn an_index_out_of_range_fails_one_run() {
+    let graph = Graph::new();
+    graph.output("y", graph.input("ids", DType::I64, [2]).embedding(noise(&[4, 3], 1)));
+    let program = graph.compile(&Device::cpu(), Options::new()).unwrap();
+    for bad in [4, -5, i64::MAX, i64::MIN] {
+        assert_eq!(program.run([("ids", vector(&[0, bad]))]).unwrap_err().kind(), ErrorKind::IndexOutOfRange);
+        let good = program.run([("ids", vector(&[0_i64, -3]))]).unwrap();
+        assert_eq!(doubles(good.get("y").unwrap()), doubles(&noise(&[4, 3], 1))[..6]);
+    }
+}
+
+#[test]
+fn both_directions_of_a_recurrent_layer() {
+    Case::new([noise(&[9, 2, 5], 1)], |[x]| {
+        let layer = |seed| Recurrent::lstm(noise(&[4 * 20, 5], seed), noise(&[4 * 20, 20], seed + 1));
+        vec![x.bidirectional(layer(2), layer(4)).0]
+    })
+    .check();
+}
+
+#[test]
+fn many_threads_run_one_program_at_more_sizes_than_stay_bound() {
+    let graph = Graph::new();
+    let x = graph.input("x", DType::F32, (graph.dim("rows"), 96));
+    graph.output("y", x.matmul(noise(&[96, 80], 1)).softmax(1));
+    let [cpu, reference] = [Device::cpu(), Device::reference()]
+        .map(|device| graph.compile(&device, Options::new().threads(2)).unwrap());
+    let call = |first: usize| {
+        for rows in (first..100).chain(0..first) {
+            let run = |program: &Program| {
+                doubles(program.run([("x", noise(&[rows, 96], rows))]).unwrap().get("y").unwrap())
+            };
+            assert!(
+                run(&cpu).iter().zip(run(&reference)).all(|(got, want)| (got - want).abs() < 1e-5),
+                "{rows} rows"
+            );
+        }
+    };
+    std::thread::scope(|scope| {
+        [0, 30, 60].into_iter().for_each(|first| drop(scope.spawn(move || call(first))))
+    });
+}
+
+#[test]
+fn narrower_instruction_sets_pass_too() {
+    if std::env::var_os("FUSEGRAPH_SIMD").is_some() {
+        return;
+    }
+    let levels = [
+        #[cfg(target_arch = "x86_64")]
+        ("avx2", is_x86_feature_detected!("avx512f")),
+        ("portable", true),
+    ];
+    for (level, _) in levels.into_iter().filter(|&(_, is_narrower)| is_narrower) {
+        let output =
+            Command::new(std::env::current_exe().unwrap()).env("FUSEGRAPH_SIMD", level).output().unwrap();
+        assert!(output.status.success(), "with {level}:\n{}", String::from_utf8_lossy(&output.stdout));
+    }
+}
