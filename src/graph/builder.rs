@@ -92,7 +92,7 @@ impl Graph {
                     "there is already an input {name:?}"
                 );
                 store.compiled = None;
-                store.dag.inputs.push(Port { name: name.clone(), dtype, shape: shape.clone() });
+                store.dag.inputs.push(Port { name: name.clone(), dtype, shape: shape.clone(), pinned: None });
                 store.dag.inputs.len() - 1
             };
             Ok(self.push(Op::Input(number), &[], dtype, shape)?.named(&name))

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use petgraph::graph::{DiGraph, NodeIndex};
 use smallvec::SmallVec;
 
-use super::op::{Op, ScanId};
+use super::op::{Constant, Op, ScanId};
 use crate::tensor::{DType, Dim, Shape};
 
 pub(crate) type NodeId = NodeIndex;
@@ -49,6 +49,8 @@ pub struct Port {
     pub(crate) name: Arc<str>,
     pub(crate) dtype: DType,
     pub(crate) shape: Shape,
+    /// The value of an input for which a model's shapes were worked out, and that runs must give it.
+    pub(crate) pinned: Option<Constant>,
 }
 
 impl Port {
@@ -176,6 +178,7 @@ impl Dag {
 
     pub fn output_ports(&self) -> Vec<Port> {
         let port = |(name, id): &(Arc<str>, NodeId)| Port {
+            pinned: None,
             name: name.clone(),
             dtype: self[*id].dtype,
             shape: self[*id].shape.clone(),

@@ -9,7 +9,7 @@ use super::call::{Call, Context};
 use super::evaluate::Pin;
 use super::{Onnx, ops, order, proto, tensors};
 use crate::error::{Error, ErrorKind, Result, bail, ensure, error};
-use crate::graph::{Graph, Node};
+use crate::graph::{Constant, Graph, Node};
 use crate::tensor::{Dim, Shape, Tensor};
 
 /// The values of one graph or subgraph. `None` is one that something refused would have given.
@@ -92,7 +92,11 @@ impl<'m> Inputs<'m> {
         };
         let fits = example.to_host()?.numbers()?.all(|number| number.fits(dtype));
         ensure!(fits, Input, "the example, {example:?}, has values that are not of type {dtype}");
-        graph.tensor(&example.cast(dtype)?)
+        let value = example.cast(dtype)?;
+        if let Some(port) = graph.store().dag.inputs.last_mut() {
+            port.pinned = Some(Constant(value.clone()));
+        }
+        graph.tensor(&value)
     }
 
     /// The named sizes of each constraint that the examples break. A size that turns out to be 1

@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use super::values::{Given, Inputs, names};
 use crate::device::Device;
 use crate::error::{Result, bail, ensure, error};
-use crate::graph::{Constraint, Dag, Port};
+use crate::graph::{Constant, Constraint, Dag, Port};
 use crate::tensor::{Dim, DimForm, Location, Sizes, Tensor, byte_count};
 
 pub(super) struct Signature {
@@ -43,7 +43,7 @@ impl Signature {
             ensure!(ordered[number].replace(value).is_none(), Input, "the input {name:?} is given twice");
         }
         let values = self.inputs.iter().zip(ordered).map(|(port, value)| {
-            let Port { name, dtype, shape } = port;
+            let Port { name, dtype, shape, .. } = port;
             prepare(
                 port,
                 value.ok_or_else(|| error!(Input, "the input {name:?}, {dtype}{shape}, is missing"))?,
@@ -51,6 +51,7 @@ impl Signature {
             )
         });
         let values = values.collect::<Result<SmallVec<_>>>()?;
+        self.inputs.iter().zip(&values).try_for_each(|(port, value)| check_pinned(port, value))?;
         let sizes = self.sizes(&values)?;
         Ok((values, sizes))
     }
@@ -89,6 +90,20 @@ impl Signature {
         }
         Ok(sizes)
     }
+}
+
+/// Refuses any value of a pinned input but the one that the program was made for.
+fn check_pinned(port: &Port, value: &Given<'_>) -> Result<()> {
+    let Some(Constant(pinned)) = &port.pinned else { return Ok(()) };
+    let is_same = match value {
+        Given::Tensor(tensor) => tensor.to_host()?.bytes()? == pinned.bytes()?,
+        Given::Borrowed(_, _, bytes) => *bytes == pinned.bytes()?,
+        Given::Number(_) => false,
+    };
+    let name = &port.name;
+    let complaint = "decides a shape, so it must equal the example that the model was loaded with";
+    ensure!(is_same && value.layout().1 == pinned.shape(), Input, "the input {name:?} {complaint}");
+    Ok(())
 }
 
 /// `value` as data of the port's type that `device` can read.
