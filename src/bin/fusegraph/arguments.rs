@@ -1,0 +1,144 @@
+//! The command line. Clap turns these doc comments into the help text.
+
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+
+use clap::builder::{PathBufValueParser, PossibleValuesParser, TypedValueParser};
+use clap::{Args, Parser};
+use fusegraph::{Device, ErrorKind, Options, Precision};
+
+const PRECISIONS: [(&str, Precision); 4] =
+    [("f32", Precision::F32), ("tf32", Precision::TF32), ("f16", Precision::F16), ("bf16", Precision::BF16)];
+
+const EXIT_STATUS: &str = "Exit status: 0 done; 1 an error, or `verify` found a difference; 2 bad usage; \
+    3 the model uses something unsupported.";
+
+/// Runs ONNX models through fused kernels, on a CUDA GPU or on the CPU.
+#[derive(Parser)]
+#[command(name = "fusegraph", version, after_help = EXIT_STATUS)]
+pub enum Command {
+    /// Run a model once
+    Run {
+        #[command(flatten)]
+        model: Model,
+        /// Write the outputs to this .npz or .safetensors file, in place of a summary of each
+        #[arg(long, short, value_name = "FILE", value_parser = PathBufValueParser::new().try_map(output))]
+        output: Option<PathBuf>,
+    },
+    /// Time warm runs, from inputs on the host to outputs on the host
+    Bench {
+        #[command(flatten)]
+        model: Model,
+        /// How many runs to time
+        #[arg(long, value_name = "N", default_value = "20")]
+        runs: NonZeroUsize,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// List the kernels, and the ops fused into each
+    Explain {
+        #[command(flatten)]
+        model: Model,
+        /// A CUDA architecture to explain for, such as sm_90; it needs NVRTC but no GPU
+        #[arg(long, value_name = "ARCH")]
+        target: Option<String>,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Compare with the reference back end, and name the first kernel that differs
+    Verify {
+        #[command(flatten)]
+        model: Model,
+    },
+    /// List the devices that can run models
+    Devices,
+}
+
+/// A model, its inputs, and how to compile it.
+#[derive(Args)]
+pub struct Model {
+    /// An ONNX file
+    #[arg(value_name = "MODEL")]
+    pub path: PathBuf,
+    /// An .npz or .safetensors file of inputs by name, or one input as NAME=FILE.npy; may be repeated
+    #[arg(long = "input", short, value_name = "FILE")]
+    #[arg(value_parser = PathBufValueParser::new().try_map(input))]
+    pub inputs: Vec<InputFile>,
+    /// Fix a named size, such as batch=8; may be repeated
+    #[arg(long = "dim", value_name = "NAME=SIZE", value_parser = dim)]
+    pub dims: Vec<(String, usize)>,
+    /// auto, cpu, cuda, cuda:N or reference
+    #[arg(long, default_value = "auto", value_parser = device)]
+    pub device: fusegraph::Result<Device>,
+    /// What the f32 operands of matmul, conv and attention are rounded to
+    #[arg(long, default_value = "f32", value_parser = precision())]
+    pub precision: Precision,
+    /// Threads for the CPU [default: one for each core]
+    #[arg(long, value_name = "N")]
+    threads: Option<NonZeroUsize>,
+    /// Make each primitive op a kernel of its own
+    #[arg(long)]
+    no_fuse: bool,
+    /// Never use Winograd's algorithm for convs
+    #[arg(long)]
+    no_winograd: bool,
+}
+
+impl Model {
+    pub fn options(&self) -> Options {
+        Options::new()
+            .precision(self.precision)
+            .threads(self.threads.map_or(0, NonZeroUsize::get))
+            .fuse(!self.no_fuse)
+            .winograd(!self.no_winograd)
+    }
+}
+
+#[derive(Clone)]
+pub enum InputFile {
+    One(String, PathBuf),
+    Many(PathBuf),
+}
+
+fn has_extension(path: &Path, extensions: &[&str]) -> bool {
+    path.extension().is_some_and(|found| extensions.iter().any(|known| found.eq_ignore_ascii_case(known)))
+}
+
+fn input(path: PathBuf) -> Result<InputFile, &'static str> {
+    if has_extension(&path, &["npz", "safetensors", "json"]) {
+        return Ok(InputFile::Many(path));
+    }
+    // Both a name and a path may hold `=`, so the split that gives a file wins.
+    let text = path.to_string_lossy();
+    let mut splits = text.match_indices('=').map(|(at, _)| (&text[..at], Path::new(&text[at + 1..])));
+    let split = splits.clone().find(|(_, file)| file.exists()).or_else(|| splits.next());
+    let (name, file) = split.ok_or("expected FILE.npz, FILE.safetensors or NAME=FILE.npy")?;
+    Ok(InputFile::One(name.into(), file.into()))
+}
+
+fn output(path: PathBuf) -> Result<PathBuf, &'static str> {
+    has_extension(&path, &["npz", "safetensors"])
+        .then_some(path)
+        .ok_or("expected FILE.npz or FILE.safetensors")
+}
+
+fn dim(text: &str) -> Result<(String, usize), &'static str> {
+    let pair = text.rsplit_once('=').and_then(|(name, size)| Some((name.into(), size.parse().ok()?)));
+    pair.ok_or("expected a name and a whole number, such as batch=8")
+}
+
+/// A misspelt device is bad usage. One that is not there is an error, which is kept for later.
+fn device(text: &str) -> fusegraph::Result<fusegraph::Result<Device>> {
+    match text.parse::<Device>() {
+        Err(error) if error.kind() == ErrorKind::Input => Err(error),
+        device => Ok(device),
+    }
+}
+
+fn precision() -> impl TypedValueParser<Value = Precision> {
+    PossibleValuesParser::new(PRECISIONS.map(|(name, _)| name)).map(|name| {
+        PRECISIONS.iter().find(|(known, _)| *known == name).map_or(Precision::F32, |found| found.1)
+    })
+}

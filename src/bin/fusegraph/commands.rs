@@ -1,0 +1,178 @@
+//! What each command does.
+
+use std::num::NonZeroUsize;
+use std::path::Path;
+use std::process::ExitCode;
+use std::time::Instant;
+
+use fusegraph::{DType, Device, Graph, Inputs, KernelInfo, Onnx, Program, Tensor, Tensors};
+use serde_json::json;
+
+use crate::arguments::Model;
+use crate::{Result, inputs, print};
+
+/// The runs that `bench` makes before it starts timing, the first included.
+const WARM_UP_RUNS: usize = 3;
+
+/// How many of an output's elements its summary shows.
+const SHOWN_ELEMENTS: usize = 8;
+
+/// A model's graph, and what the command line gave to run it with.
+struct Job {
+    graph: Graph,
+    inputs: Tensors,
+    device: Device,
+}
+
+impl Job {
+    fn load(model: &Model) -> Result<Self> {
+        let device = model.device.clone()?;
+        let given = inputs::read(&model.inputs)?;
+        let importer = model.dims.iter().fold(Onnx::new(), |onnx, (name, size)| onnx.dim(name, *size));
+        let importer = given.iter().fold(importer, |onnx, (name, tensor)| onnx.example(name, tensor.clone()));
+        let graph = importer.load(&model.path)?;
+        Ok(Self { inputs: inputs::convert(&given, &graph)?, graph, device })
+    }
+
+    /// As [`Self::load`], but with seeded inputs if no file of them is named.
+    fn load_or_seed(model: &Model) -> Result<Self> {
+        let job = Self::load(model)?;
+        Ok(if model.inputs.is_empty() { Self { inputs: inputs::seeded(&job.graph)?, ..job } } else { job })
+    }
+
+    fn inputs(&self) -> Inputs<'_> {
+        self.inputs.iter().collect()
+    }
+
+    /// One whole run, with its outputs on the host in the model's order.
+    fn run(&self, program: &Program) -> Result<Vec<(String, Tensor)>> {
+        let outputs = program.run(self.inputs())?;
+        outputs.iter().map(|(name, tensor)| Ok((name.into(), tensor.to_device(&Device::cpu())?))).collect()
+    }
+}
+
+pub fn run(model: &Model, output: Option<&Path>) -> Result<ExitCode> {
+    let job = Job::load(model)?;
+    let outputs = job.run(&job.graph.compile(&job.device, model.options())?)?;
+    match output {
+        Some(path) => Tensors::from_iter(outputs).save(path)?,
+        None => outputs.iter().try_for_each(|(name, tensor)| print(summary(name, tensor)?))?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// A tensor's type, shape and first elements, and if those are not all, its range and mean.
+fn summary(name: &str, tensor: &Tensor) -> Result<String> {
+    let (dtype, count) = (tensor.dtype(), tensor.elements());
+    let shown = match dtype {
+        DType::Bool => first_elements::<bool>(tensor),
+        DType::U64 => first_elements::<u64>(tensor),
+        DType::F64 => first_elements::<f64>(tensor),
+        _ if dtype.is_float() => first_elements::<f32>(tensor),
+        _ => first_elements::<i64>(tensor),
+    }?;
+    let start = format!("{name:?}: {dtype}{:?} = [{shown}", tensor.shape());
+    if count <= SHOWN_ELEMENTS {
+        return Ok(format!("{start}]"));
+    }
+    let wide = tensor.cast(DType::F64)?;
+    let numbers = wide.as_slice::<f64>()?.iter().copied().filter(|number| !number.is_nan());
+    let nans = count - numbers.clone().count();
+    let (min, max) = (numbers.clone().fold(f64::NAN, f64::min), numbers.clone().fold(f64::NAN, f64::max));
+    let mean = numbers.sum::<f64>() / (count - nans) as f64;
+    let nans = if nans == 0 { String::new() } else { format!(", {nans} NaN") };
+    Ok(format!("{start}, ...]\n  min {min:.4e}, max {max:.4e}, mean {mean:.4e}{nans}"))
+}
+
+fn first_elements<T: fusegraph::Element>(tensor: &Tensor) -> Result<String> {
+    let tensor = tensor.cast(T::DTYPE)?;
+    let shown = tensor.as_slice::<T>()?.iter().take(SHOWN_ELEMENTS);
+    Ok(shown.map(|element| format!("{element:?}")).collect::<Vec<_>>().join(", "))
+}
+
+pub fn bench(model: &Model, runs: NonZeroUsize, json: bool) -> Result<ExitCode> {
+    let (job, load_ms) = timed(|| Job::load_or_seed(model))?;
+    let (program, compile_ms) = timed(|| Ok(job.graph.compile(&job.device, model.options())?))?;
+    let time_runs =
+        |count| (0..count).map(|_| Ok(timed(|| job.run(&program))?.1)).collect::<Result<Vec<_>>>();
+    let first_run_ms = time_runs(WARM_UP_RUNS)?[0];
+    let mut times = time_runs(runs.get())?;
+    times.sort_by(f64::total_cmp);
+    let last = times.len() - 1;
+    let (min_ms, median_ms, max_ms) =
+        (times[0], times[last / 2].midpoint(times[last.div_ceil(2)]), times[last]);
+    let (device, precision, kernels) = (&job.device, model.precision, program.explain().kernels.len());
+    if json {
+        print(json!({
+            "device": device.to_string(), "precision": precision.to_string(), "kernels": kernels, "runs": runs,
+            "median_ms": median_ms, "min_ms": min_ms, "max_ms": max_ms,
+            "load_ms": load_ms, "compile_ms": compile_ms, "first_run_ms": first_run_ms,
+        }))?;
+    } else {
+        print(format_args!(
+            "median {median_ms:.3} ms, min {min_ms:.3} ms, max {max_ms:.3} ms over {runs} runs on {device} in {precision}\n\
+             load {load_ms:.1} ms, compile {compile_ms:.1} ms, first run {first_run_ms:.1} ms, kernels {kernels}"
+        ))?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// What `work` gives, and how many milliseconds it took.
+fn timed<T>(work: impl FnOnce() -> Result<T>) -> Result<(T, f64)> {
+    let start = Instant::now();
+    Ok((work()?, start.elapsed().as_secs_f64() * 1e3))
+}
+
+pub fn explain(model: &Model, target: Option<String>, json: bool) -> Result<ExitCode> {
+    let job = Job::load(model)?;
+    let program = job.graph.compile(&job.device, model.options().targets(target))?;
+    let explanation = program.explain();
+    if json {
+        let kernels: Vec<_> = explanation.kernels.iter().map(kernel_json).collect();
+        print(format_args!("{:#}", json!({ "target": explanation.target, "kernels": kernels })))?;
+    } else {
+        print(explanation)?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn kernel_json(kernel: &KernelInfo) -> serde_json::Value {
+    let KernelInfo { name, kind, ops, results, stream, loop_depth, cut, .. } = kernel;
+    let mut entry = json!({
+        "name": name, "kind": kind, "ops": ops, "results": results,
+        "stream": stream, "loop_depth": loop_depth, "cut": cut,
+    });
+    if let (Some(registers), Some(spill_bytes)) = (kernel.registers, kernel.spill_bytes) {
+        (entry["registers"], entry["spill_bytes"]) = (registers.into(), spill_bytes.into());
+    }
+    entry
+}
+
+pub fn verify(model: &Model) -> Result<ExitCode> {
+    let job = Job::load_or_seed(model)?;
+    match job.graph.verify(&job.device, model.options(), job.inputs())? {
+        Some(difference) => print(difference).and(Ok(ExitCode::FAILURE)),
+        None => print(format_args!("every output on {} matches the reference", job.device))
+            .and(Ok(ExitCode::SUCCESS)),
+    }
+}
+
+pub fn devices() -> Result<ExitCode> {
+    for device in Device::list() {
+        let details = match device.compute_capability() {
+            Some((major, minor)) => {
+                let memory = device.memory()?;
+                let [free, total] =
+                    [memory.free, memory.total].map(|bytes| bytes as f64 / f64::from(1 << 30));
+                format!("sm_{major}{minor}, {free:.1} of {total:.1} GiB free")
+            }
+            None => format!("{} threads", std::thread::available_parallelism().map_or(1, NonZeroUsize::get)),
+        };
+        print(format_args!("{device:8}{}, {details}", device.name()))?;
+    }
+    match Device::best_gpu() {
+        Ok(gpu) => print(format_args!("auto    {gpu}"))?,
+        Err(why) => print(format_args!("auto    cpu, because {why}"))?,
+    }
+    Ok(ExitCode::SUCCESS)
+}

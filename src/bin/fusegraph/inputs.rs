@@ -1,0 +1,74 @@
+//! A model's inputs: read from files and converted to its types, or made from a seed.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use fusegraph::{DType, Graph, Port, Tensor, Tensors};
+
+use crate::arguments::InputFile;
+use crate::{Result, log};
+
+pub fn read(files: &[InputFile]) -> Result<Tensors> {
+    let mut inputs = BTreeMap::new();
+    for file in files {
+        let tensors = match file {
+            InputFile::One(name, path) => Tensors::from_iter([(name, Tensor::load(path)?)]),
+            InputFile::Many(path) => Tensors::load(path)?,
+        };
+        for (name, tensor) in tensors.iter() {
+            if inputs.insert(name.to_owned(), tensor.clone()).is_some() {
+                return Err(format!("the input {name:?} is given twice").into());
+            }
+        }
+    }
+    Ok(inputs.into_iter().collect())
+}
+
+/// The inputs in the types that the graph declares. Unknown names stay, for the run to refuse.
+pub fn convert(inputs: &Tensors, graph: &Graph) -> Result<Tensors> {
+    let ports = graph.inputs();
+    let types: BTreeMap<_, _> = ports.iter().map(|port| (port.name(), port.dtype())).collect();
+    let converted = inputs.iter().map(|(name, tensor)| match types.get(name) {
+        Some(&dtype) if dtype != tensor.dtype() => Ok((name, cast(name, tensor, dtype)?)),
+        _ => Ok((name, tensor.clone())),
+    });
+    converted.collect()
+}
+
+/// `tensor` as a `dtype`, if that loses nothing but what rounding to a float does.
+fn cast(name: &str, tensor: &Tensor, dtype: DType) -> Result<Tensor> {
+    let (cast, given) = (tensor.cast(dtype)?, tensor.dtype());
+    let (before, after) = (tensor.cast(DType::F64)?, cast.cast(DType::F64)?);
+    let is_lost = |(before, after): &(&f64, &f64)| {
+        if dtype.is_float() { before.is_finite() && !after.is_finite() } else { before != after }
+    };
+    if let Some((lost, _)) = before.as_slice()?.iter().zip(after.as_slice()?).find(is_lost) {
+        return Err(format!("the input {name:?} must be {dtype}, but is {given} and holds {lost:?}").into());
+    }
+    log(format_args!("note: converted the input {name:?} from {given} to {dtype}"));
+    Ok(cast)
+}
+
+/// Inputs that are the same every time: floats from -1 to 1, and otherwise 0 and 1, which suit
+/// token numbers and masks alike. A named size is 1.
+pub fn seeded(graph: &Graph) -> Result<Tensors> {
+    let ports = graph.inputs();
+    let dims = ports.iter().flat_map(|port| port.shape().iter());
+    for name in dims.filter(|dim| dim.known().is_none()).map(ToString::to_string).collect::<BTreeSet<_>>() {
+        log(format_args!("note: taking the size {name:?} to be 1; --dim NAME=SIZE sets it"));
+    }
+    let mut random = fastrand::Rng::with_seed(0);
+    ports.iter().map(|port| Ok((port.name(), random_tensor(port, &mut random)?))).collect()
+}
+
+fn random_tensor(port: &Port, random: &mut fastrand::Rng) -> Result<Tensor> {
+    let shape: Vec<usize> =
+        port.shape().iter().map(|dim| dim.known().map_or(1, |size| size as usize)).collect();
+    let count = shape.iter().fold(1, |count: usize, &size| count.saturating_mul(size));
+    let mut elements = Vec::new();
+    elements
+        .try_reserve_exact(count)
+        .map_err(|why| format!("cannot make the input {:?}: {why}", port.name()))?;
+    let is_float = port.dtype().is_float();
+    elements.resize_with(count, || if is_float { 2.0 * random.f32() - 1.0 } else { random.bool().into() });
+    Ok(Tensor::from_vec(elements, shape)?.cast(port.dtype())?)
+}

@@ -1,0 +1,52 @@
+//! The `fusegraph` command: runs, times, explains and verifies ONNX models.
+//!
+//! Results go to standard output and everything else to standard error. It uses only the public API.
+
+mod arguments;
+mod commands;
+mod inputs;
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use arguments::Command;
+use clap::Parser;
+use fusegraph::ErrorKind;
+
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+/// The exit status for a model that uses something unsupported. Bad usage is 2, and other errors 1.
+const UNSUPPORTED: u8 = 3;
+
+fn main() -> ExitCode {
+    let done = match Command::parse() {
+        Command::Run { model, output } => commands::run(&model, output.as_deref()),
+        Command::Bench { model, runs, json } => commands::bench(&model, runs, json),
+        Command::Explain { model, target, json } => commands::explain(&model, target, json),
+        Command::Verify { model } => commands::verify(&model),
+        Command::Devices => commands::devices(),
+    };
+    done.unwrap_or_else(|error| {
+        log(format_args!("error: {error}"));
+        match error.downcast_ref().map(fusegraph::Error::kind) {
+            Some(ErrorKind::Unsupported) => UNSUPPORTED.into(),
+            _ => ExitCode::FAILURE,
+        }
+    })
+}
+
+/// Writes a line of results. A reader that has left, as `head` does, is no error.
+fn print(line: impl Display) -> Result<()> {
+    match writeln!(io::stdout(), "{line}") {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(format!("cannot write to standard output: {error}").into())
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Writes a line to standard error. If that fails, there is nowhere left to say so.
+fn log(line: impl Display) {
+    let _ = writeln!(io::stderr(), "{line}");
+}
