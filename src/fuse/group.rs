@@ -25,6 +25,8 @@ pub(super) struct Group {
     pub deliveries: Vec<(NodeId, Mapping, Region)>,
     /// An upper bound on its instructions, and on twice its buffers.
     pub size: usize,
+    /// Whether a node outside it has read one of its members.
+    pub is_read: bool,
     /// Why it is not part of the kernel whose result it reads.
     pub reason: &'static str,
 }
@@ -52,6 +54,7 @@ impl Group {
             reduced: FxHashMap::default(),
             deliveries: Vec::new(),
             size: 0,
+            is_read: false,
             reason,
         }
     }

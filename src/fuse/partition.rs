@@ -89,6 +89,7 @@ pub(super) fn partition<'d>(
     };
     for id in order {
         partitioner.place(id, products.remove(&id));
+        partitioner.note_reads(id);
     }
     for number in partitioner.storage.copied_outputs.clone() {
         let region = partitioner.storage.output_region(number);
@@ -139,7 +140,12 @@ impl Partitioner<'_, '_> {
                 self.sources[id.index()] = Source::Inline
             }
             _ => match self.try_join(id, keep) {
-                Ok((group, mapping)) => self.enter(id, group, mapping),
+                Ok((group, mapping)) => {
+                    if let Op::Map(_) = node.op {
+                        node.operands.iter().for_each(|&operand| self.absorb(operand, group, &mapping));
+                    }
+                    self.enter(id, group, mapping);
+                }
                 Err(reason) if keep => {
                     let (group, mapping) = self.start_map(id, node.scope(), reason);
                     self.enter(id, group, mapping);
@@ -152,8 +158,9 @@ impl Partitioner<'_, '_> {
     /// The latest group that `id` depends on, if there is room in it for `id`.
     fn host(&self, id: NodeId) -> Result<usize, &'static str> {
         let Placed { latest, size, .. } = self.placed[id.index()];
-        let number = latest.filter(|_| self.fuse).ok_or("fusion is off")?;
+        let number = latest.ok_or("its reader had already begun a kernel")?;
         match &self.groups[number] {
+            _ if !self.fuse => Err("fusion is off"),
             group if !group.is_open() => Err("this kind of kernel takes no epilogue"),
             group if group.scope != self.dag[id].scope() => Err("it is hoisted out of a loop"),
             group if group.size + size > MAX_GROUP_SIZE => Err("the kernel is full"),
@@ -187,6 +194,36 @@ impl Partitioner<'_, '_> {
             .and_then(|mappings| self.groups[group].meet(&mappings))
             .map(|mapping| (group, mapping))
             .ok_or(ELSEWHERE)
+    }
+
+    /// Moves the group that computes `operand` into group `number`, where `operand` is read with
+    /// `mapping`, if it is plain elementwise work that nothing else has read so far.
+    fn absorb(&mut self, operand: NodeId, number: usize, mapping: &Mapping) {
+        let Source::Member(other, _) = self.sources[operand.index()] else { return };
+        let Ok([group, host]) = self.groups.get_disjoint_mut([other, number]) else { return };
+        let is_plain = |(id, own): &(NodeId, Mapping)| {
+            matches!(self.dag[*id].op, Op::Map(_)) && *own == group.members[0].1
+        };
+        let is_free = matches!(group.kind, Kind::Map) && !group.is_read && group.deliveries.is_empty();
+        let fits = group.scope == host.scope && group.size + host.size + MAX_INLINE_SIZE <= MAX_GROUP_SIZE;
+        if is_free && fits && group.members.iter().all(is_plain) {
+            host.size += group.size;
+            group.kind = Kind::Barrier;
+            for (id, _) in std::mem::take(&mut group.members) {
+                self.sources[id.index()] = Source::Member(number, host.members.len());
+                self.placed[id.index()].latest = Some(number);
+                host.members.push((id, mapping.clone()));
+            }
+        }
+    }
+
+    fn note_reads(&mut self, id: NodeId) {
+        let group_of = |id: NodeId| {
+            if let Source::Member(group, _) = self.sources[id.index()] { Some(group) } else { None }
+        };
+        for group in self.dag[id].operands.iter().filter_map(|&operand| group_of(operand)) {
+            self.groups[group].is_read |= group_of(id) != Some(group);
+        }
     }
 
     /// The mapping of `id` in a group, if it is a member or a view of one. `joining` is being placed.
