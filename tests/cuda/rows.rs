@@ -1,6 +1,6 @@
 //! Row and Sweep kernels, on each side of every length at which their strategy changes.
 
-use fusegraph::{DType, Graph, Pool, Tensor};
+use fusegraph::{Conv, DType, Graph, Pool, Tensor};
 
 use crate::{Case, Pair, data};
 
@@ -51,6 +51,10 @@ fn windows_are_pooled() {
     case.output(x.max_pool(Pool::new(3).stride(2).pad(1)));
     case.output(x.avg_pool(Pool::new([2, 3]).pad(1)));
     case.output(x.mean([0, 2, 3]));
+    let channels_last = x.conv(data(&[8, 5, 1, 1]), Conv::new());
+    case.output(channels_last.max_pool(Pool::new(3).stride(2).pad(1)));
+    let averaged = channels_last.avg_pool(Pool::new(3).pad(1));
+    case.output(averaged.conv(data(&[8, 1, 3, 3]), Conv::new().groups(8).pad(1)).max([2, 3]));
     case.check();
 }
 

@@ -20,10 +20,12 @@ pub struct Choice {
 }
 
 /// How a kernel's points are dealt to threads.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Strategy {
     /// Each thread takes one point, or one vector of them.
     Points(Option<Vector>),
+    /// Each thread takes a vector of short rows.
+    Windows(Vector),
     /// Each row is taken by a team of threads.
     Teams(Team),
     /// Each block takes a tile of a product.

@@ -13,11 +13,16 @@ pub(super) fn choices(kernel: &Kernel) -> Vec<Choice> {
     vec![Choice::new(Strategy::Points(vector), blocks, BLOCK)]
 }
 
-pub(super) fn print(printer: &mut Printer<'_>, vector: Option<Vector>) {
-    let kernel = printer.kernel;
+/// Defines this thread's `Outer` axes, and ends the threads that are left over.
+pub(super) fn take_point(printer: &mut Printer<'_>, vector: Option<Vector>) {
     emit!(printer, "Index point = Index(blockIdx.x) * {BLOCK} + threadIdx.x;");
     emit!(printer, "if (point >= {}) return;", printer.vectors(&[Role::Outer], vector));
     printer.unravel("point", &[Role::Outer], vector);
+}
+
+pub(super) fn print(printer: &mut Printer<'_>, vector: Option<Vector>) {
+    let kernel = printer.kernel;
+    take_point(printer, vector);
     match kernel.skeleton {
         Skeleton::Scatter(combiner) => scatter(printer, combiner),
         _ => printer.evaluate(Part { vector, stores: kernel.stores.iter().collect(), ..Part::default() }),
@@ -31,10 +36,7 @@ fn scatter(printer: &mut Printer<'_>, combiner: Option<BinaryOp>) {
         Some(op) => binary(op, &printer.loaded(&store.target, None), &name(store.value)),
         None => name(store.value),
     };
-    let updates = printer.points(&[Role::Inner]);
-    printer.block(format_args!("for (Index update = 0; update < {updates}; ++update)"), |printer| {
-        printer.line("point = update;");
-        printer.unravel("point", &[Role::Inner], None);
+    printer.for_each_point(Role::Inner, |printer| {
         for value in printer.kernel.needed(store.target.index.values().chain([store.value]), |_| false) {
             printer.define(value, None, None);
         }

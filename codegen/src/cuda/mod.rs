@@ -23,6 +23,7 @@ mod row;
 mod sweep;
 mod tile;
 mod vector;
+mod window;
 
 use choice::Strategy;
 pub use choice::{Choice, Count, Factor, Geometry, Limit};
@@ -92,10 +93,13 @@ impl Recipe {
         let last = self.choices.len() - 1;
         let choice = self.choices.iter().position(|choice| choice.suits(params)).unwrap_or(last);
         // A product's reduction spells out every index that its tiles use.
-        Variant {
-            choice,
-            wide: !reach::fits_32_bits(self.reduction.as_ref().unwrap_or(&self.kernel), params),
-        }
+        self.variant(choice, !reach::fits_32_bits(self.reduction.as_ref().unwrap_or(&self.kernel), params))
+    }
+
+    /// The variant that carries out a choice. Choices that differ only in their limits share one.
+    pub fn variant(&self, choice: usize, wide: bool) -> Variant {
+        let first = self.choices.iter().position(|other| other.strategy == self.choices[choice].strategy);
+        Variant { choice: first.unwrap_or(choice), wide }
     }
 
     /// Whether the variant takes long enough to compile that nothing is gained by batching it.
@@ -107,13 +111,14 @@ impl Recipe {
     pub fn source(&self, variant: Variant, name: &str, ops: &[impl AsRef<str>]) -> String {
         let Choice { strategy, geometry, .. } = &self.choices[variant.choice];
         let kernel = match (strategy, &self.reduction) {
-            (Strategy::Teams(_), Some(reduction)) => reduction,
+            (Strategy::Teams(_) | Strategy::Windows(_), Some(reduction)) => reduction,
             _ => &self.kernel,
         };
         let mut printer = Printer::new(kernel);
         printer.comment(ops);
         printer.function(name, geometry, variant.wide, |printer| match (*strategy, &kernel.skeleton) {
             (Strategy::Points(vector), _) => map::print(printer, vector),
+            (Strategy::Windows(vector), _) => window::print(printer, vector),
             (Strategy::Teams(team), &Skeleton::Sweep(sweep)) => sweep::print(printer, sweep, team),
             (Strategy::Teams(team), _) => row::print(printer, team),
             (Strategy::Tiles(tile), Skeleton::Contract(contract)) => contract::print(printer, contract, tile),

@@ -118,6 +118,16 @@ impl<'k> Printer<'k> {
         }
     }
 
+    /// Loops in order over the axes that have `role`.
+    pub fn for_each_point(&mut self, role: Role, inside: impl FnOnce(&mut Self)) {
+        let points = self.points(&[role]);
+        self.block(format_args!("for (Index step = 0; step < {points}; ++step)"), |printer| {
+            printer.line("Index position = step;");
+            printer.unravel("position", &[role], None);
+            inside(printer);
+        });
+    }
+
     /// Defines the axes that have one of `roles` from the variable `position`, which it uses up.
     /// That counts points, or vectors along the last of the axes.
     pub fn unravel(&mut self, position: &str, roles: &[Role], vector: Option<Vector>) {

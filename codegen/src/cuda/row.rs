@@ -9,11 +9,14 @@ use super::body::{Part, binary, binary_spelling, constant, name};
 use super::choice::{BLOCK, Choice, Count, Strategy};
 use super::printer::{Printer, emit};
 use super::vector::{Vector, accesses, is_contiguous, width};
+use super::window;
 use crate::ir::{AxisSet, Kernel, Op, ReduceOp, Role, Store, Type, Value};
 
 pub(super) const WARP: i64 = 32;
 /// The most points of a row that a thread unrolls its loops over.
 const POINTS_PER_THREAD: i64 = 32;
+/// The most points of a row that one thread takes alone.
+const WINDOW: i64 = 64;
 /// The most values that a thread holds between passes. With more, it computes them again.
 const HELD_PER_THREAD: i64 = 64;
 /// The most instructions that unrolling may make of a body.
@@ -22,7 +25,7 @@ const UNROLLED_INSTRUCTIONS: i64 = 4096;
 const PARTS: i64 = 128;
 
 /// The threads that share a row.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Team {
     /// How many are in one block.
     threads: i64,
@@ -44,8 +47,7 @@ impl Team {
     fn unrolled(self, kernel: &Kernel, length: i64) -> Self {
         let length = Count::points(kernel, &[Role::Inner]).fixed().unwrap_or(length).clamp(1, length);
         let turns = (length - 1) / (self.threads * width(self.vector)) + 1;
-        let instructions = turns * width(self.vector) * kernel.body.len() as i64;
-        Self { turns: (instructions <= UNROLLED_INSTRUCTIONS).then_some(turns), ..self }
+        Self { turns: can_unroll(kernel, turns * width(self.vector)).then_some(turns), ..self }
     }
 
     pub fn choice(self, kernel: &Kernel) -> Choice {
@@ -69,6 +71,11 @@ impl Team {
             printer.unravel("row", &[Role::Outer], None);
         }
     }
+}
+
+/// Whether the body is short enough to be repeated for this many points.
+pub(super) fn can_unroll(kernel: &Kernel, points: i64) -> bool {
+    points * kernel.body.len() as i64 <= UNROLLED_INSTRUCTIONS
 }
 
 /// Whether memory runs across the rows at least as much as along them.
@@ -101,14 +108,15 @@ pub(super) fn choices(kernel: &Kernel) -> Vec<Choice> {
     let mut choices = Vec::new();
     if is_strided(kernel) {
         let team = Team { strided: true, ..Team::of(BLOCK / WARP) };
-        choices.push(short(Team::of(1), 2 * POINTS_PER_THREAD));
+        let alone = window::choice(kernel).map(|choice| choice.up_to(&length, WINDOW));
+        choices.push(alone.unwrap_or_else(|| short(Team::of(1), WINDOW)));
         choices.extend(long(team, 4096));
         return choices;
     }
     let vector = fastest.and_then(|axis| Vector::along(kernel, axis, 8));
     let team = |threads| Team { vector, ..Team::of(threads) };
     if is_window && rows.fixed() != Some(1) {
-        choices.push(short(team(1), 2 * POINTS_PER_THREAD));
+        choices.push(short(team(1), WINDOW));
     }
     let lanes = match length.fixed() {
         Some(length) => ((length / width(vector)).min(WARP) as u64).next_power_of_two() as i64,

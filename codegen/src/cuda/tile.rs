@@ -7,7 +7,7 @@ use crate::ir::{Access, Atom, Index, Kernel, Role, Size, Window};
 use crate::{DType, Precision};
 
 /// The part of a product that one block computes. Each side is 32, 64 or 128.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Tile {
     pub rows: i64,
     pub columns: i64,

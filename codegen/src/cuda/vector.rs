@@ -6,7 +6,7 @@ use crate::ir::{Access, Atom, Kernel, Op, Size};
 pub(super) const VECTOR_BYTES: usize = 16;
 
 /// A thread takes `width` neighbouring points along `axis`, whose extent is a multiple of that.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Vector {
     pub axis: usize,
     pub width: i64,

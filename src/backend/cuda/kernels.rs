@@ -125,10 +125,9 @@ impl Functions {
         let mut wanted: BTreeSet<Form> = uses.iter().map(|used| used.form).collect();
         if self.rounds() > 0 {
             for Use { form, .. } in uses.iter().filter(|used| !used.params.is_empty()) {
-                let choices = 0..kernels.recipes[form.kernel].choices.len();
-                wanted.extend(
-                    choices.map(|choice| Form { variant: Variant { choice, ..form.variant }, ..*form }),
-                );
+                let recipe = &kernels.recipes[form.kernel];
+                let variants = (0..recipe.choices.len()).map(|choice| recipe.variant(choice, form.variant.wide));
+                wanted.extend(variants.map(|variant| Form { variant, ..*form }));
             }
         }
         wanted.retain(|form| !self.loaded.read().contains_key(form));

@@ -21,6 +21,13 @@ template <int WIDTH, class T> DEVICE void store(T* target, Pack<T, WIDTH> pack) 
     *reinterpret_cast<Pack<T, WIDTH>*>(target) = pack;
 }
 
+template <class T, int WIDTH> DEVICE Pack<T, WIDTH> splat(T value) {
+    Pack<T, WIDTH> pack;
+#pragma unroll
+    for (T& item : pack.items) item = value;
+    return pack;
+}
+
 template <class T, int WIDTH> DEVICE Pack<T, WIDTH> narrow_all(Pack<f32, WIDTH> wide) {
     Pack<T, WIDTH> pack;
 #pragma unroll
