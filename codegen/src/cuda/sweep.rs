@@ -23,7 +23,8 @@ pub(super) fn print(printer: &mut Printer<'_>, sweep: Sweep, team: Team) {
         printer.unravel("point", &[Role::Inner], None);
         printer.evaluate_and_return(store.value, BTreeMap::new());
     });
-    printer.lambda("write", "Index point, auto result", |printer| {
+    let dtype = printer.kernel.buffers[store.target.buffer].dtype.widened();
+    printer.lambda("write", &format!("Index point, {dtype} result"), |printer| {
         printer.unravel("point", &[Role::Inner], None);
         printer.store(&store.target, "result", None);
     });

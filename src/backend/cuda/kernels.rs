@@ -126,7 +126,8 @@ impl Functions {
         if self.rounds() > 0 {
             for Use { form, .. } in uses.iter().filter(|used| !used.params.is_empty()) {
                 let recipe = &kernels.recipes[form.kernel];
-                let variants = (0..recipe.choices.len()).map(|choice| recipe.variant(choice, form.variant.wide));
+                let variants =
+                    (0..recipe.choices.len()).map(|choice| recipe.variant(choice, form.variant.wide));
                 wanted.extend(variants.map(|variant| Form { variant, ..*form }));
             }
         }

@@ -87,11 +87,12 @@ DEVICE void attend(Span<Index> rows, Span<Index> columns, Index keys, Index dept
     }
 
     __syncthreads();
-    output.template drain<RUN, DOWNWARD>(shared.band, rows, columns, [&](Index row, Index column, auto sums) {
+    const auto normalise = [&](Index row, Index column, Pack<f32, RUN> sums) {
         const f32 total = softmax[row - rows.first].total;
         const bool is_zero = keys == 0 || (ZERO_NAN_ROWS && !(total > 0));
 #pragma unroll
         for (f32& sum : sums.items) sum = is_zero ? 0 : sum / total;
         finish(row, column, sums);
-    });
+    };
+    output.template drain<RUN, DOWNWARD>(shared.band, rows, columns, normalise);
 }
