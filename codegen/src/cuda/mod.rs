@@ -130,3 +130,50 @@ impl Recipe {
         printer.finish()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::DType;
+    use crate::ir::{Access, Atom, Axis, Buffer, Index, Inst, Op, Param, Role, Size, Store, Type, Value};
+
+    /// A copy of as many `f32` as its parameter says.
+    fn copy(multiple_of: i64, alignment: usize) -> Recipe {
+        let index = Index { offset: Size::Fixed(0), terms: vec![(Atom::Axis(0), Size::Fixed(1))] };
+        let access = |buffer| Access { buffer, index: index.clone() };
+        let buffer = |written| Buffer { dtype: DType::F32, written, alignment, packable: false };
+        Recipe::new(&Kernel {
+            axes: vec![Axis { extent: Size::Param(0), role: Role::Outer }],
+            buffers: vec![buffer(false), buffer(true)],
+            params: vec![Param { multiple_of }],
+            body: vec![Inst { op: Op::Load { source: access(0), guard: None }, ty: Type::Data(DType::F32) }],
+            stores: vec![Store { target: access(1), value: Value(0), per_row: false }],
+            skeleton: Skeleton::Map,
+        })
+    }
+
+    #[test]
+    fn vectors_are_as_wide_as_extents_and_addresses_allow() {
+        for (multiple_of, alignment, blocks) in [(64, 16, 1), (2, 16, 2), (64, 8, 2), (1, 16, 4), (64, 4, 4)]
+        {
+            assert_eq!(copy(multiple_of, alignment).choices[0].geometry.blocks.get(&[1024]), blocks);
+        }
+    }
+
+    #[test]
+    fn indices_widen_before_they_overflow() {
+        let is_wide = |elements| copy(1, 16).choose(&[elements]).wide;
+        assert_eq!([0, 2_000_000_000, i32::MAX.into(), 1 << 40].map(is_wide), [false, false, true, true]);
+    }
+
+    #[test]
+    fn names_from_a_model_stay_in_their_comment() {
+        let recipe = copy(1, 16);
+        let source = |ops: &[&str]| recipe.source(recipe.choose(&[1]), "copy", ops);
+        let (plain, odd) = (source(&["copy"]), source(&["a\nint b;\r", "\0\u{2028}", "c??/", "d\\"]));
+        assert_eq!(
+            odd.split_once('\n'),
+            Some(("// Fuses: a_int b__, __, c__/, d_.", plain.split_once('\n').unwrap().1))
+        );
+    }
+}
