@@ -13,7 +13,7 @@ use super::contract::pack::Matrix;
 use super::contract::{Strides, extent, seek, stride};
 use super::simd::{Compiled, Routine, Vector, math};
 use super::tile::{
-    self, Builder, Frame, Loop, Max, Operands, Program, Sequence, Slot, Sum, Tiling, View, across,
+    self, Builder, Combine, Frame, Loop, Max, Operands, Program, Sequence, Slot, Sum, Tiling, View,
 };
 use super::{Context, Machine, Needs, Runnable, Scratch};
 use crate::DType;
@@ -277,7 +277,7 @@ impl Routine for Softmax {
                 for lane in (0..whole).step_by(V::LANES) {
                     largest = largest.at_least(V::load(source.add(lane)));
                 }
-                totals[row] = across::<Max, V>(largest);
+                totals[row] = Max::across(largest);
             }
             for row in 0..rows {
                 let (source, target, largest) = (input.at::<f32>(row, 0), out.at::<f32>(row, 0), totals[row]);
@@ -288,7 +288,7 @@ impl Routine for Softmax {
                     weight.store(target.add(lane));
                     sum = sum + weight;
                 }
-                totals[row] = across::<Sum, V>(sum);
+                totals[row] = Sum::across(sum);
             }
             for (row, &sum) in totals[..rows].iter().enumerate() {
                 let keep = if softmax.zero_nan_rows { sum.equal(sum) } else { zero.not() };

@@ -15,7 +15,7 @@ const TILE: usize = 1024;
 const WHOLE_ROW: usize = 8192;
 /// An axis shorter than this leaves most of a vector empty.
 const SHORT: usize = 8;
-/// The points times steps that make a task worth handing to another thread.
+/// The operations on a point that make a task worth handing to another thread.
 const TASK_WORK: usize = 48 << 10;
 
 /// A loop over an axis, a tile at a time.
@@ -96,8 +96,7 @@ impl Nest {
             (passes, last) = compile_passes(kernel, &mut builder, &variation, tiles(&inner));
         }
         let program = builder.finish();
-        // A step takes about as long to start as to run over 128 points.
-        let work = (tiling.rows * tiling.width + 128) * program.steps() * tiles(&inner);
+        let work = program.cost(tiling.rows, tiling.width) * tiles(&inner);
         let tiles_per_task = TASK_WORK.div_ceil(work.max(1));
         Self { program, tiling, outer, inner, hoisted, passes, last, tiles_per_task }
     }

@@ -1,10 +1,12 @@
 //! The steps that compute a body's arithmetic: which loop each op takes for each type.
 
-use fusegraph_codegen::ir::{BinaryOp, Scalar, UnaryOp};
+use fusegraph_codegen::ir::{BinaryOp, ReduceOp, Scalar, UnaryOp};
 
+use super::builder::Facts;
+use super::chain::Operation;
 use super::program::{Home, Place, Slot, Span};
 use super::scalar::{mask, pointwise};
-use super::{Builder, Class, Loop, Operands, memory, scalar, vector};
+use super::{Builder, Class, Loop, Operands, memory, scalar};
 use crate::DType;
 
 impl Builder<'_> {
@@ -33,18 +35,24 @@ impl Builder<'_> {
 
     pub(super) fn unary(&mut self, op: UnaryOp, x: Slot) -> Slot {
         let dtype = self.facts[x.0].dtype;
-        let run = match Class::of(dtype) {
-            Class::Mask if op != UnaryOp::Not => return x,
-            Class::Mask | Class::Single => vector::unary(self.simd, op),
-            Class::Double | Class::Integer => None,
-        };
-        let result = self.apply(run.unwrap_or_else(|| scalar::unary(op, dtype)), dtype, &[x]);
-        self.wrap(result)
+        match (Class::of(dtype), Operation::unary(op)) {
+            (Class::Mask, _) if op != UnaryOp::Not => x,
+            (Class::Mask | Class::Single, Some(operation)) => self.operate(operation, dtype, x, None),
+            _ => {
+                let result = self.apply(scalar::unary(op, dtype), dtype, &[x]);
+                self.wrap(result)
+            }
+        }
     }
 
-    pub(super) fn binary_loop(&self, op: BinaryOp, dtype: DType) -> Loop {
-        let vector = vector::binary(self.simd, op).filter(|_| Class::of(dtype).size() == 4);
-        vector.unwrap_or_else(|| scalar::binary(op, dtype))
+    /// The value of an `f32` constant.
+    fn known(&self, x: Slot) -> Option<f32> {
+        match self.facts[x.0] {
+            Facts { dtype: DType::F32, place: Place { home: Home::Constant(bytes), .. }, .. } => {
+                Some(f32::from_bits(bytes as u32))
+            }
+            _ => None,
+        }
     }
 
     pub(super) fn binary(&mut self, op: BinaryOp, a: Slot, b: Slot) -> Slot {
@@ -54,18 +62,32 @@ impl Builder<'_> {
             let result = self.binary(op, a, b);
             return self.cast(result, DType::Bool);
         }
-        let result =
-            self.apply(self.binary_loop(op, dtype), if op.compares() { DType::Bool } else { dtype }, &[a, b]);
-        self.wrap(result)
+        let result = if op.compares() { DType::Bool } else { dtype };
+        let operation = match (Operation::binary(op).filter(|_| Class::of(dtype).size() == 4), self.known(b))
+        {
+            (Some(Operation::Mul), _) if a == b => return self.operate(Operation::Square, dtype, a, None),
+            (Some(Operation::Max), Some(bound)) if !bound.is_nan() => Operation::AtLeast,
+            (Some(Operation::Min), Some(bound)) if !bound.is_nan() => Operation::AtMost,
+            (Some(operation), _) => operation,
+            (None, _) => {
+                let result = self.apply(scalar::binary(op, dtype), result, &[a, b]);
+                return self.wrap(result);
+            }
+        };
+        self.operate(operation, result, a, Some(b))
     }
 
-    pub(super) fn select(&mut self, operands: [Slot; 3]) -> Slot {
-        let dtype = self.facts[operands[1].0].dtype;
-        let run = match Class::of(dtype).size() {
-            4 => vector::each::<vector::Select>(self.simd),
-            _ => pointwise!(|mask: u32, set: u64, clear: u64| if mask != 0 { set } else { clear }),
-        };
-        self.apply(run, dtype, &operands)
+    pub(super) fn select(&mut self, operands @ [mask, set, clear]: [Slot; 3]) -> Slot {
+        let dtype = self.facts[set.0].dtype;
+        if Class::of(dtype).size() == 8 {
+            let select = pointwise!(|mask: u32, set: u64, clear: u64| if mask != 0 { set } else { clear });
+            return self.apply(select, dtype, &operands);
+        }
+        // On the bits, so that no operation needs three operands.
+        let links = [(Operation::Xor, clear), (Operation::And, mask), (Operation::Xor, clear)];
+        links
+            .into_iter()
+            .fold(set, |bits, (operation, other)| self.operate(operation, dtype, bits, Some(other)))
     }
 
     pub(super) fn cast(&mut self, x: Slot, to: DType) -> Slot {
@@ -78,7 +100,7 @@ impl Builder<'_> {
             }
             (Class::Mask, _) => {
                 let dtype = to.widened();
-                let one = fusegraph_codegen::ir::ReduceOp::Product.identity(dtype);
+                let one = ReduceOp::Product.identity(dtype);
                 let operands = [x, self.constant(one), self.constant(Scalar { dtype, bits: 0 })];
                 return self.select(operands);
             }

@@ -4,9 +4,13 @@ use fusegraph_codegen::ir::{
     Access, Atom, BinaryOp, Index, Kernel, Op, ReduceOp, Role, Scalar, Skeleton, Store, Sweep, Type, Value,
 };
 
-use super::program::{Home, Origin, Place, Program, Sequence, Slot, Span, Step};
+use smallvec::SmallVec;
+
+use super::assemble::Simple;
+use super::chain::Operation;
+use super::program::{Home, Origin, Place, Sequence, Slot, Span, Step};
 use super::scalar::pointwise;
-use super::{Class, Loop, Operands, memory, scalar, vector};
+use super::{Class, Loop, Operands, fold, memory, scalar};
 use crate::DType;
 use crate::backend::cpu::simd::Simd;
 
@@ -29,7 +33,23 @@ pub(super) struct Facts {
     pub span: Span,
     pub place: Place,
     /// It is used after the program has run, so its register is not shared.
-    kept: bool,
+    pub kept: bool,
+}
+
+/// A step, or an operation that will be part of one.
+pub(super) enum Instruction {
+    Simple(Simple),
+    Step(Step),
+}
+
+impl Instruction {
+    /// Every slot that it touches, beginning with its result.
+    pub fn slots(&self) -> SmallVec<[Slot; 4]> {
+        match self {
+            Self::Simple(simple) => simple.slots().collect(),
+            Self::Step(step) => step.slots(),
+        }
+    }
 }
 
 /// A reduction under way.
@@ -42,11 +62,11 @@ pub(in crate::backend::cpu) struct Total {
 
 /// Compiles values and stores into sequences of steps. The caller says what goes in which sequence.
 pub(in crate::backend::cpu) struct Builder<'a> {
-    kernel: &'a Kernel<i64>,
+    pub(super) kernel: &'a Kernel<i64>,
     pub(super) simd: Simd,
     tiling: Tiling,
     pub(super) facts: Vec<Facts>,
-    pub(super) sequences: Vec<Vec<Step>>,
+    pub(super) sequences: Vec<Vec<Instruction>>,
     /// The slot of each value that is at hand.
     slots: Vec<Option<Slot>>,
 }
@@ -60,7 +80,7 @@ impl<'a> Builder<'a> {
     }
 
     /// The integer 0, which also stands for the inputs that a step does not use.
-    const ZERO: Slot = Slot(0);
+    pub(super) const ZERO: Slot = Slot(0);
 
     /// Starts the sequence that steps are added to from now on.
     pub fn sequence(&mut self) -> Sequence {
@@ -169,13 +189,17 @@ impl<'a> Builder<'a> {
         self.slot(dtype, span, Place { home: Home::Register(0), row, lane })
     }
 
-    fn steps(&mut self) -> &mut Vec<Step> {
+    fn push(&mut self, step: Step) {
+        self.steps().push(Instruction::Step(step));
+    }
+
+    fn steps(&mut self) -> &mut Vec<Instruction> {
         self.sequences.last_mut().expect("a sequence has been started")
     }
 
     fn emit(&mut self, run: Loop, out: Slot, inputs: &[Slot], span: Span) {
         let inputs = [0, 1, 2].map(|input| inputs.get(input).copied().unwrap_or(Self::ZERO));
-        self.steps().push(Step::Compute { run, out, inputs, span });
+        self.push(Step::Compute { run, out, inputs, span });
     }
 
     /// Runs a loop into a new register that varies as its inputs do.
@@ -190,17 +214,44 @@ impl<'a> Builder<'a> {
         out
     }
 
-    fn copy_loop(&self, dtype: DType) -> Loop {
-        match Class::of(dtype).size() {
-            4 => vector::each::<vector::Identity>(self.simd),
-            _ => memory::write(DType::U64),
+    /// Runs a SIMD operation into a new register.
+    pub(super) fn operate(
+        &mut self,
+        operation: Operation,
+        dtype: DType,
+        first: Slot,
+        second: Option<Slot>,
+    ) -> Slot {
+        let span = self.facts[first.0].span.union(self.facts[second.unwrap_or(first).0].span);
+        let out = self.register(dtype, span);
+        self.steps().push(Instruction::Simple(Simple {
+            operation: Some(operation),
+            out,
+            first,
+            second,
+            span,
+        }));
+        out
+    }
+
+    fn copy_into(&mut self, out: Slot, x: Slot, span: Span) {
+        match Class::of(self.facts[x.0].dtype).size() {
+            4 => self.steps().push(Instruction::Simple(Simple {
+                operation: None,
+                out,
+                first: x,
+                second: None,
+                span,
+            })),
+            _ => self.emit(memory::write(DType::U64), out, &[x], span),
         }
     }
 
     /// A new register that holds `x` over `span`.
     fn copy(&mut self, x: Slot, span: Span) -> Slot {
-        let dtype = self.facts[x.0].dtype;
-        self.apply_over(span, self.copy_loop(dtype), dtype, &[x])
+        let out = self.register(self.facts[x.0].dtype, span);
+        self.copy_into(out, x, span);
+        out
     }
 
     /// `x` with an element for each point of `span`.
@@ -243,7 +294,7 @@ impl<'a> Builder<'a> {
     fn position(&mut self, index: &Index<i64>) -> Slot {
         let (origin, strides, span) = self.affine(index);
         let mut position = self.register(DType::I64, Span::POINT);
-        self.steps().push(Step::Evaluate { out: position, origin });
+        self.push(Step::Evaluate { out: position, origin });
         if span != Span::POINT {
             let [row, lane] = strides.map(|stride| self.integer(stride));
             position = self.apply_over(span, scalar::count, DType::I64, &[position, row, lane]);
@@ -274,7 +325,7 @@ impl<'a> Builder<'a> {
         let faults =
             self.apply(pointwise!(|valid: u32, guard: u32| guard & !valid), DType::Bool, &[valid, guard]);
         let span = self.facts[faults.0].span;
-        self.steps().push(Step::Check { faults, span });
+        self.push(Step::Check { faults, span });
         self.select([valid, position, Self::ZERO])
     }
 
@@ -289,7 +340,7 @@ impl<'a> Builder<'a> {
             _ => (Self::ZERO, displacement),
         };
         let out = self.slot(dtype, span, Place { home: Home::Elsewhere, row, lane });
-        self.steps().push(Step::Locate { out, buffer, size: dtype.size(), origin, shift });
+        self.push(Step::Locate { out, buffer, size: dtype.size(), origin, shift });
         (out, rest)
     }
 
@@ -332,7 +383,7 @@ impl<'a> Builder<'a> {
         } else if !self.is_like_register(target) {
             self.emit(memory::write(dtype), target, &[value], span);
         } else if !self.compute_in_place(value, target, span) {
-            self.emit(self.copy_loop(dtype), target, &[value], span);
+            self.copy_into(target, value, span);
         }
     }
 
@@ -346,11 +397,11 @@ impl<'a> Builder<'a> {
         }
         self.facts[value.0].place = self.facts[target.0].place;
         let steps = self.steps();
-        let Some(Step::Locate { buffer, size, origin, shift, .. }) = steps.pop() else {
+        let Some(Instruction::Step(Step::Locate { buffer, size, origin, shift, .. })) = steps.pop() else {
             unreachable!("the target has just been located")
         };
         let first = steps.iter().position(|step| step.slots().contains(&value)).unwrap_or(0);
-        steps.insert(first, Step::Locate { out: value, buffer, size, origin, shift });
+        steps.insert(first, Instruction::Step(Step::Locate { out: value, buffer, size, origin, shift }));
         true
     }
 
@@ -393,11 +444,18 @@ impl<'a> Builder<'a> {
     fn fold(&mut self, op: ReduceOp, total: Slot, x: Slot) {
         let (dtype, tile) = (self.facts[total.0].dtype, self.tile());
         let x = self.cast(x, dtype);
-        if tile == self.outer() {
-            self.emit(self.binary_loop(op.combiner(), dtype), total, &[total, x], tile);
+        if dtype == DType::F32 && tile == self.outer() {
+            let operation = Operation::binary(op.combiner());
+            self.steps().push(Instruction::Simple(Simple {
+                operation,
+                out: total,
+                first: total,
+                second: Some(x),
+                span: tile,
+            }));
         } else if dtype == DType::F32 {
             let (x, identity) = (self.spread(x, tile), self.constant(op.identity(dtype)));
-            self.emit(vector::fold(self.simd, op), total, &[total, x, identity], tile);
+            self.emit(fold::fold(self.simd, op), total, &[total, x, identity], tile);
         } else {
             self.emit(scalar::binary(op.combiner(), dtype), total, &[total, x], tile);
         }
@@ -459,47 +517,5 @@ impl<'a> Builder<'a> {
             Type::Index => DType::I64,
             Type::Data(dtype) => dtype,
         }
-    }
-
-    /// Gives each value a register. One that lives within a single sequence hands it on after its last use.
-    pub fn finish(mut self) -> Program {
-        let steps = || {
-            let sequences = self.sequences.iter().enumerate();
-            sequences.flat_map(|(sequence, steps)| steps.iter().map(move |step| (sequence, step))).enumerate()
-        };
-        // For each slot: the first sequence to touch it, and the last step if no other sequence does.
-        let mut lives: Vec<Option<(usize, Option<usize>)>> = vec![None; self.facts.len()];
-        for (time, (sequence, step)) in steps() {
-            for slot in step.slots() {
-                let first = lives[slot.0].map_or(sequence, |(first, _)| first);
-                lives[slot.0] =
-                    Some((first, (first == sequence && !self.facts[slot.0].kept).then_some(time)));
-            }
-        }
-        let mut placed = vec![false; self.facts.len()];
-        let mut free: Vec<(usize, usize)> = Vec::new();
-        let mut register_bytes = 0;
-        for (time, (_, step)) in steps() {
-            let mut released = Vec::new();
-            for slot in step.slots() {
-                let Facts { dtype, span, place, .. } = &mut self.facts[slot.0];
-                let Home::Register(offset) = &mut place.home else { continue };
-                let bytes = (span.rows * span.width * Class::of(*dtype).size()).next_multiple_of(64);
-                let last = lives[slot.0].and_then(|(_, last)| last);
-                if !std::mem::replace(&mut placed[slot.0], true) {
-                    *offset = match free.iter().rposition(|&(_, size)| size == bytes && last.is_some()) {
-                        Some(found) => free.remove(found).0,
-                        None => register_bytes,
-                    };
-                    register_bytes = register_bytes.max(*offset + bytes);
-                }
-                if last == Some(time) && !released.contains(&(*offset, bytes)) {
-                    released.push((*offset, bytes));
-                }
-            }
-            free.append(&mut released);
-        }
-        let places = self.facts.iter().map(|facts| facts.place).collect();
-        Program { places, sequences: self.sequences, register_bytes, axes: self.kernel.axes.len() }
     }
 }

@@ -1,21 +1,24 @@
 //! The tile interpreter: a kernel's body run over a block of points that fits the first-level cache.
 //!
 //! A tile is a few *rows* along one axis by many *lanes* along another. A [`Builder`] turns the body
-//! into a [`Program`] whose every step is a precompiled loop over the tile, and a [`Frame`] runs it.
+//! into a [`Program`] whose steps are precompiled loops over the tile, most of them [chains](chain) of
+//! SIMD operations, and a [`Frame`] runs it.
 //! A value that does not vary along the lanes or the rows is computed once along them, and one that
 //! lies contiguously in memory is used where it is.
 
 mod arithmetic;
+mod assemble;
 mod builder;
+mod chain;
+mod fold;
 mod memory;
 mod program;
 mod scalar;
-mod vector;
 
 pub(super) use builder::{Builder, Tiling};
+pub(super) use fold::{Combine, Max, Sum};
 pub(super) use memory::{read, write};
 pub(super) use program::{Frame, Program, Sequence, Slot};
-pub(super) use vector::{Max, Sum, across};
 
 use super::simd::Compiled;
 use crate::DType;
@@ -55,8 +58,7 @@ impl View {
 /// The arguments of a step.
 ///
 /// Over `rows` by `width` points, `out` can be written and the inputs that the step uses can be
-/// read, as elements of the types that it was chosen for. A vector routine also needs each view's
-/// lanes to be contiguous or uniform.
+/// read, as elements of the types that it was chosen for.
 #[derive(Clone, Copy)]
 pub(super) struct Operands {
     pub out: View,

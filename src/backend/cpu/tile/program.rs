@@ -4,7 +4,9 @@ use std::sync::atomic::Ordering;
 
 use smallvec::SmallVec;
 
+use super::chain::{Chain, Link};
 use super::{Loop, Operands, View};
+use crate::backend::cpu::simd::Compiled;
 use crate::backend::cpu::{Context, Scratch};
 
 /// A value of a program. The frame has a [`View`] for each.
@@ -46,6 +48,10 @@ impl Origin {
 }
 
 pub(super) enum Step {
+    Chain {
+        links: Vec<Link>,
+        span: Span,
+    },
     Compute {
         run: Loop,
         out: Slot,
@@ -76,6 +82,7 @@ impl Step {
     /// Every slot that the step touches.
     pub fn slots(&self) -> SmallVec<[Slot; 4]> {
         match *self {
+            Self::Chain { ref links, .. } => links.iter().map(|&(_, slot)| slot).collect(),
             Self::Compute { out, inputs: [a, b, c], .. } => [out, a, b, c].into(),
             Self::Locate { out, shift, .. } => [out, shift][..].into(),
             Self::Evaluate { out: slot, .. } | Self::Check { faults: slot, .. } => [slot][..].into(),
@@ -108,6 +115,7 @@ pub(in crate::backend::cpu) struct Program {
     pub(super) sequences: Vec<Vec<Step>>,
     pub(super) register_bytes: usize,
     pub(super) axes: usize,
+    pub(super) chain: Compiled<Chain>,
 }
 
 impl Program {
@@ -116,9 +124,16 @@ impl Program {
         Scratch::bytes::<u8>(self.register_bytes) + Scratch::bytes::<View>(self.places.len())
     }
 
-    /// The number of steps: a rough measure of the time that a point takes.
-    pub fn steps(&self) -> usize {
-        self.sequences.iter().map(Vec::len).sum()
+    /// Roughly the time that a tile of this size takes, in SIMD operations on a point.
+    pub fn cost(&self, rows: usize, width: usize) -> usize {
+        const START: usize = 256;
+        let points = |span: &Span| span.rows.min(rows) * span.width.min(width);
+        let cost = |step: &Step| match step {
+            Step::Chain { links, span } => links.len() * points(span),
+            Step::Compute { span, .. } | Step::Check { span, .. } => 8 * points(span),
+            Step::Locate { .. } | Step::Evaluate { .. } => 0,
+        };
+        self.sequences.iter().flatten().map(|step| START + cost(step)).sum()
     }
 }
 
@@ -162,6 +177,18 @@ impl<'a> Frame<'a> {
         let views = &mut *self.views;
         for step in &self.program.sequences[sequence.0] {
             match *step {
+                Step::Chain { ref links, span } => {
+                    let (rows, width) = (self.rows.min(span.rows), self.width.min(span.width));
+                    // SAFETY: the builder chains only 32-bit slots with contiguous lanes, which cover the tile.
+                    unsafe {
+                        (self.program.chain)(&Chain {
+                            links: &raw const links[..],
+                            views: views.as_ptr(),
+                            rows,
+                            width,
+                        })
+                    }
+                }
                 Step::Compute { run, out, inputs: [a, b, c], span } => {
                     let (out, inputs) = (views[out.0], [views[a.0], views[b.0], views[c.0]]);
                     let (rows, width) = (self.rows.min(span.rows), self.width.min(span.width));

@@ -1,0 +1,131 @@
+//! The last steps in making a [`Program`]: SIMD operations are joined into chains, and values get registers.
+
+use super::builder::{Facts, Instruction};
+use super::chain::{Chain, LONGEST, Link, Operation};
+use super::program::{Home, Program, Slot, Span, Step};
+use super::{Builder, Class};
+
+/// A SIMD operation: `out = operation(first, second)`. With no operation it is a copy.
+#[derive(Clone, Copy)]
+pub(super) struct Simple {
+    pub operation: Option<Operation>,
+    pub out: Slot,
+    pub first: Slot,
+    pub second: Option<Slot>,
+    pub span: Span,
+}
+
+impl Simple {
+    pub fn slots(&self) -> impl Iterator<Item = Slot> {
+        [self.out, self.first].into_iter().chain(self.second)
+    }
+}
+
+impl Builder<'_> {
+    pub fn finish(mut self) -> Program {
+        let mut mentions = vec![0_usize; self.facts.len()];
+        self.sequences.iter().flatten().flat_map(Instruction::slots).for_each(|slot| mentions[slot.0] += 1);
+        // Written once and read once, and of no interest to anyone else.
+        let is_fleeting = |slot: Slot| {
+            let Facts { place, kept, .. } = self.facts[slot.0];
+            mentions[slot.0] == 2 && !kept && matches!(place.home, Home::Register(_))
+        };
+        let sequences: Vec<_> =
+            self.sequences.drain(..).map(|sequence| join(sequence, is_fleeting)).collect();
+        let register_bytes = allocate(&sequences, &mut self.facts);
+        let places = self.facts.iter().map(|facts| facts.place).collect();
+        Program {
+            places,
+            sequences,
+            register_bytes,
+            axes: self.kernel.axes.len(),
+            chain: self.simd.compiled::<Chain>(),
+        }
+    }
+}
+
+/// Gathers SIMD operations of one span into chains. Other steps move ahead of the open chain where they can.
+fn join(instructions: Vec<Instruction>, is_fleeting: impl Fn(Slot) -> bool + Copy) -> Vec<Step> {
+    let mut steps = Vec::new();
+    let mut open: Vec<Simple> = Vec::new();
+    for instruction in instructions {
+        let (span, slots) = (open.first().map(|first| first.span), instruction.slots());
+        let ends_chain = match &instruction {
+            Instruction::Simple(simple) if Some(simple.span) == span => 3 * open.len() == LONGEST,
+            Instruction::Simple(simple) if span.is_none_or(|span| span.union(simple.span) != span) => true,
+            // The first of an instruction's slots is the one that it writes.
+            _ => {
+                open.iter().any(|link| slots.contains(&link.out) || link.slots().any(|slot| slot == slots[0]))
+            }
+        };
+        if ends_chain {
+            steps.extend(chain(&std::mem::take(&mut open), is_fleeting));
+        }
+        match instruction {
+            Instruction::Simple(simple) if open.is_empty() || Some(simple.span) == span => open.push(simple),
+            Instruction::Simple(simple) => steps.extend(chain(&[simple], is_fleeting)),
+            Instruction::Step(step) => steps.push(step),
+        }
+    }
+    steps.extend(chain(&open, is_fleeting));
+    steps
+}
+
+/// The chain of some operations, each of which takes up to three links.
+fn chain(operations: &[Simple], is_fleeting: impl Fn(Slot) -> bool) -> Option<Step> {
+    let mut links: Vec<Link> = Vec::new();
+    let mut held = None;
+    for &Simple { mut operation, out, mut first, mut second, .. } in operations {
+        if let Some(other) = second.filter(|&other| Some(other) == held) {
+            (operation, first, second) = (operation.map(Operation::mirrored), other, Some(first));
+        }
+        if held != Some(first) {
+            links.push((Operation::Load, first));
+        } else if is_fleeting(first) {
+            links.pop();
+        }
+        links.extend(operation.map(|operation| (operation, second.unwrap_or(Builder::ZERO))));
+        links.push((Operation::Store, out));
+        held = Some(out);
+    }
+    Some(Step::Chain { links, span: operations.first()?.span })
+}
+
+/// Gives each value a register, and returns their bytes. One that lives within a single sequence hands
+/// its register on after its last use.
+fn allocate(sequences: &[Vec<Step>], facts: &mut [Facts]) -> usize {
+    let steps = || {
+        let sequences = sequences.iter().enumerate();
+        sequences.flat_map(|(sequence, steps)| steps.iter().map(move |step| (sequence, step))).enumerate()
+    };
+    // For each slot: the first sequence to touch it, and the last step if no other sequence does.
+    let mut lives: Vec<Option<(usize, Option<usize>)>> = vec![None; facts.len()];
+    for (time, (sequence, step)) in steps() {
+        for slot in step.slots() {
+            let first = lives[slot.0].map_or(sequence, |(first, _)| first);
+            lives[slot.0] = Some((first, (first == sequence && !facts[slot.0].kept).then_some(time)));
+        }
+    }
+    let mut placed = vec![false; facts.len()];
+    let mut free: Vec<(usize, usize)> = Vec::new();
+    let mut total = 0;
+    for (time, (_, step)) in steps() {
+        let mut released = Vec::new();
+        for slot in step.slots() {
+            let Facts { dtype, span, place, .. } = &mut facts[slot.0];
+            let Home::Register(offset) = &mut place.home else { continue };
+            let bytes = (span.rows * span.width * Class::of(*dtype).size()).next_multiple_of(64);
+            let last = lives[slot.0].and_then(|(_, last)| last);
+            if !std::mem::replace(&mut placed[slot.0], true) {
+                let reusable = free.iter().rposition(|&(_, size)| size == bytes && last.is_some());
+                *offset = reusable.map_or(total, |found| free.remove(found).0);
+                total = total.max(*offset + bytes);
+            }
+            if last == Some(time) && !released.contains(&(*offset, bytes)) {
+                released.push((*offset, bytes));
+            }
+        }
+        free.append(&mut released);
+    }
+    total
+}

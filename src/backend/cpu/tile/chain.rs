@@ -1,0 +1,217 @@
+//! Chains: runs of SIMD operations on `f32` and masks whose running value stays in registers.
+//!
+//! A chain is a program for a machine with one accumulator, a few vectors wide. Each [`Link`] combines
+//! the accumulator with one view, so only values that are needed later go through memory, and the
+//! loads of a tile are spread evenly among its arithmetic.
+
+use std::mem::MaybeUninit;
+
+use fusegraph_codegen::ir::{BinaryOp, UnaryOp};
+
+use super::{Slot, View};
+use crate::backend::cpu::simd::{Routine, Vector, math};
+
+/// The most links of a chain.
+pub(super) const LONGEST: usize = 48;
+
+/// An operation, and the slot of its other operand if it has one.
+pub(super) type Link = (Operation, Slot);
+
+/// A link, ready for one row.
+#[derive(Clone, Copy)]
+struct Ready {
+    operation: Operation,
+    is_uniform: bool,
+    row: *mut f32,
+}
+
+/// Defines the operations, each by its effect on the accumulator `$a`, given an operand `$b`.
+macro_rules! operations {
+    (|$a:ident, $b:ident| unary { $($unary:ident => $function:expr,)* } binary { $($binary:ident => $result:expr,)* }) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub(super) enum Operation {
+            Store,
+            $($unary,)*
+            $($binary,)*
+        }
+
+        /// Runs the links on `VECTORS` vectors from `lane` on. If there is one vector, it has `count` lanes.
+        #[inline(always)]
+        #[allow(unused_variables, reason = "a load does not read the accumulator")]
+        unsafe fn run_links<V: Vector, const VECTORS: usize>(links: &[Ready], lane: usize, count: usize) {
+            // SAFETY: the caller promises that each link's row covers these lanes, or one if it is uniform.
+            unsafe {
+                let mut values = [V::splat(0.0); VECTORS];
+                for link in links {
+                    let place = link.row.wrapping_add(lane);
+                    match link.operation {
+                        Operation::Store if VECTORS == 1 => values[0].store_first(place, count),
+                        Operation::Store => for vector in 0..VECTORS {
+                            values[vector].store(place.add(vector * V::LANES));
+                        },
+                        $(Operation::$unary => for vector in 0..VECTORS {
+                            let $a = values[vector];
+                            values[vector] = $function;
+                        },)*
+                        $(Operation::$binary => if link.is_uniform || VECTORS == 1 {
+                            let $b = if link.is_uniform { V::splat(*link.row) } else { V::load_first(place, count) };
+                            for vector in 0..VECTORS {
+                                let $a = values[vector];
+                                values[vector] = $result;
+                            }
+                        } else {
+                            for vector in 0..VECTORS {
+                                let ($a, $b) = (values[vector], V::load(place.add(vector * V::LANES)));
+                                values[vector] = $result;
+                            }
+                        },)*
+                    }
+                }
+            }
+        }
+    };
+}
+
+operations! {
+    |a, b|
+    unary {
+        Not => a.not(),
+        Neg => a.neg(),
+        Abs => a.abs(),
+        Sign => a.constant(0.0).less(a.abs()).select((a & a.constant(-0.0)) | a.constant(1.0), a),
+        Floor => a.floor(),
+        Ceil => a.neg().floor().neg(),
+        Round => a.round(),
+        Sqrt => a.sqrt(),
+        Exp => math::exp(a),
+        Sigmoid => math::sigmoid(a),
+        Tanh => math::tanh(a),
+        Erf => math::erf(a),
+        Square => a * a,
+    }
+    binary {
+        Load => b,
+        Add => a + b,
+        Sub => a - b,
+        SubFrom => b - a,
+        Mul => a * b,
+        Div => a / b,
+        DivInto => b / a,
+        Max => a.max(b),
+        Min => a.min(b),
+        AtLeast => a.at_least(b),
+        AtMost => a.at_most(b),
+        And => a & b,
+        Or => a | b,
+        Xor => a ^ b,
+        Equal => a.equal(b),
+        NotEqual => a.equal(b).not(),
+        Less => a.less(b),
+        LessEqual => a.less_equal(b),
+        Greater => b.less(a),
+        GreaterEqual => b.less_equal(a),
+    }
+}
+
+impl Operation {
+    pub fn unary(op: UnaryOp) -> Option<Self> {
+        Some(match op {
+            UnaryOp::Not => Self::Not,
+            UnaryOp::Neg => Self::Neg,
+            UnaryOp::Abs => Self::Abs,
+            UnaryOp::Sign => Self::Sign,
+            UnaryOp::Floor => Self::Floor,
+            UnaryOp::Ceil => Self::Ceil,
+            UnaryOp::Round => Self::Round,
+            UnaryOp::Sqrt => Self::Sqrt,
+            UnaryOp::Exp => Self::Exp,
+            UnaryOp::Sigmoid => Self::Sigmoid,
+            UnaryOp::Tanh => Self::Tanh,
+            UnaryOp::Erf => Self::Erf,
+            _ => return None,
+        })
+    }
+
+    pub fn binary(op: BinaryOp) -> Option<Self> {
+        Some(match op {
+            BinaryOp::Add => Self::Add,
+            BinaryOp::Sub => Self::Sub,
+            BinaryOp::Mul => Self::Mul,
+            BinaryOp::Div => Self::Div,
+            BinaryOp::Max => Self::Max,
+            BinaryOp::Min => Self::Min,
+            BinaryOp::And => Self::And,
+            BinaryOp::Or => Self::Or,
+            BinaryOp::Xor => Self::Xor,
+            BinaryOp::Equal => Self::Equal,
+            BinaryOp::NotEqual => Self::NotEqual,
+            BinaryOp::Less => Self::Less,
+            BinaryOp::LessEqual => Self::LessEqual,
+            _ => return None,
+        })
+    }
+
+    /// The operation that gives the same result with the accumulator and the operand exchanged.
+    pub fn mirrored(self) -> Self {
+        match self {
+            Self::Sub => Self::SubFrom,
+            Self::Div => Self::DivInto,
+            Self::Less => Self::Greater,
+            Self::LessEqual => Self::GreaterEqual,
+            Self::AtLeast => Self::Max,
+            Self::AtMost => Self::Min,
+            symmetric => symmetric,
+        }
+    }
+}
+
+/// A chain to run over a tile. Its slots' views cover the tile with 32-bit lanes that are contiguous or uniform.
+pub(super) struct Chain {
+    pub links: *const [Link],
+    pub views: *const View,
+    pub rows: usize,
+    pub width: usize,
+}
+
+impl Routine for Chain {
+    type Arguments = Self;
+
+    #[inline(always)]
+    unsafe fn run<V: Vector>(&Self { links, views, mut rows, mut width }: &Self) {
+        // SAFETY: the caller's promise. A link is made ready before it is run.
+        unsafe {
+            let (links, view) = (&*links, |slot: Slot| *views.add(slot.0));
+            // Rows that follow one another in every view are run as one.
+            let is_column = width == 1;
+            let follows = |view: View| {
+                if is_column { matches!(view.row, 0 | 4) } else { view.row == view.lane * width as isize }
+            };
+            let is_flat = rows > 1 && links.iter().all(|&(_, slot)| follows(view(slot)));
+            if is_flat {
+                (rows, width) = (1, rows * width);
+            }
+            let mut ready = [MaybeUninit::<Ready>::uninit(); LONGEST];
+            for row in 0..rows {
+                for (ready, &(operation, slot)) in ready.iter_mut().zip(links) {
+                    let view = view(slot);
+                    let is_uniform = if is_flat { view.row == 0 } else { view.lane == 0 };
+                    ready.write(Ready { operation, is_uniform, row: view.at(row, 0) });
+                }
+                let ready = std::slice::from_raw_parts(ready.as_ptr().cast(), links.len().min(LONGEST));
+                let mut lane = 0;
+                while lane + 8 * V::LANES <= width {
+                    run_links::<V, 8>(ready, lane, V::LANES);
+                    lane += 8 * V::LANES;
+                }
+                if lane + 4 * V::LANES <= width {
+                    run_links::<V, 4>(ready, lane, V::LANES);
+                    lane += 4 * V::LANES;
+                }
+                while lane < width {
+                    run_links::<V, 1>(ready, lane, V::LANES.min(width - lane));
+                    lane += V::LANES;
+                }
+            }
+        }
+    }
+}
