@@ -119,9 +119,9 @@ impl Attention {
         Self {
             keys: packed(&key, [depth, key_axis]),
             values: packed(&value, [key_axis, column]),
-            read_queries: (rounds || !query.is_plain()).then(|| tile::read(query.dtype, rounding)),
-            round_weights: rounds.then(|| tile::read(DType::F32, rounding)),
-            write_results: (!output.is_plain()).then(|| tile::write(output.dtype)),
+            read_queries: (rounds || !query.is_plain()).then(|| tile::read(simd, query.dtype, rounding)),
+            round_weights: rounds.then(|| tile::read(simd, DType::F32, rounding)),
+            write_results: (!output.is_plain()).then(|| tile::write(simd, output.dtype)),
             kernels: micro::kernels(simd, false),
             softmax: simd.compiled::<Softmax>(),
             zero_nan_rows: attention.zero_nan_rows,

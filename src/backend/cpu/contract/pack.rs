@@ -65,7 +65,7 @@ impl Matrix {
         let width = self.simd.panel().min(self.columns.0 - first);
         let padded = width.next_multiple_of(self.simd.lanes());
         let (depth, row, lane) = (self.depth.0, self.depth.1 * size, self.columns.1 * size);
-        let read = tile::read(self.dtype, self.rounding);
+        let read = tile::read(self.simd, self.dtype, self.rounding);
         // SAFETY: the caller's promise.
         unsafe {
             if width < padded {

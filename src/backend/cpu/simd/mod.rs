@@ -113,13 +113,19 @@ pub(super) trait Vector:
         unsafe { Self::splat(value) }
     }
 
+    /// Another vector, of the first of these lanes.
+    #[inline(always)]
+    fn with_lanes(self, lanes: &[f32; MAX_LANES]) -> Self {
+        // SAFETY: `self` exists, and the array is as wide as any vector.
+        unsafe { Self::load(lanes.as_ptr()) }
+    }
+
     /// The mask of the first `count` lanes.
     #[inline(always)]
     fn first_lanes(self, count: usize) -> Self {
         const POSITIONS: [f32; MAX_LANES] =
             [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
-        // SAFETY: `self` exists, and the table is as wide as any vector.
-        unsafe { Self::load(POSITIONS.as_ptr()) }.less(self.constant(count as f32))
+        self.with_lanes(&POSITIONS).less(self.constant(count as f32))
     }
 
     /// The opposite mask.

@@ -105,13 +105,15 @@ impl Builder<'_> {
                 return self.select(operands);
             }
             (Class::Double, _) => scalar::from_double(to),
-            (Class::Single, DType::F16 | DType::BF16) => memory::read(from, to),
+            (Class::Single, DType::F16 | DType::BF16) => memory::read(self.simd, from, to),
             (Class::Single, DType::F64) => pointwise!(|x: f32| f64::from(x)),
             (Class::Integer, DType::F32) if from.is_signed() => pointwise!(|x: i64| x as f32),
             (Class::Integer, DType::F32) => pointwise!(|x: u64| x as f32),
             (Class::Integer, DType::F64) if from.is_signed() => pointwise!(|x: i64| x as f64),
             (Class::Integer, DType::F64) => pointwise!(|x: u64| x as f64),
-            (Class::Integer, _) if to.is_integer() => scalar::wrap(to).unwrap_or(memory::write(DType::U64)),
+            (Class::Integer, _) if to.is_integer() => {
+                scalar::wrap(to).unwrap_or(memory::write(self.simd, DType::U64))
+            }
             (Class::Single | Class::Integer, _) => {
                 let double = self.cast(x, DType::F64);
                 return self.cast(double, to);

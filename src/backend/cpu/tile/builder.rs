@@ -243,7 +243,7 @@ impl<'a> Builder<'a> {
                 second: None,
                 span,
             })),
-            _ => self.emit(memory::write(DType::U64), out, &[x], span),
+            _ => self.emit(memory::write(self.simd, DType::U64), out, &[x], span),
         }
     }
 
@@ -360,7 +360,7 @@ impl<'a> Builder<'a> {
         } else if self.is_like_register(view) {
             view
         } else {
-            self.apply(memory::read(dtype, dtype), dtype.widened(), &[view])
+            self.apply(memory::read(self.simd, dtype, dtype), dtype.widened(), &[view])
         }
     }
 
@@ -381,7 +381,7 @@ impl<'a> Builder<'a> {
             }
             self.emit(memory::scatter(dtype), target, &[value, displacement], span);
         } else if !self.is_like_register(target) {
-            self.emit(memory::write(dtype), target, &[value], span);
+            self.emit(memory::write(self.simd, dtype), target, &[value], span);
         } else if !self.compute_in_place(value, target, span) {
             self.copy_into(target, value, span);
         }

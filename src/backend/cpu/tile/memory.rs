@@ -2,9 +2,11 @@
 
 use half::{bf16, f16};
 
+use super::copy::CopyFloats;
 use super::scalar::{mask, pointwise};
 use super::{Loop, Operands};
 use crate::DType;
+use crate::backend::cpu::simd::Simd;
 
 /// An element as it is in memory.
 trait Stored: Copy {
@@ -62,13 +64,14 @@ macro_rules! with_stored {
 }
 
 /// The loop that reads elements of `dtype` into a register. Floats are rounded to `rounding` if that has 16 bits.
-pub(in crate::backend::cpu) fn read(dtype: DType, rounding: DType) -> Loop {
+pub(in crate::backend::cpu) fn read(simd: Simd, dtype: DType, rounding: DType) -> Loop {
     fn rounded<T: Stored<Wide = f32>, R: Stored<Wide = f32>>() -> Loop {
         pointwise!(|x: T| R::narrow(x.widen()).widen())
     }
     match (dtype, rounding) {
         (DType::F32, DType::F16) => rounded::<f32, f16>(),
         (DType::F32, DType::BF16) => rounded::<f32, bf16>(),
+        (DType::F32, _) => simd.compiled::<CopyFloats>(),
         (DType::BF16, DType::F16) => rounded::<bf16, f16>(),
         (DType::F16, DType::BF16) => rounded::<f16, bf16>(),
         _ => with_stored!(dtype, T => pointwise!(|x: T| x.widen())),
@@ -76,8 +79,11 @@ pub(in crate::backend::cpu) fn read(dtype: DType, rounding: DType) -> Loop {
 }
 
 /// The loop that writes a register as elements of `dtype`.
-pub(in crate::backend::cpu) fn write(dtype: DType) -> Loop {
-    with_stored!(dtype, T => pointwise!(|x: <T as Stored>::Wide| T::narrow(x)))
+pub(in crate::backend::cpu) fn write(simd: Simd, dtype: DType) -> Loop {
+    match dtype {
+        DType::F32 => simd.compiled::<CopyFloats>(),
+        _ => with_stored!(dtype, T => pointwise!(|x: <T as Stored>::Wide| T::narrow(x))),
+    }
 }
 
 /// The loop that reads its first input, displaced by the second's elements, where the third is set.

@@ -10,6 +10,7 @@ mod arithmetic;
 mod assemble;
 mod builder;
 mod chain;
+mod copy;
 mod fold;
 mod memory;
 mod program;

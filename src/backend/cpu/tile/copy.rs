@@ -1,0 +1,89 @@
+//! The loop that copies a tile of `f32` between views with any strides, transposing in registers where it can.
+
+use super::{Operands, View};
+use crate::backend::cpu::simd::{MAX_LANES, Routine, Vector};
+
+pub(super) struct CopyFloats;
+
+impl Routine for CopyFloats {
+    type Arguments = Operands;
+
+    #[inline(always)]
+    unsafe fn run<V: Vector>(operands: &Operands) {
+        let Operands { mut out, inputs: [mut input, ..], mut rows, mut width } = *operands;
+        if out.lane != 4 && out.row == 4 && rows >= V::LANES / 2 {
+            let turned = |view: View| View { row: view.lane, lane: view.row, ..view };
+            (out, input, rows, width) = (turned(out), turned(input), width, rows);
+        }
+        // SAFETY: the caller's promise covers every point of the tile, and no other is touched.
+        unsafe {
+            if out.lane == 4 && input.lane == 4 {
+                for row in 0..rows {
+                    for lane in (0..width).step_by(V::LANES) {
+                        let count = V::LANES.min(width - lane);
+                        V::load_first(input.at(row, lane), count).store_first(out.at(row, lane), count);
+                    }
+                }
+            } else if out.lane == 4 && input.row == 4 && rows.min(width) >= V::LANES / 2 {
+                for lane in (0..width).step_by(V::LANES) {
+                    for row in (0..rows).step_by(V::LANES) {
+                        let (height, count) = (V::LANES.min(rows - row), V::LANES.min(width - lane));
+                        transpose::<V>(out.from(row, lane), input.from(row, lane), height, count);
+                    }
+                }
+            } else {
+                for row in 0..rows {
+                    for lane in 0..width {
+                        *out.at::<f32>(row, lane) = *input.at(row, lane);
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// Copies a block of at most `LANES` by `LANES` whose input is contiguous along the rows.
+#[inline(always)]
+#[allow(clippy::needless_range_loop, reason = "constant indices keep the array in registers")]
+unsafe fn transpose<V: Vector>(out: View, input: View, rows: usize, width: usize) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let mut block = [V::splat(0.0); MAX_LANES];
+        for lane in 0..V::LANES {
+            block[lane] = V::load_first(input.at(0, lane.min(width - 1)), rows);
+        }
+        swap_corners::<V, 1>(&mut block);
+        swap_corners::<V, 2>(&mut block);
+        swap_corners::<V, 4>(&mut block);
+        swap_corners::<V, 8>(&mut block);
+        for row in 0..V::LANES {
+            if row < rows {
+                block[row].store_first(out.at(row, 0), width);
+            }
+        }
+    }
+}
+
+/// In each square of twice `SIZE`, swaps the two corners that are off the diagonal.
+#[inline(always)]
+fn swap_corners<V: Vector, const SIZE: usize>(block: &mut [V; MAX_LANES]) {
+    if const { SIZE >= V::LANES } {
+        return;
+    }
+    let is_left = const {
+        let mut mask = [0.0; MAX_LANES];
+        let mut lane = 0;
+        while lane < MAX_LANES {
+            mask[lane] = if lane & SIZE == 0 { 1.0 } else { 0.0 };
+            lane += 1;
+        }
+        mask
+    };
+    let is_left = block[0].constant(0.0).less(block[0].with_lanes(&is_left));
+    for pair in 0..V::LANES / 2 {
+        let upper = pair / SIZE * 2 * SIZE + pair % SIZE;
+        let (a, b) = (block[upper], block[upper + SIZE]);
+        block[upper] = is_left.select(a, b.exchange(SIZE));
+        block[upper + SIZE] = is_left.select(a.exchange(SIZE), b);
+    }
+}
