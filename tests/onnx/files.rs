@@ -1,0 +1,185 @@
+//! Files as exporters write them, damaged ones, and the refusal of what cannot run.
+
+use fusegraph::{Device, ErrorKind, Graph, Options};
+
+use crate::counting;
+use crate::expect::Case;
+use crate::writer::{BOOL, F32, I64, Message, Model, branching, external, stored};
+
+#[track_caller]
+fn assert_fails(loaded: fusegraph::Result<Graph>, kind: ErrorKind, cause: &str) {
+    let error = loaded.expect_err(cause);
+    assert!(error.kind() == kind && error.to_string().contains(cause), "{error:?}");
+}
+
+#[test]
+fn unsorted_nodes_and_weights_listed_as_inputs() {
+    let wrong_hint = Model::default().input("größe*/", I64, "9 9").0.0;
+    let model = Model::default()
+        .input("x:0", F32, "2")
+        .input("w", F32, "2")
+        .floats("w", &[2], &[10.0, 20.0])
+        .nodes("y = ai.onnx:Neg größe*/ \n größe*/ = Add x:0 w")
+        .outputs("y y w");
+    let case = Case::new(Model(model.0.bytes(13, &wrong_hint[2..])).load(7));
+    assert_eq!((case.graph.inputs().len(), case.graph.outputs().len()), (1, 2));
+    case.give("x:0", counting(&[2]));
+    case.expect(case.graph.node("y"), &[2], [-10, -21]);
+    case.expect(case.graph.node("größe*/") * 2, &[2], [20, 42]);
+    case.run();
+}
+
+#[test]
+fn typed_fields_in_place_of_raw_data() {
+    let model = Model::default()
+        .initializer(stored("f32", F32, &[2]).bytes(4, bytemuck::cast_slice(&[1.5_f32, -2.0])))
+        .initializer(stored("f64", 11, &[1]).bytes(10, 0.25_f64.to_le_bytes()))
+        .initializer(stored("f16", 10, &[1]).integer(5, 0xc100))
+        .initializer(stored("bf16", 16, &[1]).integer(5, 0x4040))
+        .initializer(stored("i8", 3, &[2]).integers(5, &[-128, 7]))
+        .initializer(stored("u32", 12, &[1]).integer(11, 4_000_000_000))
+        .initializer(stored("bool", BOOL, &[2]).integers(5, &[0, 1]))
+        .initializer(stored("empty", F32, &[0, 3]));
+    let case = Case::new(model.outputs("f32").load(13));
+    let answers: [(&str, &[f64]); 7] = [
+        ("f32", &[1.5, -2.0]),
+        ("f64", &[0.25]),
+        ("f16", &[-2.5]),
+        ("bf16", &[3.0]),
+        ("i8", &[-128.0, 7.0]),
+        ("u32", &[4e9]),
+        ("bool", &[0.0, 1.0]),
+    ];
+    for (name, values) in answers {
+        assert_eq!(case.graph.node(name).dtype().to_string(), name);
+        case.expect(case.graph.node(name), &[values.len()], values);
+    }
+    case.expect::<f32>(case.graph.node("empty"), &[0, 3], []);
+    case.run();
+}
+
+#[test]
+#[cfg(unix)]
+fn external_data_is_read_from_the_model_s_folder_only() {
+    let root = tempfile::tempdir().unwrap();
+    let (blobs, snapshot) = (root.path().join("blobs"), root.path().join("snapshot"));
+    [&blobs, &snapshot].map(std::fs::create_dir).map(Result::unwrap);
+    std::fs::write(blobs.join("data"), [&[0][..], bytemuck::cast_slice(&[3.0_f32, 4.0])].concat()).unwrap();
+    std::os::unix::fs::symlink("../blobs/data", snapshot.join("weights")).unwrap();
+    std::os::unix::fs::symlink("../blobs/model", snapshot.join("model.onnx")).unwrap();
+    let bytes = |size: i64, entries: &[_]| {
+        Model::default().initializer(external("w", &[size], entries)).outputs("w").bytes(17)
+    };
+    let load = |size: i64, entries: &[_]| {
+        std::fs::write(blobs.join("model"), bytes(size, entries)).unwrap();
+        Graph::from_onnx(snapshot.join("model.onnx"))
+    };
+
+    let good = [("location", "./weights"), ("offset", "1"), ("length", "8")];
+    assert_eq!(
+        load(2, &good).unwrap().run(()).unwrap().get("w").unwrap().to_vec::<f32>().unwrap(),
+        [3.0, 4.0]
+    );
+    let absolute = blobs.join("data");
+    for outside in ["../blobs/data", "a/../../blobs/data", absolute.to_str().unwrap()] {
+        assert_fails(load(2, &[("location", outside)]), ErrorKind::Format, "outside the model's folder");
+    }
+    assert_fails(load(1 << 40, &good[..1]), ErrorKind::Format, "ends before");
+    assert_fails(load(1, &good), ErrorKind::Format, "takes 4 bytes");
+    assert_fails(load(2, &[("location", "absent")]), ErrorKind::Io, "absent");
+    assert_fails(load(0, &[("location", ".")]), ErrorKind::Format, "not a file");
+    assert_fails(Graph::from_onnx_bytes(&bytes(2, &good)), ErrorKind::Input, "by its path");
+}
+
+#[test]
+fn one_error_lists_all_that_is_unsupported() {
+    let branch = Model::default().nodes("inner = Det x").outputs("inner");
+    let model = Model::default().input("x", F32, "2 2").input("words", 8, "1").nodes(
+        "first = NonZero x
+         second = NonZero first
+         custom = com.example:Relu second
+         padded = Pad custom x mode=mirror
+         narrow = Cast padded to=17
+         odd = Relu x strength=2
+         y mean = BatchNormalization x x1 x1 x1 x1",
+    );
+    let model =
+        model.floats("x1", &[2], &[1.0; 2]).node(branching("z = If first", &branch, &branch)).outputs("y");
+    let error = Graph::from_onnx_bytes(&model.bytes(13)).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Unsupported);
+    let listed = [
+        r#"Pad with mode = "mirror", in node "padded""#,
+        r#"output 1 of BatchNormalization, in node "y""#,
+        r#"the attribute strength of Relu, in node "odd""#,
+        r#"the element type 17 (8-bit float), in node "narrow""#,
+        r#"the element type 8 (string), in input "words""#,
+        r#"the operator Det, in node "inner" and 1 more"#,
+        r#"the operator NonZero, in node "first" and 1 more"#,
+        r#"the operator com.example.Relu, in node "custom""#,
+    ];
+    assert_eq!(error.to_string().lines().skip(1).map(str::trim).collect::<Vec<_>>(), listed);
+}
+
+#[test]
+fn a_broken_model_is_an_error_that_names_the_cause() {
+    let base = Model::default().input("x", F32, "2 3").outputs("y");
+    let load = |model: Model| Graph::from_onnx_bytes(&model.bytes(13));
+    let with_nodes = |lines: &str| load(base.clone().nodes(lines));
+    let with_tensor = |tensor: Message| load(base.clone().initializer(tensor));
+    assert_fails(Graph::from_onnx_bytes(b""), ErrorKind::Format, "no graph");
+    assert_fails(Graph::from_onnx_bytes(b"version https"), ErrorKind::Format, "not an ONNX model");
+    assert_fails(Graph::from_onnx("absent.onnx"), ErrorKind::Io, "absent.onnx");
+    assert_fails(with_nodes("y = Relu ghost"), ErrorKind::Format, "\"ghost\"");
+    assert_fails(with_nodes("y = Relu z \n z = Relu y"), ErrorKind::Format, "cycle");
+    assert_fails(with_nodes("y = Relu x \n y = Neg x"), ErrorKind::Format, "two nodes");
+    assert_fails(with_nodes("y = Add x"), ErrorKind::Format, "input 1 is missing");
+    assert_fails(
+        with_nodes("y = MatMul x x"),
+        ErrorKind::Graph,
+        "MatMul node \"y\": cannot multiply f32[2, 3]",
+    );
+    assert_fails(
+        with_tensor(stored("y", F32, &[1 << 40]).bytes(9, [0; 4])),
+        ErrorKind::Format,
+        "there are 4",
+    );
+    assert_fails(with_tensor(stored("y", I64, &[1 << 40]).integer(7, 1)), ErrorKind::Format, "there are 8");
+    assert_fails(
+        with_tensor(stored("y", F32, &[1 << 40, 1 << 40])),
+        ErrorKind::Format,
+        "cannot have the shape",
+    );
+    assert_fails(with_tensor(stored("y", F32, &[-1])), ErrorKind::Format, "cannot have the shape");
+}
+
+#[test]
+fn no_damage_to_a_file_causes_a_panic() {
+    let model = Model::default()
+        .input("x", F32, "n 2 4 4")
+        .floats("w", &[2, 2, 1, 2], &[0.5; 8])
+        .vector("rest", &[-1])
+        .vector("zero", &[0])
+        .nodes(
+            "c = ConvTranspose x w strides=[1,2]
+             p at = MaxPool c kernel_shape=[2,2] pads=[1,0,0,1]
+             s = Shape p
+             n = Gather s zero
+             to = Concat n rest axis=0
+             f = Reshape p to
+             y = Einsum f f equation=ab,cb->ac",
+        );
+    let bytes = model.outputs("y").bytes(17);
+    let compile = |bytes: &[u8]| Graph::from_onnx_bytes(bytes)?.compile(&Device::reference(), Options::new());
+    compile(&bytes).unwrap();
+    let mut refused = 0;
+    for at in 0..bytes.len() {
+        let replaced = [0, 1, 3, 0x7f, 0xff].map(|byte| [&bytes[..at], &[byte], &bytes[at + 1..]].concat());
+        for error in
+            replaced.iter().map(Vec::as_slice).chain([&bytes[..at]]).filter_map(|bytes| compile(bytes).err())
+        {
+            assert_ne!(error.kind(), ErrorKind::Internal, "{error}");
+            refused += 1;
+        }
+    }
+    assert!(refused > 3 * bytes.len());
+}

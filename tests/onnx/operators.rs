@@ -1,0 +1,97 @@
+//! Rules of operators that differ between opsets, or that the standard's cases do not reach.
+
+use fusegraph::ErrorKind;
+
+use crate::counting;
+use crate::expect::{Case, tensor};
+use crate::writer::{F32, I64, Model};
+
+/// Checks the `y` that `lines` make of an `x` that counts from 0, first with the sizes of
+/// `x` written as numbers and then with its last one named.
+#[track_caller]
+fn check(model: &Model, opset: i64, x: &[usize], lines: &str, shape: &[usize], values: &[f32]) {
+    let mut axes: Vec<String> = x.iter().map(usize::to_string).collect();
+    for last in [x[x.len() - 1].to_string(), "n".to_owned()] {
+        axes[x.len() - 1] = last;
+        let case =
+            Case::new(model.clone().input("x", F32, &axes.join(" ")).nodes(lines).outputs("y").load(opset));
+        case.give("x", counting(x));
+        case.expect(case.graph.node("y"), shape, values);
+        case.run();
+    }
+}
+
+#[test]
+fn older_opsets_have_attributes_and_rules_of_their_own() {
+    let model = &Model::default().floats("zero", &[], &[0.0]).floats("scales", &[2], &[1.0, 2.0]);
+    let softmax = "flat = Mul x zero \n y = Softmax flat axis=1";
+    check(model, 11, &[1, 2, 2], softmax, &[1, 2, 2], &[0.25; 4]);
+    check(model, 13, &[1, 2, 2], softmax, &[1, 2, 2], &[0.5; 4]);
+    check(model, 9, &[5], "y = Slice x starts=[1] ends=[-1]", &[3], &[1.0, 2.0, 3.0]);
+    check(model, 7, &[3], "y = Pad x pads=[2,-1] mode=edge", &[4], &[0.0, 0.0, 0.0, 1.0]);
+    check(model, 7, &[3], "a y = Split x split=[1,2]", &[2], &[1.0, 2.0]);
+    check(model, 9, &[3], "y at = TopK x k=2", &[2], &[2.0, 1.0]);
+    check(model, 11, &[2], "y = Unsqueeze x axes=[-1,0]", &[1, 2, 1], &[0.0, 1.0]);
+    check(model, 10, &[1, 2], "y = Resize x scales mode=linear", &[1, 4], &[0.0, 0.5, 1.0, 1.0]);
+    check(model, 9, &[1, 2], "y = Upsample x scales", &[1, 4], &[0.0, 0.0, 1.0, 1.0]);
+}
+
+#[test]
+fn automatic_padding_puts_the_odd_element_at_the_named_end() {
+    let model =
+        &Model::default().floats("w", &[1, 1, 2], &[1.0, 10.0]).floats("t", &[1, 1, 3], &[1.0, 10.0, 100.0]);
+    check(model, 18, &[1, 1, 3], "y = Conv x w auto_pad=SAME_UPPER", &[1, 1, 3], &[10.0, 21.0, 2.0]);
+    check(model, 18, &[1, 1, 3], "y = Conv x w auto_pad=SAME_LOWER", &[1, 1, 3], &[0.0, 10.0, 21.0]);
+    check(model, 18, &[1, 1, 3], "y = Conv x w auto_pad=SAME_UPPER strides=[2]", &[1, 1, 2], &[10.0, 2.0]);
+    let transposed = |end: &str| format!("y = ConvTranspose x t auto_pad=SAME_{end} strides=[2]");
+    check(model, 18, &[1, 1, 2], &transposed("UPPER"), &[1, 1, 4], &[0.0, 0.0, 1.0, 10.0]);
+    check(model, 18, &[1, 1, 2], &transposed("LOWER"), &[1, 1, 4], &[0.0, 1.0, 10.0, 100.0]);
+}
+
+#[test]
+fn resizing_follows_its_coordinate_mode() {
+    let model = &Model::default().floats("scales", &[1], &[2.0]);
+    let cases = [
+        ("asymmetric nearest_mode=floor", [0.0, 0.0, 1.0, 1.0]),
+        ("half_pixel nearest_mode=floor", [0.0, 0.0, 0.0, 1.0]),
+        ("asymmetric mode=linear", [0.0, 0.5, 1.0, 1.0]),
+        ("half_pixel mode=linear", [0.0, 0.25, 0.75, 1.0]),
+    ];
+    for (mode, values) in cases {
+        check(
+            model,
+            18,
+            &[2],
+            &format!("y = Resize x _ scales coordinate_transformation_mode={mode}"),
+            &[4],
+            &values,
+        );
+    }
+}
+
+#[test]
+fn einsum_of_several_operands_and_with_an_implicit_output() {
+    let model = &Model::default();
+    check(model, 12, &[2, 2], "y = Einsum x x x equation=ij,jk,kl->li", &[2, 2], &[6.0, 22.0, 11.0, 39.0]);
+    check(model, 12, &[2, 2], "y = Einsum x x equation=ii,ba", &[2, 2], &[0.0, 6.0, 3.0, 9.0]);
+    check(model, 12, &[2, 2], "y = Einsum x x equation=...i,...i", &[2], &[1.0, 13.0]);
+}
+
+#[test]
+fn a_gru_resets_its_state_before_or_after_the_transform() {
+    let model =
+        &Model::default().floats("w", &[1, 3, 1], &[0.0; 3]).floats("b", &[1, 6], &[0., 0., 0., 0., 0., 1.]);
+    for (order, candidate) in [(0, 1.0_f32), (1, 0.5)] {
+        let line = format!("y = GRU x w w b linear_before_reset={order}");
+        check(model, 14, &[1, 1, 1], &line, &[1; 4], &[candidate.tanh() / 2.0]);
+    }
+}
+
+#[test]
+fn each_coordinate_of_a_tuple_must_be_in_range() {
+    let model = Model::default().input("x", F32, "3 2").input("at", I64, "2").nodes("y = GatherND x at");
+    let graph = model.outputs("y").load(13);
+    let run = |at: [i64; 2]| graph.run([("x", counting(&[3, 2])), ("at", tensor(&[2], at))]);
+    assert_eq!(run([0, 2]).unwrap_err().kind(), ErrorKind::IndexOutOfRange);
+    assert_eq!(run([1, -1]).unwrap().get("y").unwrap().item::<f32>().unwrap(), 3.0);
+}
