@@ -133,7 +133,7 @@ fn primitive(
             each(&|index| moved(index.clone(), axis, start.known()? + index[axis] as i64 * step))
         }
         &Op::View(View::Pad { axis, before, value }) => each(&|index| {
-            moved(index.clone(), axis, (Dim::from(index[axis]) - before).known()?).or(item(value))
+            moved(index.clone(), axis, (Dim::from(index[axis]) - before).known()?).or_else(|| item(value))
         }),
         &Op::Concat(axis) => ndarray::concatenate(
             Axis(axis),
@@ -151,7 +151,7 @@ fn primitive(
                 group.collapse_axis(Axis(axis), index[axis]);
             }
             let mut items = group.iter().copied();
-            let first = items.next().or(item(op.identity(dtype.widened())))?;
+            let first = items.next().or_else(|| item(op.identity(dtype.widened())))?;
             items.try_fold(first, |a, b| algebra.binary(op.combiner(), a, b, dtype))
         }),
         &Op::CumSum(axis) => {

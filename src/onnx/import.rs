@@ -18,8 +18,12 @@ type Scope<'m, 'g> = FxHashMap<&'m str, Option<Node<'g>>>;
 /// Imports `model` again and again, each time with more pinned, until nothing more would help.
 pub fn import(model: &proto::Model, folder: Option<&Path>, options: &Onnx) -> Result<Graph> {
     let Some(main) = &model.graph else { bail!(Format, "not an ONNX model: it has no graph") };
-    let opset = model.opsets.iter().filter(|opset| proto::is_standard(&opset.domain));
-    let opset = opset.map(|opset| opset.version).max();
+    // A model of functions alone may leave it to them to import the standard's operators.
+    let version = |opsets: &[proto::Opset]| {
+        opsets.iter().filter(|opset| proto::is_standard(&opset.domain)).map(|opset| opset.version).max()
+    };
+    let opset = version(&model.opsets)
+        .or_else(|| model.functions.iter().find_map(|function| version(&function.opsets)));
     let mut inputs = Inputs::new(main, options)?;
     let mut weights = FxHashMap::default();
     loop {
@@ -223,10 +227,7 @@ impl<'m, 'g> Walk<'m, 'g> {
             inputs.push(input);
         }
         let Some(operator) = operator.filter(|_| is_possible) else {
-            node.attributes
-                .iter()
-                .filter_map(|attribute| attribute.graph.as_deref())
-                .for_each(|body| self.survey(body));
+            node.subgraphs().for_each(|body| self.survey(body));
             return Ok(Vec::new());
         };
         let built = self.build(&node.operator, node.label(), |walk| {
@@ -252,10 +253,7 @@ impl<'m, 'g> Walk<'m, 'g> {
             for complaint in ops::find(node).1 {
                 self.refuse(complaint, place(&node.operator, node.label()));
             }
-            node.attributes
-                .iter()
-                .filter_map(|attribute| attribute.graph.as_deref())
-                .for_each(|body| self.survey(body));
+            node.subgraphs().for_each(|body| self.survey(body));
         }
     }
 

@@ -7,6 +7,7 @@
 mod algebra;
 mod call;
 mod evaluate;
+mod functions;
 mod import;
 mod ops;
 mod order;
@@ -74,7 +75,9 @@ impl Onnx {
     }
 
     fn import(&self, bytes: Bytes, folder: Option<&Path>) -> Result<Graph> {
-        let model = proto::Model::decode(bytes).map_err(|why| error!(Format, "not an ONNX model: {why}"))?;
+        let mut model =
+            proto::Model::decode(bytes).map_err(|why| error!(Format, "not an ONNX model: {why}"))?;
+        functions::inline(&mut model)?;
         import::import(&model, folder, self)
     }
 }

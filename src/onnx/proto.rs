@@ -3,15 +3,38 @@
 use prost::Message;
 use prost::bytes::Bytes;
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub struct Model {
     #[prost(message, optional, tag = 7)]
     pub graph: Option<Graph>,
     #[prost(message, repeated, tag = 8)]
     pub opsets: Vec<Opset>,
+    #[prost(message, repeated, tag = 25)]
+    pub functions: Vec<Function>,
 }
 
-#[derive(Message)]
+/// An operator that the model defines for itself.
+#[derive(Clone, Message)]
+pub struct Function {
+    #[prost(string, tag = 1)]
+    pub name: String,
+    #[prost(string, repeated, tag = 4)]
+    pub inputs: Vec<String>,
+    #[prost(string, repeated, tag = 5)]
+    pub outputs: Vec<String>,
+    #[prost(message, repeated, tag = 7)]
+    pub nodes: Vec<Node>,
+    #[prost(message, repeated, tag = 9)]
+    pub opsets: Vec<Opset>,
+    #[prost(string, tag = 10)]
+    pub domain: String,
+    #[prost(message, repeated, tag = 11)]
+    pub defaults: Vec<Attribute>,
+    #[prost(string, tag = 13)]
+    pub overload: String,
+}
+
+#[derive(Clone, Message)]
 pub struct Opset {
     #[prost(string, tag = 1)]
     pub domain: String,
@@ -24,7 +47,7 @@ pub fn is_standard(domain: &str) -> bool {
     matches!(domain, "" | "ai.onnx")
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub struct Graph {
     #[prost(message, repeated, tag = 1)]
     pub nodes: Vec<Node>,
@@ -38,7 +61,7 @@ pub struct Graph {
     pub sparse_initializers: Vec<SparseTensor>,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub struct Node {
     /// An empty name stands for an optional input that is left out. So it does among the outputs.
     #[prost(string, repeated, tag = 1)]
@@ -53,6 +76,8 @@ pub struct Node {
     pub attributes: Vec<Attribute>,
     #[prost(string, tag = 7)]
     pub domain: String,
+    #[prost(string, tag = 8)]
+    pub overload: String,
 }
 
 impl Node {
@@ -61,12 +86,16 @@ impl Node {
         std::iter::once(&self.name).chain(&self.outputs).find(|name| !name.is_empty()).unwrap_or(&self.name)
     }
 
+    pub fn subgraphs(&self) -> impl Iterator<Item = &Graph> {
+        self.attributes.iter().filter_map(|attribute| attribute.graph.as_deref())
+    }
+
     pub fn attribute(&self, name: &str) -> Option<&Attribute> {
         self.attributes.iter().find(|attribute| attribute.name == name)
     }
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub struct Attribute {
     #[prost(string, tag = 1)]
     pub name: String,
@@ -86,9 +115,12 @@ pub struct Attribute {
     pub integers: Vec<i64>,
     #[prost(bytes = "bytes", repeated, tag = 9)]
     pub texts: Vec<Bytes>,
+    /// In a function, the name of the caller's attribute that gives this one its value.
+    #[prost(string, tag = 21)]
+    pub reference: String,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub struct Tensor {
     #[prost(int64, repeated, tag = 1)]
     pub shape: Vec<i64>,
@@ -115,13 +147,13 @@ pub struct Tensor {
     pub is_external: bool,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub struct SparseTensor {
     #[prost(message, optional, boxed, tag = 1)]
     pub values: Option<Box<Tensor>>,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub struct Entry {
     #[prost(string, tag = 1)]
     pub key: String,
@@ -129,7 +161,7 @@ pub struct Entry {
     pub value: String,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub struct Value {
     #[prost(string, tag = 1)]
     pub name: String,
@@ -138,13 +170,13 @@ pub struct Value {
 }
 
 /// With no tensor type, the value is a sequence, a map, an optional or a sparse tensor.
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub struct Kind {
     #[prost(message, optional, tag = 1)]
     pub tensor: Option<TensorType>,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub struct TensorType {
     #[prost(int64, tag = 1)]
     pub element_type: i64,
@@ -152,13 +184,13 @@ pub struct TensorType {
     pub shape: Option<Shape>,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub struct Shape {
     #[prost(message, repeated, tag = 1)]
     pub axes: Vec<Axis>,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub struct Axis {
     #[prost(int64, optional, tag = 1)]
     pub size: Option<i64>,

@@ -4,7 +4,7 @@ use fusegraph::{Device, ErrorKind, Graph, Options};
 
 use crate::counting;
 use crate::expect::Case;
-use crate::writer::{BOOL, F32, I64, Message, Model, branching, external, stored};
+use crate::writer::{BOOL, F32, I64, Message, Model, branching, external, node, stored};
 
 #[track_caller]
 fn assert_fails(loaded: fusegraph::Result<Graph>, kind: ErrorKind, cause: &str) {
@@ -63,7 +63,7 @@ fn typed_fields_in_place_of_raw_data() {
 fn external_data_is_read_from_the_model_s_folder_only() {
     let root = tempfile::tempdir().unwrap();
     let (blobs, snapshot) = (root.path().join("blobs"), root.path().join("snapshot"));
-    [&blobs, &snapshot].map(std::fs::create_dir).map(Result::unwrap);
+    std::fs::create_dir(&blobs).and(std::fs::create_dir(&snapshot)).unwrap();
     std::fs::write(blobs.join("data"), [&[0][..], bytemuck::cast_slice(&[3.0_f32, 4.0])].concat()).unwrap();
     std::os::unix::fs::symlink("../blobs/data", snapshot.join("weights")).unwrap();
     std::os::unix::fs::symlink("../blobs/model", snapshot.join("model.onnx")).unwrap();
@@ -89,6 +89,31 @@ fn external_data_is_read_from_the_model_s_folder_only() {
     assert_fails(load(2, &[("location", "absent")]), ErrorKind::Io, "absent");
     assert_fails(load(0, &[("location", ".")]), ErrorKind::Format, "not a file");
     assert_fails(Graph::from_onnx_bytes(&bytes(2, &good)), ErrorKind::Input, "by its path");
+}
+
+#[test]
+fn a_model_s_own_functions_are_inlined() {
+    // Each goes from `a` to `b`.
+    let load = |calls: &str, functions: &[(&str, &[&str])]| {
+        let model = Message(Model::default().input("x", F32, "2 2").nodes(calls).outputs("y").bytes(12));
+        let model = functions.iter().fold(model, |model, (name, lines)| {
+            let function = Message::default().bytes(1, name).bytes(10, "own").bytes(4, "a").bytes(5, "b");
+            model.bytes(25, lines.iter().fold(function, |function, line| function.bytes(7, node(line))))
+        });
+        Graph::from_onnx_bytes(&model.0)
+    };
+    let total: (_, &[_]) = ("Total", &["x = own:Square a", "b = ReduceSum x axes=@along"]);
+    let calls = "y = own:Total x along=[0] \n all = own:Total x";
+    let case = Case::new(load(calls, &[total, ("Square", &["b = Mul a a"])]).unwrap());
+    case.give("x", counting(&[2, 2]));
+    case.expect(case.graph.node("y"), &[1, 2], [4, 10]);
+    case.expect(case.graph.node("all"), &[1, 1], [14]);
+    case.run();
+    assert_fails(
+        load("y = own:Endless x", &[("Endless", &["b = own:Endless a"])]),
+        ErrorKind::Unsupported,
+        "nest",
+    );
 }
 
 #[test]

@@ -70,6 +70,15 @@ fn resizing_follows_its_coordinate_mode() {
 }
 
 #[test]
+fn an_average_counts_its_overhang_only_when_dilated() {
+    let pool = |more: &str| {
+        format!("y = AveragePool x kernel_shape=[2] strides=[3] ceil_mode=1 count_include_pad=1 {more}")
+    };
+    check(&Model::default(), 22, &[1, 1, 4], &pool(""), &[1, 1, 2], &[0.5, 3.0]);
+    check(&Model::default(), 22, &[1, 1, 4], &pool("dilations=[2]"), &[1, 1, 2], &[1.0, 1.5]);
+}
+
+#[test]
 fn einsum_of_several_operands_and_with_an_implicit_output() {
     let model = &Model::default();
     check(model, 12, &[2, 2], "y = Einsum x x x equation=ij,jk,kl->li", &[2, 2], &[6.0, 22.0, 11.0, 39.0]);

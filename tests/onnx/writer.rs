@@ -88,7 +88,7 @@ impl Model {
     }
 
     /// Nodes, one to a line, as `outputs = domain:Operator inputs attribute=value`. An input `_` is
-    /// left out, and a value is an integer, integers in brackets, or text.
+    /// left out, and a value is an integer, integers in brackets, `@` and a caller's attribute, or text.
     pub fn nodes(self, lines: &str) -> Self {
         lines.lines().filter(|line| !line.trim().is_empty()).fold(self, |model, line| model.node(node(line)))
     }
@@ -123,13 +123,16 @@ pub fn node(line: &str) -> Message {
         let Some((name, value)) = word.split_once('=') else {
             return node.bytes(1, if word == "_" { "" } else { word });
         };
-        let (attribute, items) =
-            (Message::default().bytes(1, name), value.trim_matches(['[', ']']).split(','));
-        let attribute =
-            items.fold(attribute, |attribute, item| match (item.parse(), value.starts_with('[')) {
-                (Ok(integer), is_list) => attribute.integer(if is_list { 8 } else { 3 }, integer),
-                (Err(_), is_list) => attribute.bytes(if is_list { 9 } else { 4 }, item),
-            });
+        let list = value.strip_prefix('[').and_then(|list| list.strip_suffix(']'));
+        let attribute = Message::default().bytes(1, name);
+        let attribute = match (list, value.parse(), value.strip_prefix('@')) {
+            (Some(list), ..) => {
+                list.split(',').fold(attribute, |list, item| list.integer(8, item.parse().unwrap()))
+            }
+            (_, Ok(integer), _) => attribute.integer(3, integer),
+            (.., Some(reference)) => attribute.bytes(21, reference),
+            _ => attribute.bytes(4, value),
+        };
         node.bytes(5, attribute)
     })
 }

@@ -73,7 +73,7 @@ pub(crate) struct PoolAxis {
 
 impl PoolAxis {
     /// How far past the input's end a window may reach.
-    fn reach(self) -> Dim {
+    pub fn reach(self) -> Dim {
         let Sliding { stride, dilation, .. } = self.sliding;
         if self.ceil { (self.after + (stride - 1)).min((self.taps - 1) * dilation) } else { self.after }
     }

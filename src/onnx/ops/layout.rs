@@ -95,11 +95,10 @@ fn slice<'g>(call: &Call<'_, '_, 'g>) -> Result<Node<'g>> {
         let (size, step) = (x.shape()[axis], call.known(steps[number])?.max(-i64::MAX));
         ensure!(step != 0, Graph, "a step is 0");
         // Exporters write the largest and lowest integers of either width for no bound.
-        let is_far =
-            |bound: i64| bound.unsigned_abs() >= size.known().unwrap_or(0).max(i32::MAX.into()) as u64;
+        let far = size.known().unwrap_or(0).max(i64::from(i32::MAX) - 1);
         let place = |bound: Dim| match bound.known() {
-            Some(far @ 0..) if is_far(far) => size,
-            Some(far) if is_far(far) && size.known() != far.checked_neg() => (-1).into(),
+            Some(bound) if bound > far => size,
+            Some(bound) if bound < -far => (-1).into(),
             _ => bound + size * algebra.negative(bound),
         };
         let (start, end) = (algebra.at_least_zero(place(starts[number])), place(ends[number]));

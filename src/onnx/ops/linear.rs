@@ -15,12 +15,10 @@ pub const OPERATORS: &[Operator] = &[
 ];
 
 fn gemm<'g>(call: &Call<'_, '_, 'g>) -> Result<Node<'g>> {
-    let matrix = |number: usize, transposed: &str| {
-        call.input_of_rank(number, 2)
-            .map(|matrix| if call.flag(transposed) { matrix.transpose(0, 1) } else { matrix })
-    };
+    let matrix =
+        |x: Node<'g>, flag: &str| if call.flag(flag) && x.rank() > 1 { x.transpose(-1, -2) } else { x };
     let (alpha, beta) = (call.float("alpha", 1.0), call.float("beta", 1.0));
-    let product = matrix(0, "transA")?.matmul(matrix(1, "transB")?);
+    let product = matrix(call.input(0)?, "transA").matmul(matrix(call.input_of_rank(1, 2)?, "transB"));
     // Integers are scaled as floats, unless the factors are whole too.
     let is_whole = product.dtype().is_float() || (alpha.fract() == 0.0 && beta.fract() == 0.0);
     let scaled = |x: Node<'g>, factor: f64| match (factor == 1.0, is_whole) {

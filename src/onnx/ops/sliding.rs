@@ -14,9 +14,7 @@ macro_rules! attributes {
 }
 
 pub const OPERATORS: &[Operator] = &[
-    one("AveragePool", attributes!("ceil_mode count_include_pad"), |call| {
-        call.input(0)?.window_means(&pool_axes(call)?, call.flag("count_include_pad"))
-    }),
+    one("AveragePool", attributes!("ceil_mode count_include_pad"), average_pool),
     one("Conv", attributes!("group"), |call| {
         let [x, weight] = call.first_inputs()?;
         with_bias(call, x.convolve(weight, &padded_axes(call, &weight.spatial()?)?, groups(call)?)?)
@@ -108,6 +106,16 @@ fn pool_axes(call: &Call<'_, '_, '_>) -> Result<Vec<PoolAxis>> {
     let ceil = call.flag("ceil_mode") && call.choice("auto_pad", "NOTSET") == "NOTSET";
     let axis = |((sliding, after), &taps)| PoolAxis { taps, sliding, after, ceil };
     Ok(padded_axes(call, &taps)?.into_iter().zip(&taps).map(axis).collect())
+}
+
+fn average_pool<'g>(call: &Call<'_, '_, 'g>) -> Result<Node<'g>> {
+    let mut axes = pool_axes(call)?;
+    // Whether a last window's overhang is padding is in dispute. To PyTorch, whose models depend on
+    // it, it is not; to the standard's reference it is. That has its way where PyTorch has no op.
+    if axes.iter().any(|axis| axis.sliding.dilation > 1) {
+        axes.iter_mut().for_each(|axis| (axis.after, axis.ceil) = (axis.reach(), false));
+    }
+    call.input(0)?.window_means(&axes, call.flag("count_include_pad"))
 }
 
 fn max_pool<'g>(call: &Call<'_, '_, 'g>) -> Result<Vec<Node<'g>>> {
