@@ -189,6 +189,24 @@ fn scans_nest() {
 }
 
 #[test]
+fn a_carry_that_no_step_reads_is_overwritten_after_its_initial_value() {
+    let graph = Graph::new();
+    let (xs, initial) = (input(&graph, "xs", (4, 3)), input(&graph, "initial", [3]));
+    let (last, ()) = graph.scan(initial.exp(), xs, Scan::new(), |_, x| (x.tanh(), ()));
+    graph.output("last", last);
+    verified(&graph);
+}
+
+#[test]
+fn a_broadcast_as_long_as_a_row_is_not_taken_for_the_row() {
+    let graph = Graph::new();
+    let weights = input(&graph, "x", (3, 4)).softmax(-1);
+    graph.output("repeated", weights.unsqueeze(1).expand((3, 4, 4)));
+    graph.output("negated", -weights.unsqueeze(2).expand((3, 4, 4)));
+    verified(&graph);
+}
+
+#[test]
 fn constants_equal_work_and_dead_work_cost_no_kernels() {
     let graph = Graph::new();
     let (x, weight) = (input(&graph, "x", (3, 8)), graph.constant(noise([8, 8], 1)));

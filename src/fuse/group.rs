@@ -92,7 +92,7 @@ impl Group {
         };
         let inner = self.space.inner_leaves();
         let length: Dim = inner.iter().map(|&axis| self.space[axis].extent).product();
-        if !matches!(self.kind, Kind::Row)
+        if !mappings.iter().all(|mapping| !repeats(mapping) || self.is_per_row(mapping))
             || length.known().is_some_and(|length| length > LONGEST_RESWEPT_ROW)
         {
             return None;

@@ -57,13 +57,14 @@ impl<'w> Items<'w> {
             .filter(|it| it.3)
             .for_each(|(number, _, argument, _)| writers[argument.buffer].push((number, argument)));
         for (reader, kernel, argument, written) in arguments() {
-            // A scatter goes over what others wrote. All other writers of a buffer have parts of their own.
-            if written && !matches!(kernel.skeleton, Skeleton::Scatter(_)) {
-                continue;
-            }
             let moves = |argument: &crate::fuse::Argument, motion| {
                 argument.cursors.iter().any(|cursor| cursor.motion == motion)
             };
+            // A scatter goes over what others wrote, and a loop over a carry's initial value, even one
+            // that it never reads. All other writers of a buffer have parts of their own.
+            if written && !matches!(kernel.skeleton, Skeleton::Scatter(_)) && !moves(argument, Motion::Next) {
+                continue;
+            }
             for &(writer, target) in &writers[argument.buffer] {
                 // A carry is read as the step before left it.
                 if !(moves(argument, Motion::Current) && moves(target, Motion::Next)) {
