@@ -1,0 +1,141 @@
+//! Random graphs, whose fused results on the CPU and on CUDA must match the reference back end's.
+//!
+//! A quick set of seeds runs by default. To run others, or one again:
+//!
+//! ```text
+//! RANDOM_SEEDS=1000..20000 cargo test --test random cpu
+//! RANDOM_SEEDS=1234 cargo test --test random cuda
+//! ```
+
+mod bounds;
+mod generator;
+mod ops;
+
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use fusegraph::{Device, Graph, Inputs, Options, Tensor};
+use generator::{Generator, RUNS, Value};
+
+/// How many failures are shown in full.
+const SHOWN: usize = 3;
+
+#[test]
+fn cpu_matches_the_reference() {
+    check_seeds(&Device::cpu(), 0..1000);
+}
+
+#[test]
+fn cuda_matches_the_reference() {
+    gpusim_harness::ensure_cuda();
+    check_seeds(&"cuda".parse().unwrap(), 0..40);
+}
+
+fn check_seeds(device: &Device, default: Range<u64>) {
+    let seeds = std::env::var("RANDOM_SEEDS").map_or(default, |text| {
+        let number = |text: &str| text.parse::<u64>().expect("RANDOM_SEEDS is SEED or FIRST..END");
+        text.split_once("..").map_or_else(|| number(&text)..number(&text) + 1, |(a, b)| number(a)..number(b))
+    });
+    let mut failed = Vec::new();
+    for seed in seeds {
+        let outcome = catch_unwind(AssertUnwindSafe(|| check_seed(device, seed)));
+        if let Err(report) = outcome.unwrap_or(Err("the generator panicked".into())) {
+            let shown =
+                if failed.len() < SHOWN { &report } else { report.lines().next().unwrap_or_default() };
+            println!("seed {seed}: {shown}");
+            failed.push(seed);
+            assert!(is_alive(device), "seed {seed} leaves {device} unusable; these fail: {failed:?}");
+        }
+    }
+    assert!(failed.is_empty(), "on {device}, {} seeds fail: {failed:?}", failed.len());
+}
+
+/// After a kernel's fault, a GPU refuses all further work of the process.
+fn is_alive(device: &Device) -> bool {
+    Tensor::scalar(0_u8).copy_to(device).is_ok()
+}
+
+fn check_seed(device: &Device, seed: u64) -> Result<(), String> {
+    let graph = Graph::new();
+    let mut generator = Generator::new(&graph, seed);
+    let count = generator.random.usize(2..16);
+    generator.grow(count);
+    let options = Options::new()
+        .precision(generator.precision)
+        .winograd(generator.winograd)
+        .fuse(!generator.one_in(12))
+        .threads(generator.random.usize(1..4));
+    let last = generator.pool.len() - 1;
+    let outputs: Vec<_> = (0..=last).filter(|&number| number == last || generator.one_in(5)).collect();
+
+    let check = |numbers: &[usize]| {
+        let values: Vec<_> =
+            numbers.iter().map(|&number| (format!("value {number}"), generator.pool[number])).collect();
+        let outcome = catch_unwind(AssertUnwindSafe(|| compare(&generator, device, &options, &values)));
+        outcome.unwrap_or(Err("a panic".into())).map_err(|why| (why, values))
+    };
+    let Err(failure) = check(&outputs) else { return Ok(()) };
+    // The first value that is wrong as the only output makes the smallest report.
+    let mut singles = (0..=last).take_while(|_| is_alive(device));
+    let (why, values) = singles.find_map(|number| check(&[number]).err()).unwrap_or(failure);
+    values.iter().for_each(|(name, value)| graph.output(name, value.node));
+    Err(format!("{why}\n{options:?}\n{graph:?}"))
+}
+
+/// Computes `values` on `device` and on the reference, once for each set of inputs.
+fn compare(
+    generator: &Generator<'_>,
+    device: &Device,
+    options: &Options,
+    values: &[(String, Value<'_>)],
+) -> Result<(), Box<dyn std::error::Error>> {
+    let options = options.clone().outputs(values.iter().map(|(name, value)| {
+        value.node.named(name);
+        name
+    }));
+    let reference = generator.graph.compile(&Device::reference(), options.clone())?;
+    let program = generator.graph.compile(device, options)?;
+    for run in 0..RUNS {
+        let inputs: Inputs =
+            generator.inputs.iter().map(|(name, data)| (name.as_str(), &data[run])).collect();
+        let sizes = &generator.inputs[0].1[run].shape()[1..];
+        let wanted = reference.run(inputs.clone()).map_err(|why| format!("the reference fails: {why}"))?;
+        let report = |why: String| format!("{why}, when [m, n] = {sizes:?}\n{}", program.explain());
+        let got = program.run(inputs).map_err(|why| report(why.to_string()))?;
+        for (name, value) in values {
+            // Each side may be off by the whole bound.
+            if let Some(why) = mismatch(got.get(name)?, wanted.get(name)?, 2.0 * value.bounds.error)? {
+                return Err(report(format!("{name}: {why}")).into());
+            }
+        }
+    }
+    Ok(())
+}
+
+fn mismatch(got: &Tensor, wanted: &Tensor, tolerance: f64) -> fusegraph::Result<Option<String>> {
+    fn first_of<T: fusegraph::Element>(
+        got: &Tensor,
+        wanted: &Tensor,
+        agree: impl Fn(T, T) -> bool,
+    ) -> fusegraph::Result<Option<String>> {
+        let (got, wanted) = (got.cast(T::DTYPE)?.to_vec::<T>()?, wanted.cast(T::DTYPE)?.to_vec::<T>()?);
+        let wrong: Vec<_> = (0..wanted.len()).filter(|&at| !agree(got[at], wanted[at])).collect();
+        Ok(wrong.first().map(|&at| {
+            format!(
+                "{} of {} differ, first number {at}: {:?} instead of {:?}",
+                wrong.len(),
+                wanted.len(),
+                got[at],
+                wanted[at]
+            )
+        }))
+    }
+    if (got.dtype(), got.shape()) != (wanted.dtype(), wanted.shape()) {
+        return Ok(Some(format!("{got:?} instead of {wanted:?}")));
+    }
+    if !wanted.dtype().is_float() {
+        return first_of::<i64>(got, wanted, |a, b| a == b);
+    }
+    let agree = |a: f64, b: f64| a == b || (a - b).abs() <= tolerance || (a.is_nan() && b.is_nan());
+    Ok(first_of(got, wanted, agree)?.map(|why| format!("{why}, with a tolerance of {tolerance:.1e}")))
+}
