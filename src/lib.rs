@@ -16,8 +16,14 @@ mod tensor;
 pub use device::{Device, MemoryInfo};
 pub use error::{Error, ErrorKind, Result};
 pub use fusegraph_codegen::Precision;
-pub use graph::{Attention, Axes, Conv, Graph, Node, Nodes, Operand, PerAxis, Pool, Port, Recurrent, Scan};
+pub use graph::{
+    Attention, Axes, Conv, Graph, Layers, Node, Nodes, Operand, Optimizer, PerAxis, Pool, Port, Recurrent,
+    Scan,
+};
 pub use onnx::Onnx;
-pub use program::{Difference, Explanation, InputValue, Inputs, KernelInfo, Options, Outputs, Program};
+pub use program::{
+    Buffers, Difference, Explanation, InputValue, Inputs, KernelInfo, Options, Outputs, Pending, Program,
+    Session,
+};
 pub use tensor::{DType, Dim, Element, Shape, Tensor, Tensors};
 pub use {half, ndarray};

@@ -2,6 +2,7 @@
 
 pub(crate) mod cuda;
 mod host;
+mod pending;
 pub(crate) mod threads;
 
 use std::fmt;
@@ -9,6 +10,7 @@ use std::str::FromStr;
 
 use cuda::{Gpu, GpuMemory};
 pub(crate) use host::HostMemory;
+pub(crate) use pending::InFlight;
 
 use crate::error::{Error, Result, bail, error};
 

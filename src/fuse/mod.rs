@@ -64,5 +64,5 @@ pub(crate) fn fuse(dag: &Dag, precision: Precision, fuse: bool) -> Work {
         work.launches.push(Launch { kernel, arguments: lowered.arguments, params, scope, rank, notes });
     }
     work.launches.reverse();
-    Work { buffers: storage.buffers, loops: storage.loops, ..work }
+    Work { buffers: storage.buffers, loops: storage.loops, in_place: storage.in_place, ..work }
 }

@@ -129,8 +129,10 @@ impl Partitioner<'_, '_> {
                 self.after_barrier(id);
             }
             Op::Scatter(axis, _) => {
-                let region = self.storage.region(id);
-                self.deliver(node.operands[0], region, node.scope());
+                if !self.storage.update_in_place(id) {
+                    let region = self.storage.region(id);
+                    self.deliver(node.operands[0], region, node.scope());
+                }
                 self.start_sweep(id, node.operands[1], axis, "a scatter updates memory in place");
             }
             Op::CumSum(axis) | Op::TopK { axis, .. } => {

@@ -33,7 +33,7 @@ pub(super) fn prepare<'d>(
     let precision = match dag[id].dtype {
         DType::F16 => Precision::F16,
         DType::BF16 => Precision::BF16,
-        _ => precision,
+        _ => dag[id].held_precision().unwrap_or(precision),
     };
     let product = Product { operands: Vec::new(), windows: Vec::new(), precision, scores: Mapping::new() };
     let mut builder = Builder { dag, id, storage, body: Body::default(), product };
@@ -75,7 +75,11 @@ impl Builder<'_, '_> {
         let operand = self.dag[self.id].operands[self.product.operands.len()];
         let direct = self.storage.direct(&mut self.body, operand, at);
         let dtype = self.product.precision.storage();
-        self.storage.narrowed.entry(direct.base).or_insert(dtype);
+        // Products that want it in different types read it whole.
+        let stored = self.storage.narrowed.entry(direct.base).or_insert(dtype);
+        if *stored != dtype {
+            *stored = DType::F32;
+        }
         self.product.operands.push(direct);
     }
 

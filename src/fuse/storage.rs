@@ -54,6 +54,8 @@ pub(super) struct Storage<'d> {
     pub loops: Vec<Loop>,
     /// Outputs that no node has for its own buffer, and that are filled by a copy.
     pub copied_outputs: Vec<usize>,
+    /// Outputs that are states updated in place.
+    pub in_place: Vec<usize>,
     /// Nodes whose buffer is an output's.
     outputs: FxHashMap<NodeId, usize>,
     /// Nodes that must be stored because they are read [directly](Self::direct).
@@ -93,6 +95,7 @@ impl<'d> Storage<'d> {
             buffers: Vec::new(),
             loops: loops.collect(),
             copied_outputs,
+            in_place: Vec::new(),
             outputs,
             read_directly: FxHashSet::default(),
             narrowed: FxHashMap::default(),
@@ -104,6 +107,18 @@ impl<'d> Storage<'d> {
 
     pub fn is_output(&self, id: NodeId) -> bool {
         self.outputs.contains_key(&id)
+    }
+
+    /// Has a scatter update a state in place, if it is that state's new value and its only reader.
+    pub fn update_in_place(&mut self, scatter: NodeId) -> bool {
+        let (dag, data) = (self.dag, self.dag[scatter].operands[0]);
+        let output = self.outputs.get(&scatter).copied();
+        let is_own =
+            dag.states.iter().any(|state| dag[data].op == Op::Input(state.input) && state.output == output);
+        let is_only = || dag.users(data).count() == 1 && dag.outputs.iter().all(|output| output.1 != data);
+        let output = output.filter(|_| is_own && is_only());
+        self.in_place.extend(output);
+        output.is_some()
     }
 
     /// Whether anything has asked for this node's region, or will at the end of a run.

@@ -16,6 +16,8 @@ pub(crate) struct Work {
     pub buffers: Vec<Buffer>,
     pub launches: Vec<Launch>,
     pub loops: Vec<Loop>,
+    /// The outputs that must start a run holding their state, which is then not read as an input.
+    pub in_place: Vec<usize>,
 }
 
 /// A tensor in memory.

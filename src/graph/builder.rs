@@ -43,11 +43,23 @@ pub(crate) struct Store {
     pub compiled: Option<Arc<dyn Any + Send + Sync>>,
     /// For each scan, whether its body is still being built.
     pub open_scans: Vec<bool>,
+    /// Counts the changes that outdate what was compiled.
+    pub revision: usize,
+    /// The new value of each assigned state, by its number as an input.
+    pub assignments: FxHashMap<usize, NodeId>,
+    /// The nodes that gradients stop at.
+    pub detached: FxHashSet<NodeId>,
     error: Option<Error>,
-    names: FxHashMap<Arc<str>, NodeId>,
+    pub names: FxHashMap<Arc<str>, NodeId>,
     /// The names of inputs (`false`) and outputs (`true`).
     ports: FxHashSet<(bool, Arc<str>)>,
     required: FxHashSet<(Dim, Dim)>,
+}
+
+impl Store {
+    pub fn touch(&mut self) {
+        (self.compiled, self.revision) = (None, self.revision + 1);
+    }
 }
 
 thread_local! {
@@ -82,21 +94,23 @@ impl Graph {
     #[track_caller]
     pub fn input(&self, name: &str, dtype: DType, shape: impl Into<Shape>) -> Node<'_> {
         self.op("input", || {
-            let (name, shape) = (Arc::<str>::from(name), shape.into());
+            let shape = shape.into();
             self.require_sizes(&shape)?;
-            let number = {
-                let mut store = self.store();
-                ensure!(
-                    store.ports.insert((false, name.clone())),
-                    Graph,
-                    "there is already an input {name:?}"
-                );
-                store.compiled = None;
-                store.dag.inputs.push(Port { name: name.clone(), dtype, shape: shape.clone(), pinned: None });
-                store.dag.inputs.len() - 1
-            };
-            Ok(self.push(Op::Input(number), &[], dtype, shape)?.named(&name))
+            let number = self.add_input(name, dtype, shape.clone())?;
+            Ok(self.push(Op::Input(number), &[], dtype, shape)?.named(name))
         })
+    }
+
+    pub(super) fn add_input(&self, name: &str, dtype: DType, shape: Shape) -> Result<usize> {
+        let mut store = self.store();
+        ensure!(
+            store.ports.insert((false, name.into())),
+            Graph,
+            "there is already an input or a state {name:?}"
+        );
+        store.touch();
+        store.dag.inputs.push(Port { name: name.into(), dtype, shape, pinned: None });
+        Ok(store.dag.inputs.len() - 1)
     }
 
     /// Declares a value that each run returns.
@@ -111,7 +125,7 @@ impl Graph {
                 "a value in a scan's body cannot be an output"
             );
             ensure!(store.ports.insert((true, name.into())), Graph, "there is already an output {name:?}");
-            store.compiled = None;
+            store.touch();
             store.dag.outputs.push((name.into(), node.id));
             store.names.entry(name.into()).or_insert(node.id);
             Ok(())
@@ -151,7 +165,7 @@ impl Graph {
 
     /// The inputs, in the order that they were declared.
     pub fn inputs(&self) -> Vec<Port> {
-        self.store().dag.inputs.clone()
+        self.store().dag.input_ports()
     }
 
     /// The outputs, in the order that they were declared.
@@ -218,7 +232,7 @@ impl Graph {
     }
 
     fn origin(&self, op: &str, place: Place) -> Arc<Origin> {
-        Arc::new(Origin { op: op.into(), place, rank: self.store().dag.len() })
+        Arc::new(Origin { op: op.into(), place, rank: self.store().dag.len(), precision: Default::default() })
     }
 
     /// What a failed op returns. Ops on it may fail too, but only the first error is kept.

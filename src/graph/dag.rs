@@ -3,13 +3,14 @@
 use std::fmt;
 use std::ops::Index;
 use std::panic::Location;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use petgraph::graph::{DiGraph, NodeIndex};
 use smallvec::SmallVec;
 
 use super::op::{Constant, Op, ScanId};
-use crate::tensor::{DType, Dim, Shape};
+use crate::Precision;
+use crate::tensor::{DType, Dim, Shape, Tensor};
 
 pub(crate) type NodeId = NodeIndex;
 
@@ -20,6 +21,16 @@ pub(crate) struct Dag {
     pub inputs: Vec<Port>,
     pub outputs: Vec<(Arc<str>, NodeId)>,
     pub constraints: Vec<Constraint>,
+    pub states: Vec<State>,
+}
+
+/// An input that a session provides, and the output, if any, that it keeps for the next run.
+#[derive(Clone)]
+pub(crate) struct State {
+    pub input: usize,
+    pub initial: Tensor,
+    /// Set when the graph is compiled. These outputs come after the user's, in the order of the states.
+    pub output: Option<usize>,
 }
 
 #[derive(Clone)]
@@ -37,6 +48,11 @@ pub(crate) struct NodeData {
 }
 
 impl NodeData {
+    /// The precision that the user holds this node's op at.
+    pub fn held_precision(&self) -> Option<Precision> {
+        self.origins.iter().find_map(|origin| origin.precision.get().copied())
+    }
+
     /// The innermost scan whose body computes this node.
     pub fn scope(&self) -> Option<ScanId> {
         self.scopes.last().copied()
@@ -89,9 +105,25 @@ pub(crate) struct Origin {
     pub place: Place,
     /// Orders origins as the user wrote them.
     pub rank: usize,
+    /// What the user holds this op's products at, whatever the program's precision.
+    pub precision: OnceLock<Precision>,
 }
 
-#[derive(Debug)]
+impl Origin {
+    /// The origin of the nodes that make this op's gradient.
+    pub fn of_gradient(&self) -> Arc<Self> {
+        let op =
+            if self.op.ends_with("_grad") { self.op.clone() } else { format!("{}_grad", self.op).into() };
+        Arc::new(Self {
+            op,
+            place: self.place.clone(),
+            rank: usize::MAX - self.rank,
+            precision: self.precision.clone(),
+        })
+    }
+}
+
+#[derive(Clone, Debug)]
 pub(crate) enum Place {
     Code(&'static Location<'static>),
     /// The name of a node in a model file.
@@ -154,6 +186,18 @@ impl Dag {
         self.nodes.neighbors(id)
     }
 
+    /// Makes a constant into the input with this number.
+    pub fn make_input(&mut self, id: NodeId, input: usize) {
+        self.nodes[id].op = Op::Input(input);
+    }
+
+    /// The inputs that are not states.
+    pub fn input_ports(&self) -> Vec<Port> {
+        let mut ports: Vec<_> = self.inputs.iter().map(Some).collect();
+        self.states.iter().for_each(|state| ports[state.input] = None);
+        ports.into_iter().flatten().cloned().collect()
+    }
+
     /// Records that `id` has the value of a node of the user's graph.
     pub fn set_original(&mut self, id: NodeId, original: NodeId) {
         self.nodes[id].original.get_or_insert(original);
@@ -171,11 +215,17 @@ impl Dag {
         live
     }
 
-    /// A graph with this one's inputs and constraints, and no nodes or outputs.
+    /// A graph with this one's inputs, states and constraints, and no nodes or outputs.
     pub fn emptied(&self) -> Self {
-        Self { inputs: self.inputs.clone(), constraints: self.constraints.clone(), ..Self::default() }
+        Self {
+            inputs: self.inputs.clone(),
+            constraints: self.constraints.clone(),
+            states: self.states.clone(),
+            ..Self::default()
+        }
     }
 
+    /// The outputs that are not the new values of states.
     pub fn output_ports(&self) -> Vec<Port> {
         let port = |(name, id): &(Arc<str>, NodeId)| Port {
             pinned: None,
@@ -183,7 +233,8 @@ impl Dag {
             dtype: self[*id].dtype,
             shape: self[*id].shape.clone(),
         };
-        self.outputs.iter().map(port).collect()
+        let assigned = self.states.iter().filter(|state| state.output.is_some()).count();
+        self.outputs[..self.outputs.len() - assigned].iter().map(port).collect()
     }
 }
 

@@ -3,6 +3,7 @@
 use super::op::{Convolution, Op, Sliding};
 use super::views::positive;
 use super::{Node, Operand};
+use crate::Precision;
 use crate::error::{Result, bail, ensure};
 use crate::tensor::{DType, Dim, Shape};
 
@@ -108,6 +109,23 @@ impl Conv {
 }
 
 impl<'g> Node<'g> {
+    /// Holds the op that made this node, and its gradient, at `precision` whatever the
+    /// [`Options`](crate::Options::precision) say. It bears on the matmuls and convs in that op.
+    #[track_caller]
+    pub fn hold(self, precision: Precision) -> Self {
+        self.graph.op("hold", || {
+            let held = self
+                .read(|node| node.origins.first().map(|origin| *origin.precision.get_or_init(|| precision)));
+            ensure!(
+                held.is_none_or(|held| held == precision),
+                Graph,
+                "{self:?} is already held at another precision"
+            );
+            self.graph.store().touch();
+            Ok(self)
+        })
+    }
+
     /// The matrix product, as NumPy's `matmul`: leading axes broadcast, and a vector is taken as
     /// one row on the left or one column on the right.
     #[track_caller]

@@ -2,7 +2,7 @@
 
 use super::builder::with_origins;
 use super::dag::Origins;
-use super::op::Op;
+use super::op::{Op, ScanId};
 use super::{Graph, Node};
 use crate::error::{Result, bail, ensure};
 use crate::tensor::{DType, Dim, Shape};
@@ -47,7 +47,7 @@ macro_rules! nodes_for_tuples {
 
 nodes_for_tuples!((0: A, 1: B)(0: A, 1: B, 2: C)(0: A, 1: B, 2: C, 3: D));
 
-fn listed<'g>(nodes: &mut impl Nodes<'g>) -> Vec<Node<'g>> {
+pub(super) fn listed<'g>(nodes: &mut impl Nodes<'g>) -> Vec<Node<'g>> {
     let mut list = Vec::new();
     nodes.visit(&mut |node| list.push(*node));
     list
@@ -99,11 +99,7 @@ impl Graph {
         options: Scan,
         body: impl FnOnce(C, X) -> (C, Y),
     ) -> (C, Y) {
-        let scan = {
-            let open_scans = &mut self.store().open_scans;
-            open_scans.push(true);
-            open_scans.len() - 1
-        };
+        let scan = self.open_scan();
         let in_order = |node: Node<'g>| if options.reverse { node.flip(0) } else { node };
         let entered = self.attempt("scan", || {
             let Some(first) = listed(&mut sequences).first().copied() else {
@@ -124,8 +120,14 @@ impl Graph {
         let (mut next, mut emitted) = with_origins(Origins::new(), || body(initial, sequences));
         self.attempt("scan", || {
             let steps = entered.unwrap_or(Dim::ZERO);
-            let operands =
-                [carries.clone(), conformed(listed(&mut next), &carries)?, listed(&mut emitted)].concat();
+            // The carries are emitted too, for gradients. What nothing reads is never stored.
+            let operands = [
+                carries.clone(),
+                conformed(listed(&mut next), &carries)?,
+                listed(&mut emitted),
+                carries.clone(),
+            ]
+            .concat();
             let op = Op::Scan { scan, steps, carries: carries.len() };
             let whole = self.push(op, &operands, DType::Bool, Shape::default())?;
             self.replace(&mut next, |slot, node| {
@@ -140,8 +142,14 @@ impl Graph {
         (next, emitted)
     }
 
+    pub(super) fn open_scan(&self) -> ScanId {
+        let open_scans = &mut self.store().open_scans;
+        open_scans.push(true);
+        open_scans.len() - 1
+    }
+
     /// Replaces each node by a function of its number and itself.
-    fn replace<'g>(
+    pub(super) fn replace<'g>(
         &'g self,
         nodes: &mut impl Nodes<'g>,
         build: impl Fn(usize, Node<'g>) -> Result<Node<'g>>,

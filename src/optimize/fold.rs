@@ -18,6 +18,7 @@ pub(super) fn fold_constants(dag: &Dag, evaluate: Evaluate<'_>) -> Result<Dag> {
     }
     let mut program = dag.clone();
     program.inputs.clear();
+    program.states.clear();
     program.constraints.clear();
     program.outputs = folded.iter().map(|&id| ("".into(), id)).collect();
     let values = evaluate(rewrite(&program, |_, _| Ok(None))?)?;

@@ -59,7 +59,8 @@ pub(super) fn merge_matmuls(dag: &Dag) -> Result<Dag> {
 
 /// The matmul `id` as a projection, if merging it would not cost it an epilogue: only views read it.
 fn projection(dag: &Dag, constant: &[bool], id: NodeId) -> Option<Projection> {
-    let node = Some(&dag[id]).filter(|node| node.op == Op::MatMul && !constant[id.index()])?;
+    let node = Some(&dag[id])
+        .filter(|node| node.op == Op::MatMul && node.held_precision().is_none() && !constant[id.index()])?;
     // The constant that a node is a broadcast of, if only its last `axes` axes are real, and whole.
     let small = |id: NodeId, axes: usize| {
         let small = if dag[id].op == Op::View(View::Expand) { dag[id].operands[0] } else { id };

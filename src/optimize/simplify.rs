@@ -14,7 +14,7 @@ pub(super) fn share(dag: &Dag) -> Result<Dag> {
     rewrite(dag, |rewriter, id| {
         let (node, operands) = (&dag[id], rewriter.operands(id));
         let ids: Vec<_> = operands.iter().map(|operand| operand.id).collect();
-        let key = (&node.op, ids, node.dtype, &node.shape);
+        let key = (&node.op, ids, node.dtype, &node.shape, node.held_precision());
         if let Some(&earlier) = seen.get(&key) {
             return Ok(Some(rewriter.graph.at(earlier)));
         }

@@ -21,19 +21,18 @@ impl Graph {
     /// again only after an input or an output has been added.
     pub fn run<'a>(&self, inputs: impl Into<Inputs<'a>>) -> Result<Outputs> {
         self.check()?;
-        let cached = self.store().compiled.clone().and_then(|compiled| compiled.downcast().ok());
+        let (cached, revision) = {
+            let store = self.store();
+            (store.compiled.clone().and_then(|compiled| compiled.downcast().ok()), store.revision)
+        };
         let program = match cached {
             Some(compiled) => Program(compiled),
             None => self.compile(&Device::best(), Options::new())?,
         };
-        let mut store = self.store();
-        // Another thread may have added a port meanwhile.
-        if (store.dag.inputs.len(), store.dag.outputs.len())
-            == (program.inputs().len(), program.outputs().len())
-        {
+        // Another thread may have changed the graph meanwhile.
+        if let Some(mut store) = Some(self.store()).filter(|store| store.revision == revision) {
             store.compiled = Some(program.0.clone());
         }
-        drop(store);
         program.run(inputs)
     }
 
@@ -45,7 +44,10 @@ impl Graph {
     /// The graph as it stands, with the outputs that `options` asks for.
     pub(super) fn snapshot(&self, options: &Options) -> Result<Dag> {
         self.check()?;
-        let mut dag = self.store().dag.clone();
+        let (mut dag, assignments) = {
+            let store = self.store();
+            (store.dag.clone(), store.assignments.clone())
+        };
         if let Some(names) = &options.outputs {
             let find = |name: &String| {
                 let declared = dag.outputs.iter().find(|output| *output.0 == **name).map(|output| output.1);
@@ -60,6 +62,12 @@ impl Graph {
             };
             dag.outputs = names.iter().map(find).collect::<Result<_>>()?;
         }
+        for state in &mut dag.states {
+            if let Some(&value) = assignments.get(&state.input) {
+                state.output = Some(dag.outputs.len());
+                dag.outputs.push((dag.inputs[state.input].name.clone(), value));
+            }
+        }
         ensure!(!dag.outputs.is_empty(), Graph, "the graph has no outputs: declare one with `Graph::output`");
         Ok(dag)
     }
@@ -67,10 +75,9 @@ impl Graph {
 
 impl Program {
     pub(super) fn new(dag: Dag, device: &Device, options: &Options) -> Result<Self> {
-        let signature = Signature::of(&dag);
+        let signature = Signature::of(&dag, device)?;
         if *device == Device::reference() {
-            let explanation = Explanation { target: device.to_string(), kernels: Vec::new() };
-            return Ok(Self::assemble(device, signature, reference::compile(dag)?, explanation));
+            return Ok(Self::from(Compiled::new(device, signature, reference::compile(dag)?)));
         }
         let work = kernels(dag, options)?;
         let for_target = options.targets.first().map(|target| {
@@ -79,16 +86,23 @@ impl Program {
         });
         let plan = schedule(work, concurrency(device))?;
         let explanation = for_target.unwrap_or_else(|| Ok(Explanation::of(&plan, device.to_string())))?;
-        Ok(Self::assemble(device, signature, prepare(plan, device, options)?, explanation))
+        let in_place = plan.work.in_place.clone();
+        Ok(Self::from(Compiled {
+            in_place,
+            explanation,
+            ..Compiled::new(device, signature, prepare(plan, device, options)?)
+        }))
     }
 
-    fn assemble(
-        device: &Device,
-        signature: Signature,
-        executable: Box<dyn Executable>,
-        explanation: Explanation,
-    ) -> Self {
-        Self(Arc::new(Compiled { device: device.clone(), signature, executable, explanation }))
+    fn from(compiled: Compiled) -> Self {
+        Self(Arc::new(compiled))
+    }
+}
+
+impl Compiled {
+    fn new(device: &Device, signature: Signature, executable: Box<dyn Executable>) -> Self {
+        let explanation = Explanation { target: device.to_string(), kernels: Vec::new() };
+        Self { device: device.clone(), signature, executable, explanation, in_place: Vec::new() }
     }
 }
 
@@ -113,12 +127,11 @@ fn evaluate(dag: &Dag, options: &Options) -> Result<Vec<Tensor>> {
     let (device, options) =
         (Device::cpu(), Options { threads: options.threads, ..Options::new().winograd(false) });
     let plan = schedule(fuse(dag, options.precision, true), concurrency(&device))?;
-    let program = Program::assemble(
+    let program = Program::from(Compiled::new(
         &device,
-        Signature::of(dag),
+        Signature::of(dag, &device)?,
         prepare(plan, &device, &options)?,
-        Explanation::default(),
-    );
+    ));
     Ok(program.run(())?.tensors.into_vec())
 }
 

@@ -3,6 +3,8 @@
 mod compile;
 mod explain;
 mod options;
+mod run;
+mod session;
 mod signature;
 mod values;
 mod verify;
@@ -12,17 +14,15 @@ use std::sync::Arc;
 
 pub use explain::{Explanation, KernelInfo};
 pub use options::Options;
+pub use session::{Pending, Session};
 use signature::Signature;
-use smallvec::SmallVec;
-use values::Given;
-pub use values::{InputValue, Inputs, Outputs};
+pub use values::{Buffers, InputValue, Inputs, Outputs};
 pub use verify::Difference;
 
-use crate::backend::{Destination, Executable};
-use crate::device::{Device, Memory};
+use crate::backend::Executable;
+use crate::device::Device;
 use crate::error::Result;
 use crate::graph::Port;
-use crate::tensor::{Tensor, byte_count};
 
 /// A graph compiled for one device, for every value of its named sizes.
 ///
@@ -46,31 +46,22 @@ struct Compiled {
     signature: Signature,
     executable: Box<dyn Executable>,
     explanation: Explanation,
+    /// The outputs of the executable that are states updated in place.
+    in_place: Vec<usize>,
 }
 
 impl Program {
-    /// Computes every output, and returns when they are complete.
+    /// Computes every output, and returns when they are complete. States have their initial values,
+    /// and a program that assigns to one needs a [`Session`].
     pub fn run<'a>(&self, inputs: impl Into<Inputs<'a>>) -> Result<Outputs> {
-        self.run_on(inputs.into())
+        self.0.require_no_assignments()?;
+        self.0.run(inputs.into(), None, &mut run::States::new())
     }
 
-    fn run_on(&self, inputs: Inputs<'_>) -> Result<Outputs> {
-        let Compiled { device, signature, executable, .. } = &*self.0;
-        let (values, sizes) = signature.bind(inputs, device)?;
-        let locations: SmallVec<[_; 4]> = values.iter().map(Given::location).collect();
-        let mut results: SmallVec<[_; 2]> = SmallVec::new();
-        for port in signature.outputs.iter() {
-            let shape = sizes.shape(&port.shape)?;
-            results.push((device.allocate(byte_count(port.dtype, &shape)?)?, port.dtype, shape));
-        }
-        let destinations = results.iter_mut().map(|(memory, ..)| match memory {
-            Memory::Host(host) => Destination::Host(host.bytes_mut()),
-            memory => Destination::Device(memory),
-        });
-        executable.run(&sizes, &locations, &mut destinations.collect::<SmallVec<[_; 2]>>())?;
-        let tensors =
-            results.into_iter().map(|(memory, dtype, shape)| Tensor::from_memory(dtype, &shape, memory));
-        Ok(Outputs { ports: signature.outputs.clone(), tensors: tensors.collect() })
+    /// As [`run`](Self::run), with the outputs written into the caller's buffers.
+    pub fn run_into<'a>(&self, inputs: impl Into<Inputs<'a>>, buffers: Buffers<'_>) -> Result<()> {
+        self.0.require_no_assignments()?;
+        self.0.run(inputs.into(), Some(buffers), &mut run::States::new()).map(drop)
     }
 
     /// The inputs that each run must be given.

@@ -5,44 +5,62 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use super::values::{Given, Inputs, names};
+use super::run::States;
+use super::values::{Given, Inputs, check_filled, names};
 use crate::device::Device;
 use crate::error::{Result, bail, ensure, error};
-use crate::graph::{Constant, Constraint, Dag, Port};
-use crate::tensor::{Dim, DimForm, Location, Sizes, Tensor, byte_count};
+use crate::graph::{Constant, Constraint, Dag, Port, State};
+use crate::tensor::{Dim, DimForm, Location, Sizes, Tensor};
 
 pub(super) struct Signature {
+    /// All inputs of the executable: the user's and the states.
+    pub ports: Vec<Port>,
     pub inputs: Vec<Port>,
+    /// With their initial values on the device.
+    pub states: Vec<State>,
     pub outputs: Arc<[Port]>,
     numbers: FxHashMap<Arc<str>, usize>,
     constraints: Vec<Constraint>,
 }
 
 impl Signature {
-    pub fn of(dag: &Dag) -> Self {
-        Self {
-            inputs: dag.inputs.clone(),
-            outputs: dag.output_ports().into(),
-            numbers: dag
-                .inputs
-                .iter()
-                .enumerate()
-                .map(|(number, port)| (port.name.clone(), number))
-                .collect(),
-            constraints: dag.constraints.clone(),
+    pub fn of(dag: &Dag, device: &Device) -> Result<Self> {
+        let mut numbers: FxHashMap<_, _> = dag.inputs.iter().map(|port| port.name.clone()).zip(0..).collect();
+        let mut states = dag.states.clone();
+        for state in &mut states {
+            numbers.remove(&dag.inputs[state.input].name);
+            state.initial = state.initial.to_device(device)?;
         }
+        let (ports, constraints) = (dag.inputs.clone(), dag.constraints.clone());
+        Ok(Self {
+            ports,
+            inputs: dag.input_ports(),
+            states,
+            outputs: dag.output_ports().into(),
+            numbers,
+            constraints,
+        })
     }
 
     /// The inputs in the graph's order, where `device` can read them, and the sizes that they give.
-    pub fn bind<'a>(&self, inputs: Inputs<'a>, device: &Device) -> Result<(SmallVec<[Given<'a>; 2]>, Sizes)> {
-        let mut ordered: SmallVec<[Option<Given<'a>>; 2]> = self.inputs.iter().map(|_| None).collect();
+    pub fn bind<'a>(
+        &self,
+        inputs: Inputs<'a>,
+        states: &States,
+        device: &Device,
+    ) -> Result<(SmallVec<[Given<'a>; 2]>, Sizes)> {
+        let mut ordered: SmallVec<[Option<Given<'a>>; 2]> = self.ports.iter().map(|_| None).collect();
+        for state in &self.states {
+            let value = states.get(&self.ports[state.input].name).unwrap_or(&state.initial);
+            ordered[state.input] = Some(Given::Tensor(value.clone()));
+        }
         for (name, value) in inputs.0 {
             let Some(&number) = self.numbers.get(name) else {
                 bail!(Input, "there is no input {name:?}; the inputs are {}", names(&self.inputs))
             };
             ensure!(ordered[number].replace(value).is_none(), Input, "the input {name:?} is given twice");
         }
-        let values = self.inputs.iter().zip(ordered).map(|(port, value)| {
+        let values = self.ports.iter().zip(ordered).map(|(port, value)| {
             let Port { name, dtype, shape, .. } = port;
             prepare(
                 port,
@@ -51,7 +69,7 @@ impl Signature {
             )
         });
         let values = values.collect::<Result<SmallVec<_>>>()?;
-        self.inputs.iter().zip(&values).try_for_each(|(port, value)| check_pinned(port, value))?;
+        self.ports.iter().zip(&values).try_for_each(|(port, value)| check_pinned(port, value))?;
         let sizes = self.sizes(&values)?;
         Ok((values, sizes))
     }
@@ -67,7 +85,7 @@ impl Signature {
 
     fn sizes(&self, values: &[Given<'_>]) -> Result<Sizes> {
         let mut sizes = Sizes::default();
-        let given = || self.inputs.iter().zip(values.iter().map(|value| value.layout().1));
+        let given = || self.ports.iter().zip(values.iter().map(|value| value.layout().1));
         for (dim, &size) in given().flat_map(|(port, shape)| port.shape.iter().zip(shape)) {
             if let DimForm::Name(name) = dim.form()
                 && sizes.get(&name).is_none()
@@ -118,13 +136,7 @@ fn prepare<'a>(port: &Port, value: Given<'a>, device: &Device) -> Result<Given<'
             Given::Tensor(Tensor::from_numbers(*dtype, &[], [number])?)
         }
         Given::Borrowed(_, ref shape, bytes) => {
-            let (count, fits) =
-                (bytes.len() / dtype.size(), byte_count(*dtype, shape).ok() == Some(bytes.len()));
-            ensure!(
-                fits,
-                Input,
-                "the {count} elements of the input {name:?} do not fill the shape {shape:?}"
-            );
+            check_filled(name, *dtype, shape, bytes.len())?;
             value
         }
         Given::Tensor(tensor) => match tensor.location() {

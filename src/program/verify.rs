@@ -40,6 +40,8 @@ impl Graph {
         inputs: impl Into<Inputs<'a>>,
     ) -> Result<Option<Difference>> {
         let (mut dag, inputs) = (self.snapshot(&options)?, inputs.into());
+        // The new values of states are compared as outputs.
+        dag.states.iter_mut().for_each(|state| state.output = None);
         let first_difference = |dag: &Dag| -> Result<Option<(usize, String)>> {
             let got = Program::new(dag.clone(), device, &options)?.run(inputs.clone())?;
             let wanted = Program::new(dag.clone(), &Device::reference(), &options)?.run(inputs.clone())?;

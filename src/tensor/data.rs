@@ -68,6 +68,18 @@ impl Tensor {
         Ok(Self::over(T::DTYPE, shape, Storage::Foreign(Box::new(Elements(elements)))))
     }
 
+    /// A tensor whose element at each position is what `element` gives for it.
+    pub fn from_fn<T: Element>(
+        shape: impl AsRef<[usize]>,
+        mut element: impl FnMut(&[usize]) -> T,
+    ) -> Result<Self> {
+        let shape = shape.as_ref();
+        byte_count(T::DTYPE, shape)?;
+        let elements =
+            ndarray::indices(shape).into_iter().map(|position| element(position.slice()).to_number());
+        Self::from_numbers(T::DTYPE, shape, elements)
+    }
+
     /// A tensor with no axes and one element.
     pub fn scalar<T: Element>(value: T) -> Self {
         Self::over(T::DTYPE, &[], Storage::Foreign(Box::new(Elements(vec![value]))))
@@ -243,6 +255,20 @@ impl Tensor {
         }
     }
 
+    /// Makes this the only handle to its memory, on `device`, by a copy if need be.
+    pub(crate) fn make_unique(&mut self, device: &Device) -> Result<()> {
+        let is_own = matches!(Arc::get_mut(&mut self.storage), Some(Storage::Memory(_)));
+        if !is_own || self.device() != *device {
+            *self = self.copy_to(device)?;
+        }
+        Ok(())
+    }
+
+    /// The memory, if this is the only handle to it.
+    pub(crate) fn into_memory(self) -> Option<Memory> {
+        if let Storage::Memory(memory) = Arc::into_inner(self.storage)? { Some(memory) } else { None }
+    }
+
     /// A key that is equal for live tensors that are the same data in the same shape.
     pub(crate) fn identity(&self) -> (usize, usize, DType, &[usize]) {
         (Arc::as_ptr(&self.storage).addr(), self.offset, self.dtype, &self.shape)
@@ -272,5 +298,11 @@ impl<T: Element, S: Data<Elem = T>, D: Dimension> From<&ArrayBase<S, D>> for Ten
 impl fmt::Debug for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Tensor({}{:?} on {})", self.dtype, self.shape, self.device())
+    }
+}
+
+impl From<&Tensor> for Tensor {
+    fn from(tensor: &Tensor) -> Self {
+        tensor.clone()
     }
 }

@@ -47,7 +47,7 @@ impl<'g> Node<'g> {
     pub fn softmax(self, axes: impl Axes) -> Self {
         self.graph.op("softmax", || {
             let axes = &axes.list(self.rank())[..];
-            let exponentials = (self - self.max_keepdims(axes)).exp();
+            let exponentials = (self - self.max_keepdims(axes).detach()).exp();
             Ok(exponentials / exponentials.sum_keepdims(axes))
         })
     }
@@ -57,7 +57,7 @@ impl<'g> Node<'g> {
     pub fn log_softmax(self, axes: impl Axes) -> Self {
         self.graph.op("log_softmax", || {
             let (x, axes) = (self.widened()?, &axes.list(self.rank())[..]);
-            let shifted = x - x.max_keepdims(axes);
+            let shifted = x - x.max_keepdims(axes).detach();
             Ok((shifted - shifted.exp().sum_keepdims(axes).log()).cast(self.dtype()))
         })
     }

@@ -1,0 +1,80 @@
+//! State: values that a session keeps from run to run.
+
+use super::dag::{NodeId, State};
+use super::op::{Constant, Op};
+use super::{Graph, Node, Operand};
+use crate::error::{bail, ensure};
+use crate::tensor::Tensor;
+
+impl Graph {
+    /// A value that a [`Session`](crate::Session) keeps between runs, starting as `initial`. It is
+    /// never folded. Its name is what sessions, files and other programs know it by.
+    #[track_caller]
+    pub fn state(&self, name: &str, initial: impl Into<Tensor>) -> Node<'_> {
+        self.op("state", || {
+            let initial = initial.into().to_host()?;
+            let (dtype, shape) = (initial.dtype(), initial.shape().into());
+            let input = self.add_state(name, initial)?;
+            Ok(self.push(Op::Input(input), &[], dtype, shape)?.named(name))
+        })
+    }
+
+    fn add_state(&self, name: &str, initial: Tensor) -> crate::Result<usize> {
+        let input = self.add_input(name, initial.dtype(), initial.shape().into())?;
+        self.store().dag.states.push(State { input, initial, output: None });
+        Ok(input)
+    }
+
+    /// Gives a state a new value when the run ends. Within the run, the state keeps its old value.
+    ///
+    /// If `value` is a [`scatter`](Node::scatter) into the state and nothing else reads the state, as
+    /// in a KV cache, only the elements that change are written.
+    #[track_caller]
+    pub fn assign<'g>(&'g self, state: Node<'g>, value: impl Operand<'g>) {
+        self.attempt("assign", || {
+            let input = match self.own(state)?.primitive() {
+                Op::Input(input) if self.store().dag.states.iter().any(|state| state.input == input) => input,
+                _ => bail!(Graph, "{state:?} is not a state: make one with `Graph::state`"),
+            };
+            let value = state.alike(value)?.expand(state.shape());
+            let mut store = self.store();
+            ensure!(
+                store.dag[value.id].scopes.is_empty(),
+                Graph,
+                "a value in a scan's body cannot be assigned"
+            );
+            let name = store.dag.inputs[input].name.clone();
+            ensure!(
+                store.assignments.insert(input, value.id).is_none(),
+                Graph,
+                "the state {name:?} is assigned twice"
+            );
+            store.touch();
+            Ok(())
+        });
+    }
+
+    /// Turns the named float constants whose names `choose` accepts, such as the weights of an
+    /// imported model, into states of the same names. Returns them in the order of their names.
+    #[track_caller]
+    pub fn make_trainable(&self, choose: impl Fn(&str) -> bool) -> Vec<Node<'_>> {
+        let mut named: Vec<(_, NodeId)> =
+            self.store().names.iter().map(|(name, &id)| (name.clone(), id)).collect();
+        named.sort_unstable();
+        let converted = self.attempt("make_trainable", || {
+            let mut states = Vec::new();
+            for (name, id) in named {
+                if let Op::Constant(Constant(tensor)) = self.at(id).primitive()
+                    && tensor.dtype().is_float()
+                    && choose(&name)
+                {
+                    let input = self.add_state(&name, tensor)?;
+                    self.store().dag.make_input(id, input);
+                    states.push(self.at(id));
+                }
+            }
+            Ok(states)
+        });
+        converted.unwrap_or_default()
+    }
+}

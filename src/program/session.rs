@@ -1,0 +1,173 @@
+//! `Session`: one line of runs with its own state, and runs that go on in the background.
+
+use std::path::Path;
+use std::sync::{Arc, OnceLock, mpsc};
+
+use parking_lot::{Mutex, MutexGuard};
+
+use super::run::States;
+use super::values::Given;
+use super::{Buffers, Inputs, Outputs, Program};
+use crate::device::InFlight;
+use crate::error::{Result, ensure, error};
+use crate::tensor::{Tensor, Tensors};
+
+/// Runs a [`Program`] again and again, keeping its [state](crate::Graph::state) on the device.
+///
+/// A run that fails leaves the state as it was, unless its error names states that it was updating in place.
+///
+/// ```
+/// # use fusegraph::{Device, Graph, Options, Tensor};
+/// let graph = Graph::new();
+/// let count = graph.state("count", Tensor::scalar(0_i64));
+/// graph.assign(count, count + 1);
+/// let mut session = graph.compile(&Device::cpu(), Options::new())?.session()?;
+/// session.run(())?;
+/// session.submit(())?.wait()?;
+/// assert_eq!(session.state("count")?.item::<i64>()?, 2);
+/// # Ok::<(), fusegraph::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct Session {
+    program: Program,
+    states: Arc<Mutex<States>>,
+    /// The queue of the thread that does submitted runs, once there has been one.
+    queue: Option<mpsc::Sender<Job>>,
+    last: Option<Pending>,
+}
+
+struct Job {
+    inputs: Vec<(String, Given<'static>)>,
+    pending: Pending,
+    _in_flight: InFlight,
+}
+
+/// A run that was [submitted](Session::submit). Dropping this does not stop it.
+#[derive(Clone, Debug)]
+pub struct Pending(Arc<OnceLock<Result<Outputs>>>);
+
+impl Pending {
+    /// Whether the run has ended, so that [`wait`](Self::wait) would return at once.
+    pub fn is_ready(&self) -> bool {
+        self.0.get().is_some()
+    }
+
+    /// Waits for the run to end.
+    pub fn wait(&self) -> Result<Outputs> {
+        self.0.wait().clone()
+    }
+}
+
+// Whoever waits must wake, even if the thread that had the job is gone.
+impl Drop for Job {
+    fn drop(&mut self) {
+        self.pending.0.get_or_init(|| Err(error!(Internal, "the thread of submitted runs has stopped")));
+    }
+}
+
+impl Program {
+    /// A session whose states have their initial values.
+    pub fn session(&self) -> Result<Session> {
+        let mut session = Session { program: self.clone(), states: Arc::default(), queue: None, last: None };
+        session.reset();
+        Ok(session)
+    }
+}
+
+impl Session {
+    /// The states, once all submitted runs have ended.
+    fn settled(&self) -> MutexGuard<'_, States> {
+        self.last.iter().for_each(|last| _ = last.0.wait());
+        self.states.lock()
+    }
+
+    /// Runs the program, and then gives each assigned state its new value.
+    pub fn run<'a>(&mut self, inputs: impl Into<Inputs<'a>>) -> Result<Outputs> {
+        self.program.0.run(inputs.into(), None, &mut self.settled())
+    }
+
+    /// As [`run`](Self::run), with the outputs written into the caller's buffers.
+    pub fn run_into<'a>(&mut self, inputs: impl Into<Inputs<'a>>, buffers: Buffers<'_>) -> Result<()> {
+        self.program.0.run(inputs.into(), Some(buffers), &mut self.settled()).map(drop)
+    }
+
+    /// Runs another program on this session's states, matched by name: evaluation after training, or
+    /// decoding after a prefill. States that are new to the session start from their initial values.
+    pub fn run_with<'a>(&mut self, program: &Program, inputs: impl Into<Inputs<'a>>) -> Result<Outputs> {
+        program.0.run(inputs.into(), None, &mut self.settled())
+    }
+
+    /// Queues a run after those submitted before, and returns without waiting for any of them.
+    /// The inputs are copied to the device first, while earlier runs go on.
+    pub fn submit<'a>(&mut self, inputs: impl Into<Inputs<'a>>) -> Result<Pending> {
+        let device = self.program.device();
+        let inputs = inputs
+            .into()
+            .0
+            .into_iter()
+            .map(|(name, value)| Ok((name.to_owned(), value.owned(name, device)?)));
+        let (inputs, pending) = (inputs.collect::<Result<_>>()?, Pending(Arc::default()));
+        let job = Job { inputs, pending: pending.clone(), _in_flight: InFlight::new(device) };
+        let queue = self.queue.take().map_or_else(|| self.start_thread(), Ok)?;
+        // A job that cannot be sent is dropped, which ends it with an error.
+        self.queue = queue.send(job).is_ok().then_some(queue);
+        Ok(self.last.insert(pending).clone())
+    }
+
+    fn start_thread(&self) -> Result<mpsc::Sender<Job>> {
+        let ((queue, jobs), program, states) =
+            (mpsc::channel::<Job>(), self.program.clone(), self.states.clone());
+        let work = move || {
+            for job in jobs {
+                let inputs =
+                    Inputs(job.inputs.iter().map(|(name, value)| (name.as_str(), value.clone())).collect());
+                job.pending.0.get_or_init(|| program.0.run(inputs, None, &mut states.lock()));
+            }
+        };
+        let thread = std::thread::Builder::new().name("fusegraph-session".into()).spawn(work);
+        thread.map(|_| queue).map_err(|why| error!(OutOfMemory, "could not start a thread: {why}"))
+    }
+
+    /// A state's present value. Later runs do not change the tensor.
+    pub fn state(&self, name: &str) -> Result<Tensor> {
+        self.settled().get(name).cloned().ok_or_else(|| error!(Input, "there is no state {name:?}"))
+    }
+
+    /// Gives a state a value of the same type and shape.
+    pub fn set_state(&mut self, name: &str, value: impl Into<Tensor>) -> Result<()> {
+        let value = self.fitted(name, &value.into())?;
+        self.settled().insert(name.into(), value);
+        Ok(())
+    }
+
+    fn fitted(&self, name: &str, value: &Tensor) -> Result<Tensor> {
+        let old = self.state(name)?;
+        let fits = (old.dtype(), old.shape()) == (value.dtype(), value.shape());
+        ensure!(fits, Input, "the state {name:?} is {old:?}, and cannot take {value:?}");
+        value.to_device(&old.device())
+    }
+
+    /// Puts every state back to its initial value.
+    pub fn reset(&mut self) {
+        let signature = &self.program.0.signature;
+        let initial = signature
+            .states
+            .iter()
+            .map(|state| (signature.ports[state.input].name.clone(), state.initial.clone()));
+        *self.settled() = initial.collect();
+    }
+
+    /// Writes every state to a `.safetensors` or `.npz` file.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        self.settled().iter().map(|(name, tensor)| (&**name, tensor.clone())).collect::<Tensors>().save(path)
+    }
+
+    /// Reads every state from a file, which may hold other tensors too. On an error no state changes.
+    pub fn load(&mut self, path: impl AsRef<Path>) -> Result<()> {
+        let (file, names) = (Tensors::load(&path)?, self.settled().keys().cloned().collect::<Vec<_>>());
+        let loaded = names.into_iter().map(|name| Ok((name.clone(), self.fitted(&name, file.get(&name)?)?)));
+        let loaded = loaded.collect::<Result<_>>().map_err(|error| error.within(path.as_ref().display()))?;
+        *self.settled() = loaded;
+        Ok(())
+    }
+}

@@ -1,0 +1,7 @@
+//! Gradients, state and training, on the CPU and on CUDA.
+
+mod gradients;
+mod learning;
+mod state;
+#[path = "../support/mod.rs"]
+mod support;
