@@ -60,9 +60,11 @@ fn elementwise_work_is_one_kernel_however_it_is_shared() {
 
 #[test]
 fn a_long_chain_is_cut_only_when_a_kernel_is_full() {
-    let graph = Graph::new();
-    graph.output("y", (0..100).fold(input(&graph, "x", [40]), |x, _| x.abs() * 0.5 - x * 0.25 + 1.0));
-    assert_kernels(&graph, &["map", "map"]);
+    for (length, kernels) in [(100, 1), (300, 2)] {
+        let graph = Graph::new();
+        graph.output("y", (0..length).fold(input(&graph, "x", [3]), |x, _| x.abs() * 0.5 - x * 0.25 + 1.0));
+        assert_kernels(&graph, &vec!["map"; kernels]);
+    }
 }
 
 #[test]

@@ -23,12 +23,37 @@ pub(super) struct Group {
     pub reduced: FxHashMap<NodeId, Mapping>,
     /// Values that it writes into the buffer of a concat, a scatter, a scan or an output.
     pub deliveries: Vec<(NodeId, Mapping, Region)>,
-    /// An upper bound on its instructions, and on twice its buffers.
-    pub size: usize,
+    pub bulk: Bulk,
     /// Whether a node outside it has read one of its members.
     pub is_read: bool,
     /// Why it is not part of the kernel whose result it reads.
     pub reason: &'static str,
+}
+
+/// An upper bound on a kernel's size, or on what a value adds to it.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Bulk {
+    pub ops: usize,
+    pub pointers: usize,
+}
+
+impl Bulk {
+    pub const OP: Self = Self { ops: 1, pointers: 0 };
+    /// A load or a store.
+    pub const ACCESS: Self = Self { ops: 1, pointers: 1 };
+
+    /// Whether a kernel this large compiles quickly, and has arguments that fit CUDA's 4 KiB.
+    pub fn fits(self) -> bool {
+        self.ops <= 4096 && self.pointers <= 400
+    }
+}
+
+impl std::ops::Add for Bulk {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self { ops: self.ops + other.ops, pointers: self.pointers + other.pointers }
+    }
 }
 
 pub(super) enum Kind {
@@ -53,7 +78,7 @@ impl Group {
             members: Vec::new(),
             reduced: FxHashMap::default(),
             deliveries: Vec::new(),
-            size: 0,
+            bulk: Bulk::default(),
             is_read: false,
             reason,
         }

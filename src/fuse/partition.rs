@@ -6,7 +6,7 @@
 use fusegraph_codegen::ir::Role;
 use rustc_hash::FxHashMap;
 
-use super::group::{Group, Kind, repeats};
+use super::group::{Bulk, Group, Kind, repeats};
 use super::keep::{Decision, Readers};
 use super::product::Prepared;
 use super::space::{Digits, Mapping, Space};
@@ -16,10 +16,6 @@ use crate::tensor::Shape;
 
 /// The most nodes in an inlined expression, counted as a tree. It bounds the lowering's recursion.
 const MAX_INLINE_SIZE: usize = 96;
-/// The most that a group's size may be. It keeps a kernel's arguments within CUDA's 4 KiB.
-const MAX_GROUP_SIZE: usize = 800;
-/// What a load or a store adds to a size, where an op adds 1.
-const ACCESS_SIZE: usize = 2;
 
 /// Where a node's value comes from.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -38,12 +34,14 @@ pub(super) struct Partition {
 }
 
 /// What is known of a node that has been placed.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 struct Placed {
     /// The latest group that it depends on.
     latest: Option<usize>,
-    /// What it adds to the size of a group that reads it.
-    size: usize,
+    /// What it adds to a group that reads it.
+    bulk: Bulk,
+    /// How many of its users have not joined its group.
+    outside_users: usize,
     /// The value in memory that it is mainly a function of.
     root: Option<NodeId>,
 }
@@ -84,7 +82,7 @@ pub(super) fn partition<'d>(
         fuse,
         groups: Vec::new(),
         sources: vec![Source::Memory; dag.len()],
-        placed: vec![Placed { latest: None, size: 0, root: None }; dag.len()],
+        placed: vec![Placed::default(); dag.len()],
         reductions: FxHashMap::default(),
     };
     for id in order {
@@ -103,10 +101,10 @@ impl Partitioner<'_, '_> {
         let (node, decision) = (&self.dag[id], self.decisions[id.index()]);
         let operands = || node.operands.iter().map(|operand| self.placed[operand.index()]);
         let latest = operands().map(|operand| operand.latest).max().flatten();
-        let size = 1 + operands().map(|operand| operand.size).sum::<usize>();
+        let bulk = operands().fold(Bulk::OP, |bulk, operand| bulk + operand.bulk);
         let root = operands().find_map(|operand| operand.root).filter(|_| node.op != Op::View(View::Expand));
-        self.placed[id.index()] = Placed { latest, size, root };
-        let keep = decision.keep || size > MAX_INLINE_SIZE && !decision.pinned;
+        self.placed[id.index()] = Placed { latest, bulk, root, outside_users: 0 };
+        let keep = decision.keep || bulk.ops > MAX_INLINE_SIZE && !decision.pinned;
 
         if let Some((product, space, mapping)) = product {
             let kind =
@@ -144,7 +142,7 @@ impl Partitioner<'_, '_> {
             _ => match self.try_join(id, keep) {
                 Ok((group, mapping)) => {
                     if let Op::Map(_) = node.op {
-                        node.operands.iter().for_each(|&operand| self.absorb(operand, group, &mapping));
+                        node.operands.iter().for_each(|&operand| self.absorb(operand, group, &mapping, bulk));
                     }
                     self.enter(id, group, mapping);
                 }
@@ -159,13 +157,13 @@ impl Partitioner<'_, '_> {
 
     /// The latest group that `id` depends on, if there is room in it for `id`.
     fn host(&self, id: NodeId) -> Result<usize, &'static str> {
-        let Placed { latest, size, .. } = self.placed[id.index()];
+        let Placed { latest, bulk, .. } = self.placed[id.index()];
         let number = latest.ok_or("its reader had already begun a kernel")?;
         match &self.groups[number] {
             _ if !self.fuse => Err("fusion is off"),
             group if !group.is_open() => Err("this kind of kernel takes no epilogue"),
             group if group.scope != self.dag[id].scope() => Err("it is hoisted out of a loop"),
-            group if group.size + size > MAX_GROUP_SIZE => Err("the kernel is full"),
+            group if !(group.bulk + bulk).fits() => Err("the kernel is full"),
             _ => Ok(number),
         }
     }
@@ -200,16 +198,16 @@ impl Partitioner<'_, '_> {
 
     /// Moves the group that computes `operand` into group `number`, where `operand` is read with
     /// `mapping`, if it is plain elementwise work that nothing else has read so far.
-    fn absorb(&mut self, operand: NodeId, number: usize, mapping: &Mapping) {
+    fn absorb(&mut self, operand: NodeId, number: usize, mapping: &Mapping, reader: Bulk) {
         let Source::Member(other, _) = self.sources[operand.index()] else { return };
         let Ok([group, host]) = self.groups.get_disjoint_mut([other, number]) else { return };
         let is_plain = |(id, own): &(NodeId, Mapping)| {
             matches!(self.dag[*id].op, Op::Map(_)) && *own == group.members[0].1
         };
         let is_free = matches!(group.kind, Kind::Map) && !group.is_read && group.deliveries.is_empty();
-        let fits = group.scope == host.scope && group.size + host.size + MAX_INLINE_SIZE <= MAX_GROUP_SIZE;
+        let fits = group.scope == host.scope && (group.bulk + host.bulk + reader).fits();
         if is_free && fits && group.members.iter().all(is_plain) {
-            host.size += group.size;
+            host.bulk = host.bulk + group.bulk;
             group.kind = Kind::Barrier;
             for (id, _) in std::mem::take(&mut group.members) {
                 self.sources[id.index()] = Source::Member(number, host.members.len());
@@ -245,7 +243,7 @@ impl Partitioner<'_, '_> {
 
     fn place_reduction(&mut self, id: NodeId, axes: &AxisList) {
         let (operand, scope) = (self.dag[id].operands[0], self.dag[id].scope());
-        let Placed { latest, size, root } = self.placed[id.index()];
+        let Placed { latest, bulk, root, .. } = self.placed[id.index()];
         let key =
             root.filter(|_| self.fuse).map(|root| (root, self.dag[operand].shape.clone(), axes.clone()));
         let joined = self.host(id).and_then(|group| {
@@ -257,7 +255,7 @@ impl Partitioner<'_, '_> {
         // Reductions of one value, such as its mean and the mean of its square, share their loads.
         let sibling = key.as_ref().and_then(|key| self.reductions.get(key)).filter(|&&(number, _)| {
             let group = &self.groups[number];
-            Some(number) > latest && group.scope == scope && group.size + size <= MAX_GROUP_SIZE
+            Some(number) > latest && group.scope == scope && (group.bulk + bulk).fits()
         });
         let (group, mut mapping) = match (joined, sibling.cloned()) {
             (Ok(found), _) | (_, Some(found)) => found,
@@ -298,8 +296,9 @@ impl Partitioner<'_, '_> {
         let found = host
             .and_then(|group| Some((group, self.trace(id, id, group).filter(|mapping| !repeats(mapping))?)));
         let (group, mapping) = found.unwrap_or_else(|| self.start_map(id, scope, "it is copied into place"));
-        self.groups[group].size += self.placed[id.index()].size + ACCESS_SIZE;
-        self.groups[group].deliveries.push((id, mapping, region));
+        let group = &mut self.groups[group];
+        group.bulk = group.bulk + self.placed[id.index()].bulk + Bulk::ACCESS;
+        group.deliveries.push((id, mapping, region));
     }
 
     fn start(&mut self, kind: Kind, space: Space, scope: Option<ScanId>, reason: &'static str) -> usize {
@@ -327,15 +326,24 @@ impl Partitioner<'_, '_> {
 
     fn enter(&mut self, id: NodeId, number: usize, mapping: Mapping) {
         let group = &mut self.groups[number];
-        // Operands in the group were counted as loads, which leaves room for this node's store.
-        group.size += self.placed[id.index()].size.max(ACCESS_SIZE);
+        group.bulk = group.bulk + self.placed[id.index()].bulk + Bulk::ACCESS;
+        for &operand in &self.dag[id].operands {
+            // A fellow member is not loaded, and is not stored either once all its users are members.
+            if matches!(self.sources[operand.index()], Source::Member(owner, _) if owner == number) {
+                let outside_users = &mut self.placed[operand.index()].outside_users;
+                *outside_users -= 1;
+                group.bulk.pointers -=
+                    1 + usize::from(*outside_users == 0 && !self.storage.is_output(operand));
+            }
+        }
         group.members.push((id, mapping));
         self.sources[id.index()] = Source::Member(number, group.members.len() - 1);
-        self.placed[id.index()] = Placed { latest: Some(number), size: ACCESS_SIZE, root: Some(id) };
+        self.in_memory(id, Some(number));
     }
 
     fn in_memory(&mut self, id: NodeId, latest: Option<usize>) {
-        self.placed[id.index()] = Placed { latest, size: ACCESS_SIZE, root: Some(id) };
+        let outside_users = self.dag.users(id).count();
+        self.placed[id.index()] = Placed { latest, bulk: Bulk::ACCESS, root: Some(id), outside_users };
     }
 
     fn after_barrier(&mut self, id: NodeId) {

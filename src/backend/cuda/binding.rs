@@ -17,7 +17,7 @@ pub(super) struct Binding {
     pub steps: Vec<usize>,
     /// How many kernels a run launches, counting every step of every loop.
     pub launch_count: usize,
-    /// Where the flag that kernels raise on a bad index is in the workspace, if any can.
+    /// Where the flags that kernels raise on a bad index are in the workspace, if any can: one for each stream.
     pub failure_flag: Option<usize>,
     /// Where each stream's scratch memory is in the workspace.
     pub scratch: Vec<usize>,
@@ -116,7 +116,7 @@ impl Binding {
                 .iter()
                 .map(|task| count(&task.step, &steps))
                 .fold(0, usize::saturating_add),
-            failure_flag: can_fail.then(|| reserve(end, size_of::<u32>())).transpose()?,
+            failure_flag: can_fail.then(|| reserve(end, plan.streams * size_of::<u32>())).transpose()?,
             scratch: (0..plan.streams).map(|_| reserve(end, scratch_bytes)).collect::<Result<_>>()?,
             workspace_bytes: *end,
             launches,

@@ -68,13 +68,13 @@ impl Runner {
         outputs: &mut [Destination<'_>],
     ) -> Result<Result<()>> {
         let addresses = self.place(binding, inputs, outputs)?;
-        let mut failed = [0; size_of::<u32>()];
+        let mut failed = vec![0; plan.streams * size_of::<u32>()];
         // SAFETY: `place` laid these buffers out, and the streams are waited for before any borrow ends.
         let submitted = unsafe { self.submit(plan, binding, &addresses, inputs, outputs, &mut failed) };
         // After a failure the other streams may not have been joined to the first.
         let busy = if submitted.is_ok() { &self.queues.streams[..1] } else { &self.queues.streams[..] };
         busy.iter().map(Stream::synchronize).fold(submitted, Result::and)?;
-        Ok(if failed == [0; 4] { Ok(()) } else { Err(Error::index_out_of_range()) })
+        Ok(if failed.iter().all(|&byte| byte == 0) { Ok(()) } else { Err(Error::index_out_of_range()) })
     }
 
     /// Gives each input and output that kernels cannot use where it is a place after the workspace.
@@ -203,8 +203,9 @@ impl Submission<'_> {
             let stream = &streams[task.stream];
             task.waits.iter().try_for_each(|earlier| stream.wait_for(&signals[earlier]))?;
             let scratch = self.addresses.of(Base::Workspace(self.binding.scratch[task.stream]));
+            let flag = self.flag.map(|flags| flags + (task.stream * size_of::<u32>()) as Address);
             // SAFETY: the caller's promise.
-            unsafe { self.step(&task.step, stream, scratch, &mut positions) }?;
+            unsafe { Submission { flag, ..*self }.step(&task.step, stream, scratch, &mut positions) }?;
             signals.get(&number).map(|event| stream.signal(event)).transpose()?;
         }
         for (stream, end) in others.iter().zip(&boundaries[1..]) {
