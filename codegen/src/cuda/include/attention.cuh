@@ -42,7 +42,11 @@ DEVICE void attend(Span<Index> rows, Span<Index> columns, Index keys, Index dept
         typename Output::Right values[SLICES];
         f32 band[Output::BAND_SIZE];
     } shared;
-    __shared__ typename Output::Left weights[SLICES];
+    // A row of weights is written across several slices at once, which the gaps put in different banks.
+    __shared__ struct {
+        typename Output::Left slice;
+        u8 gap[64];
+    } weights[SLICES];
     __shared__ Softmax softmax[ROWS];
 
     if (threadIdx.x < ROWS) softmax[threadIdx.x] = {Softmax::minus_infinity(), 0, 0};
@@ -54,7 +58,7 @@ DEVICE void attend(Span<Index> rows, Span<Index> columns, Index keys, Index dept
         const auto load_keys = make_loader<Format, KEYS, THREADS, KEY>(key, Span<Index>{first_key, keys}, depth);
         products.accumulate(shared.stages, load_queries, load_keys, depth);
         products.for_each_pair([&](int row, int column, f32 sum, f32 next) {
-            store(shared.products + row * PITCH + column, Pack<f32, 2>{{sum, next}});
+            store_shared(shared.products + row * PITCH + column, Pack<f32, 2>{{sum, next}});
         });
         __syncthreads();
 
@@ -69,7 +73,8 @@ DEVICE void attend(Span<Index> rows, Span<Index> columns, Index keys, Index dept
                 scores[lane] = exists ? score(rows.first + row, at, scores[lane]) : Softmax::minus_infinity();
             }
             softmax[row].template absorb<LANES>(scores);
-            store(weights[column / DEPTH].at(row, column % DEPTH / CHUNK) + column % CHUNK, narrow_all<Format>(scores));
+            Format* chunk = weights[column / DEPTH].slice.at(row, column % DEPTH / CHUNK);
+            store_shared(chunk + column % CHUNK, narrow_all<Format>(scores));
         }
         __syncthreads();
 
@@ -83,7 +88,7 @@ DEVICE void attend(Span<Index> rows, Span<Index> columns, Index keys, Index dept
         wait_for_copies<0>();
         __syncthreads();
 #pragma unroll 1
-        for (int slice = 0; slice < SLICES; ++slice) output.add(weights[slice], shared.values[slice]);
+        for (int slice = 0; slice < SLICES; ++slice) output.add(weights[slice].slice, shared.values[slice]);
     }
 
     __syncthreads();

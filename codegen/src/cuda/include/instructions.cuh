@@ -14,6 +14,19 @@ constexpr bool has_tensor_cores =
 
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
+// Stores 8 or 16 bytes at once. The compiler splits some plain stores, whose parts then share banks.
+template <class T, int WIDTH> DEVICE void store_shared(T* target, Pack<T, WIDTH> pack) {
+    const auto words = bit_cast<Pack<u32, sizeof pack / 4>>(pack);
+    if constexpr (sizeof pack == 8) {
+        asm volatile("st.shared.v2.b32 [%0], {%1, %2};"
+                     :: "r"(shared_address(target)), "r"(words[0]), "r"(words[1]) : "memory");
+    } else {
+        asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};"
+                     :: "r"(shared_address(target)), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+                     : "memory");
+    }
+}
+
 // Starts to copy 16 bytes to shared memory, or zeros if the source is not `present`.
 DEVICE void start_copy(void* target, const void* source, bool present) {
 #if __CUDA_ARCH__ >= 800

@@ -27,6 +27,12 @@ template <bool WIDE> struct Word { using Type = u32; };
 template <> struct Word<true> { using Type = u64; };
 template <class T> using Bits = typename Word<sizeof(T) == 8>::Type;
 
+template <class To, class From> DEVICE To bit_cast(From from) {
+    To to;
+    memcpy(&to, &from, sizeof to);
+    return to;
+}
+
 template <class T> DEVICE T widen(T x) { return x; }
 DEVICE f32 widen(bf16 x) { return __uint_as_float(u32(x.bits) << 16); }
 DEVICE f32 widen(f16 x) {

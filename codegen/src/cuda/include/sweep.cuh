@@ -37,8 +37,7 @@ DEVICE void cumulative_sum(Index length, Read read, Write write) {
 template <class T> DEVICE Bits<T> sort_key(T value) {
     constexpr Bits<T> SIGN = Bits<T>(1) << (8 * sizeof(Bits<T>) - 1);
     if constexpr (is_float<T>) {
-        Bits<T> bits;
-        memcpy(&bits, &value, sizeof bits);
+        const Bits<T> bits = bit_cast<Bits<T>>(value);
         return value != value ? ~Bits<T>(0) : value < 0 ? ~bits : bits | SIGN;
     } else {
         return is_signed<T> ? Bits<T>(value) ^ SIGN : Bits<T>(value);

@@ -112,7 +112,7 @@ template <class Format, int ROWS, int COLUMNS, int THREADS> struct Tile {
                 for_each_pair([&](int row, int column, f32 sum, f32 next) {
                     f32* target = band + (row - first) * PITCH + column;
                     if constexpr (DOWNWARD) target[0] = sum, target[1] = next;
-                    else store(target, Pack<f32, 2>{{sum, next}});
+                    else store_shared(target, Pack<f32, 2>{{sum, next}});
                 });
             }
             __syncthreads();
