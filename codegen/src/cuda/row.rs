@@ -185,8 +185,11 @@ fn hold(printer: &Printer<'_>, passes: &mut [Pass<'_>], points: i64) {
         };
         origins.extend(computed.into_iter().filter(is_worth_holding).map(|value| (value, number)));
     }
-    let held: BTreeSet<Value> = uses.iter().map(|&(value, ..)| value).collect();
-    if held.len() as i64 * points <= HELD_PER_THREAD {
+    let held_after = |pass: usize| {
+        let held = uses.iter().filter(|&&(_, origin, user)| (origin..user).contains(&pass));
+        held.map(|&(value, ..)| value).collect::<BTreeSet<_>>().len() as i64
+    };
+    if (0..passes.len()).all(|pass| held_after(pass) * points <= HELD_PER_THREAD) {
         for (value, origin, user) in uses {
             passes[origin].keeps.insert(value);
             passes[user].recalls.insert(value);

@@ -16,13 +16,13 @@ DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_sh
 
 // Stores 8 or 16 bytes at once. The compiler splits some plain stores, whose parts then share banks.
 template <class T, int WIDTH> DEVICE void store_shared(T* target, Pack<T, WIDTH> pack) {
-    const auto words = bit_cast<Pack<u32, sizeof pack / 4>>(pack);
+    const auto words = bit_cast<Pack<f32, sizeof pack / 4>>(pack);
     if constexpr (sizeof pack == 8) {
-        asm volatile("st.shared.v2.b32 [%0], {%1, %2};"
-                     :: "r"(shared_address(target)), "r"(words[0]), "r"(words[1]) : "memory");
+        asm volatile("st.shared.v2.f32 [%0], {%1, %2};"
+                     :: "r"(shared_address(target)), "f"(words[0]), "f"(words[1]) : "memory");
     } else {
-        asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};"
-                     :: "r"(shared_address(target)), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+        asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};"
+                     :: "r"(shared_address(target)), "f"(words[0]), "f"(words[1]), "f"(words[2]), "f"(words[3])
                      : "memory");
     }
 }
