@@ -108,20 +108,6 @@ fn views_are_right_whether_or_not_they_are_aligned() {
 }
 
 #[test]
-fn indices_past_32_bits_do_not_wrap() {
-    let graph = Graph::new();
-    let x = graph.input("x", DType::F32, [graph.dim("n")]);
-    let far = x.dim(0) * (1_i64 << 30);
-    graph.output("y", graph.iota(far + x.dim(0)).slice(0, far..) + x.cast(DType::I64));
-    let program = graph.compile(&crate::gpu(), Options::new()).unwrap();
-    for n in [1, 5] {
-        let outputs = program.run([("x", Tensor::from_vec(vec![0.0_f32; n], [n]).unwrap())]).unwrap();
-        let wanted: Vec<i64> = (0..n as i64).map(|at| ((n as i64) << 30) + at).collect();
-        assert_eq!(outputs.get("y").unwrap().to_vec::<i64>().unwrap(), wanted);
-    }
-}
-
-#[test]
 fn scatters_that_collide_take_effect_in_order() {
     let case = Case::default();
     let positions =

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use fusegraph::{DType, Device, ErrorKind, Graph, Options, Recurrent, Scan, Tensor};
+use fusegraph::{DType, Device, Dim, ErrorKind, Graph, Options, Recurrent, Scan, Tensor};
 
 use crate::{Pair, assert_close, data, gpu};
 
@@ -94,4 +94,26 @@ fn a_target_is_explained_with_its_registers() {
         assert!(kernel.registers > Some(0) && kernel.spill_bytes == Some(0), "{kernel}");
     }
     assert!(explain("sm_9").unwrap_err().to_string().contains("sm_75, sm_80"));
+}
+
+#[test]
+fn every_skeleton_works_with_64_bit_indices() {
+    // Each kernel counts from `start`, so one that is far away needs wide indices and no more memory.
+    let build = |start: i64| {
+        let graph = Graph::new();
+        let x = graph.input("x", DType::F32, (graph.dim("rows"), 16));
+        let first = x.dim(0) * start;
+        let ramp =
+            |length: Dim| (graph.iota(first + length).slice(0, first..) - first).cast(DType::F32) / 8.0;
+        let y = (x.matmul(data(&[16, 16])) + ramp(16.into())).tanh();
+        let attended = (y.matmul(x.transpose(0, 1)) + ramp(x.dim(0))).softmax(1).matmul(x);
+        graph.output("y", (attended + ramp(16.into())).softmax(1));
+        graph.output("sums", (x + ramp(16.into())).cumsum(1));
+        graph
+    };
+    let pair =
+        Pair { program: build(1 << 32).compile(&gpu(), Options::new()).unwrap(), ..Pair::new(&build(0)) };
+    for rows in [1, 40] {
+        pair.check(&[data(&[rows, 16])]);
+    }
 }

@@ -2,29 +2,20 @@
 
 use super::choice::{Choice, Count};
 use super::printer::{Printer, emit};
-use super::tile::{Operand, Tile, format, is_downward};
+use super::tile::{Operand, Tile, is_downward};
 use super::vector::{Vector, width};
-use crate::Precision;
 use crate::ir::{Attention, Kernel, Role};
-
-fn operand_format(kernel: &Kernel, attention: &Attention) -> Precision {
-    // The weights of the softmax are an operand too, and are rounded only when that was asked for.
-    match attention.precision {
-        Precision::F32 => Precision::F32,
-        precision => format(kernel, precision, &[&attention.query, &attention.key, &attention.value]),
-    }
-}
 
 pub(super) fn choices(kernel: &Kernel, attention: &Attention) -> Vec<Choice> {
     // The values of 64 keys must fit in shared memory beside their weights.
-    let columns = 256 / operand_format(kernel, attention).storage().size() as i64;
+    let columns = 256 / attention.precision.storage().size() as i64;
     let [few, many] = [32, 64].map(|rows| Tile::new(kernel, rows, columns).choice(kernel));
     vec![few.up_to(&Count::points(kernel, &[Role::Row]), 32), many]
 }
 
 pub(super) fn print(printer: &mut Printer<'_>, attention: &Attention, tile: Tile) {
     let kernel = printer.kernel;
-    let format = operand_format(kernel, attention);
+    let format = attention.precision;
     tile.introduce(printer);
     let fetches = [
         ("query", &attention.query, Role::Row, &[Role::Depth]),

@@ -5,7 +5,7 @@ use super::body::Part;
 use super::choice::{Choice, Count};
 use super::printer::{Printer, emit};
 use super::row;
-use super::tile::{Operand, Tile, format, is_downward};
+use super::tile::{Operand, Tile, is_downward};
 use super::vector::{Vector, width};
 use crate::ir::{Contract, Kernel, Role};
 
@@ -37,8 +37,7 @@ pub(super) fn choices(kernel: &Kernel, reduction: &Kernel) -> Vec<Choice> {
 
 pub(super) fn print(printer: &mut Printer<'_>, contract: &Contract, tile: Tile) {
     let kernel = printer.kernel;
-    let Contract { lhs, rhs, windows, precision } = contract;
-    let format = format(kernel, *precision, &[lhs, rhs]);
+    let &Contract { ref lhs, ref rhs, ref windows, precision: format } = contract;
     tile.introduce(printer);
     let lhs =
         Operand { name: "lhs", access: lhs, lines: Role::Row, depth: SUMMED, windows }.print(printer, format);

@@ -3,8 +3,8 @@
 use super::choice::{Choice, Count, Strategy};
 use super::printer::{Printer, emit, index, size};
 use super::vector::{VECTOR_BYTES, Vector, is_contiguous};
+use crate::Precision;
 use crate::ir::{Access, Atom, Index, Kernel, Role, Size, Window};
-use crate::{DType, Precision};
 
 /// The part of a product that one block computes. Each side is 32, 64 or 128.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,16 +50,6 @@ impl Tile {
     /// The first arguments of the templates `contract` and `attend`.
     pub fn arguments(self, format: Precision) -> String {
         format!("{format}, {}, {}, {}", self.rows, self.columns, self.threads())
-    }
-}
-
-/// The format to multiply in. Operands that are all stored in one 16-bit type lose nothing in it.
-pub(super) fn format(kernel: &Kernel, precision: Precision, operands: &[&Access]) -> Precision {
-    let all_are = |dtype| operands.iter().all(|operand| kernel.buffers[operand.buffer].dtype == dtype);
-    match precision {
-        Precision::F32 | Precision::TF32 if all_are(DType::F16) => Precision::F16,
-        Precision::F32 | Precision::TF32 if all_are(DType::BF16) => Precision::BF16,
-        _ => precision,
     }
 }
 

@@ -60,3 +60,20 @@ fn children(folder: &Path, prefix: &str) -> Vec<PathBuf> {
     paths.sort();
     paths
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_path_may_be_the_library_its_folder_a_toolkit_or_site_packages() {
+        for folder in ["", "lib64", "lib", "nvidia/cu13/lib", "nvidia/cuda_nvrtc/lib"] {
+            let root = tempfile::tempdir().unwrap();
+            assert!(at(root.path()).is_empty());
+            let library = root.path().join(folder).join(NAMES[0]);
+            std::fs::create_dir_all(root.path().join(folder)).unwrap();
+            std::fs::write(&library, "").unwrap();
+            assert_eq!([at(root.path()), at(&library)], [[library.as_path()]; 2]);
+        }
+    }
+}

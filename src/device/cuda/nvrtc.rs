@@ -68,7 +68,8 @@ impl Nvrtc {
         // One that is newer than the driver is the last resort: it can still compile for a target.
         let newest = driver::version().map_or(i32::MAX, |version| version / 1000);
         let mut too_new = None;
-        for nvrtc in locate::everywhere().filter_map(|file| Self::load(&file).ok()) {
+        let found = locate::everywhere().filter_map(|file| Self::load(&file).ok());
+        for nvrtc in found.filter(|nvrtc| nvrtc.version.0 >= 12) {
             if nvrtc.version.0 <= newest {
                 return Ok(nvrtc);
             }
@@ -129,7 +130,10 @@ impl Nvrtc {
     pub(super) fn compile(&self, source: &str, architecture: u32) -> Result<Binary> {
         let text = |text: &str| CString::new(text).map_err(|why| error!(Internal, "CUDA source has a {why}"));
         let target = format!("--gpu-architecture=sm_{architecture}");
-        let options = OPTIONS.into_iter().chain([&*target]).map(text).collect::<Result<Vec<_>>>()?;
+        // Newer versions have a cache of their own, which would repeat ours and skip the run of `ptxas`.
+        let uncached = (self.version >= (12, 9)).then_some("--no-cache");
+        let options =
+            OPTIONS.into_iter().chain([&*target]).chain(uncached).map(text).collect::<Result<Vec<_>>>()?;
         let pointers: Vec<*const c_char> = options.iter().map(|option| option.as_ptr()).collect();
         let (source, mut program) = (text(source)?, null_mut());
         // SAFETY: the strings end with zeros and outlive the calls, each buffer has the size that

@@ -55,7 +55,8 @@ DEVICE void attend(Span<Index> rows, Span<Index> columns, Index keys, Index dept
     Output output;
     for (Index first_key = 0; first_key < keys; first_key += KEYS) {
         Products products;
-        const auto load_keys = make_loader<Format, KEYS, THREADS, KEY>(key, Span<Index>{first_key, keys}, depth);
+        const auto load_keys =
+            make_loader<Format, KEYS, THREADS, KEY>(key, Span<Index>{first_key, keys}, depth);
         products.accumulate(shared.stages, load_queries, load_keys, depth);
         products.for_each_pair([&](int row, int column, f32 sum, f32 next) {
             store_shared(shared.products + row * PITCH + column, Pack<f32, 2>{{sum, next}});
@@ -79,7 +80,9 @@ DEVICE void attend(Span<Index> rows, Span<Index> columns, Index keys, Index dept
         __syncthreads();
 
 #pragma unroll
-        for (int slice = 0; slice < SLICES; ++slice) load_values(shared.values[slice], first_key + slice * DEPTH);
+        for (int slice = 0; slice < SLICES; ++slice) {
+            load_values(shared.values[slice], first_key + slice * DEPTH);
+        }
         commit_copies();
         output.for_each_pair([&](int row, int, f32& sum, f32& next) {
             sum *= softmax[row].rescale;

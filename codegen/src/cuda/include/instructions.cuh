@@ -22,7 +22,8 @@ template <class T, int WIDTH> DEVICE void store_shared(T* target, Pack<T, WIDTH>
                      :: "r"(shared_address(target)), "f"(words[0]), "f"(words[1]) : "memory");
     } else {
         asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};"
-                     :: "r"(shared_address(target)), "f"(words[0]), "f"(words[1]), "f"(words[2]), "f"(words[3])
+                     :: "r"(shared_address(target)),
+                        "f"(words[0]), "f"(words[1]), "f"(words[2]), "f"(words[3])
                      : "memory");
     }
 }
@@ -64,7 +65,9 @@ template <class Format> DEVICE Fragment load_fragment(const Format* source) {
                  : "memory");
     if constexpr (is_same<Format, tf32>) {
 #pragma unroll
-        for (u32& word : words.items) asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(__uint_as_float(word)));
+        for (u32& word : words.items) {
+            asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(__uint_as_float(word)));
+        }
     }
     return words;
 }
@@ -84,7 +87,8 @@ template <class Format> DEVICE void multiply_fragments(f32 (&sums)[4], Fragment 
 #else
 #pragma unroll
     for (int deep = 0; deep < 4; deep += 2) {
-        asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+        asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 "
+            "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
             : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
             : "r"(lhs[deep]), "r"(lhs[deep + 1]), "r"(rhs[deep + half]));
     }

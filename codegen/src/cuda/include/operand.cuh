@@ -23,7 +23,9 @@ template <class Format, int LINES> struct alignas(16) Slice {
     static constexpr int CHUNK = 16 / sizeof(Format), DEPTH = 4 * CHUNK;
     Format elements[LINES * DEPTH];
 
-    DEVICE Format* at(int line, int chunk) { return elements + line * DEPTH + (chunk ^ (line >> 1 & 3)) * CHUNK; }
+    DEVICE Format* at(int line, int chunk) {
+        return elements + line * DEPTH + (chunk ^ (line >> 1 & 3)) * CHUNK;
+    }
 };
 
 enum class Fetch {

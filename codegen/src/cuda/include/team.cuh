@@ -35,7 +35,9 @@ template <int BLOCK, int THREADS, bool STRIDED, int PARTS> struct Team {
             __syncthreads();
             value = groups[0][row_in_block()];
 #pragma unroll
-            for (int group = 1; group < GROUPS; ++group) value = COMBINE(value, groups[group][row_in_block()]);
+            for (int group = 1; group < GROUPS; ++group) {
+                value = COMBINE(value, groups[group][row_in_block()]);
+            }
             __syncthreads();
         }
         return value;

@@ -33,7 +33,9 @@ template <class Format, int ROWS, int COLUMNS, int THREADS> struct Tile {
             for (int i = 0; i < DOWN; ++i) {
                 const Fragment row = load_fragment(rows + 16 * i * DEPTH);
 #pragma unroll
-                for (int j = 0; j < ACROSS; ++j) multiply_fragments<Format>(sums[i][j], row, right[j / 2], j % 2);
+                for (int j = 0; j < ACROSS; ++j) {
+                    multiply_fragments<Format>(sums[i][j], row, right[j / 2], j % 2);
+                }
             }
         }
     }
@@ -46,7 +48,9 @@ template <class Format, int ROWS, int COLUMNS, int THREADS> struct Tile {
             const Format* columns = rhs.at(left() + lane() % 4 * 2, chunk);
             Pack<Format, CHUNK> right[2 * ACROSS];
 #pragma unroll
-            for (int j = 0; j < 2 * ACROSS; ++j) right[j] = load<CHUNK>(columns + (j / 2 * 8 + j % 2) * DEPTH);
+            for (int j = 0; j < 2 * ACROSS; ++j) {
+                right[j] = load<CHUNK>(columns + (j / 2 * 8 + j % 2) * DEPTH);
+            }
 #pragma unroll
             for (int i = 0; i < 2 * DOWN; ++i) {
                 const auto row = load<CHUNK>(rows + 8 * i * DEPTH);
