@@ -13,7 +13,7 @@ mod program;
 mod schedule;
 mod tensor;
 
-pub use device::{Device, MemoryInfo};
+pub use device::{Device, MemoryInfo, PoolStats};
 pub use error::{Error, ErrorKind, Result};
 pub use fusegraph_codegen::Precision;
 pub use graph::{

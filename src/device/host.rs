@@ -4,6 +4,7 @@
 use memmap2::MmapMut;
 use parking_lot::Mutex;
 
+use super::ledger::{Charge, Ledger};
 use crate::error::{Result, error};
 
 /// Blocks from this size on are mapped, so that they go back to the system when freed.
@@ -14,6 +15,16 @@ const POOL_BYTES: usize = 256 << 20;
 
 /// Blocks that nobody is using, oldest first.
 static POOL: Mutex<Vec<Block>> = Mutex::new(Vec::new());
+
+pub(super) static LEDGER: Ledger = Ledger::new();
+
+pub(super) fn idle_bytes() -> usize {
+    POOL.lock().iter().map(|block| block.bytes().len()).sum()
+}
+
+pub(super) fn trim() {
+    POOL.lock().clear();
+}
 
 #[derive(Clone, Copy)]
 #[repr(C, align(64))]
@@ -84,14 +95,15 @@ impl Block {
 pub(crate) struct HostMemory {
     block: Block,
     len: usize,
+    _charge: Charge,
 }
 
 impl HostMemory {
     /// `len` bytes whose contents are unspecified.
     pub fn allocate(len: usize) -> Result<Self> {
-        let block = Block::take(len)
-            .ok_or_else(|| error!(OutOfMemory, "could not allocate {len} bytes of host memory"))?;
-        Ok(Self { block, len })
+        let failure = || error!(OutOfMemory, "could not allocate {len} bytes of host memory");
+        let (block, _charge) = LEDGER.charge(len, || Block::take(len).ok_or_else(failure))?;
+        Ok(Self { block, len, _charge })
     }
 
     pub fn bytes(&self) -> &[u8] {

@@ -2,6 +2,7 @@
 
 pub(crate) mod cuda;
 mod host;
+mod ledger;
 mod pending;
 pub(crate) mod threads;
 
@@ -10,9 +11,10 @@ use std::str::FromStr;
 
 use cuda::{Gpu, GpuMemory};
 pub(crate) use host::HostMemory;
+pub use ledger::PoolStats;
 pub(crate) use pending::InFlight;
 
-use crate::error::{Error, Result, bail, error};
+use crate::error::{Error, Result, bail, ensure, error};
 
 /// Where a program runs and where a tensor lives.
 ///
@@ -107,6 +109,24 @@ impl Device {
         if let DeviceKind::Cuda(gpu) = self.0 { Some(gpu) } else { None }
     }
 
+    /// Memory of the caller's on this GPU, once the work on `stream` has ended.
+    ///
+    /// # Safety
+    /// As for [`Tensor::from_cuda`](crate::Tensor::from_cuda).
+    pub(crate) unsafe fn borrow(
+        &self,
+        address: u64,
+        bytes: usize,
+        alignment: usize,
+        stream: *mut std::ffi::c_void,
+    ) -> Result<Memory> {
+        let gpu = self.gpu().ok_or_else(|| error!(Input, "a CUDA pointer cannot be on {self}"))?;
+        let is_usable = (address != 0 || bytes == 0) && address.is_multiple_of(alignment as u64);
+        ensure!(is_usable, Input, "the CUDA pointer {address:#x} is null, or not a multiple of {alignment}");
+        // SAFETY: the caller's promise.
+        unsafe { GpuMemory::borrow(gpu, address, bytes, stream.cast()) }.map(Memory::Cuda)
+    }
+
     /// Memory on this device whose contents are unspecified.
     pub(crate) fn allocate(&self, bytes: usize) -> Result<Memory> {
         match self.gpu() {
@@ -119,15 +139,24 @@ impl Device {
 impl FromStr for Device {
     type Err = Error;
 
-    /// Parses `auto`, `cpu`, `cuda`, `cuda:N` or `reference`.
+    /// Parses `auto`, `cpu`, `cuda`, `cuda:N`, `reference`, or `cuda:` and a part of a GPU's name.
     fn from_str(text: &str) -> Result<Self> {
         match text {
             "auto" => Ok(Self::best()),
             "cpu" => Ok(Self::cpu()),
             "reference" => Ok(Self::reference()),
             "cuda" => Self::cuda(0),
-            _ => match text.strip_prefix("cuda:").map(str::parse) {
-                Some(Ok(ordinal)) => Self::cuda(ordinal),
+            _ => match text.strip_prefix("cuda:").map(|gpu| (gpu, gpu.parse())) {
+                Some((_, Ok(ordinal))) => Self::cuda(ordinal),
+                Some((part, _)) if part.contains(char::is_alphabetic) => {
+                    let is_named = |device: &Self| {
+                        device.gpu().is_some() && device.name().to_lowercase().contains(&part.to_lowercase())
+                    };
+                    Self::list()
+                        .into_iter()
+                        .find(is_named)
+                        .ok_or_else(|| error!(Unavailable, "no GPU has {part:?} in its name"))
+                }
                 _ => bail!(Input, "unknown device {text:?}: expected auto, cpu, cuda, cuda:N or reference"),
             },
         }

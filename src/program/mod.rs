@@ -1,5 +1,6 @@
 //! Programs: compiled graphs, their options, and the running of them.
 
+mod buffers;
 mod compile;
 mod explain;
 mod options;
@@ -12,11 +13,12 @@ mod verify;
 use std::fmt;
 use std::sync::Arc;
 
+pub use buffers::Buffers;
 pub use explain::{Explanation, KernelInfo};
 pub use options::Options;
 pub use session::{Pending, Session};
 use signature::Signature;
-pub use values::{Buffers, InputValue, Inputs, Outputs};
+pub use values::{InputValue, Inputs, Outputs};
 pub use verify::Difference;
 
 use crate::backend::Executable;

@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::values::{Buffers, Given};
+use super::buffers::{Buffers, Lent};
+use super::values::Given;
 use super::{Compiled, Inputs, Outputs};
 use crate::backend::Destination;
 use crate::device::Memory;
@@ -34,7 +35,8 @@ impl Compiled {
             .iter()
             .map(|port| sizes.shape(&port.shape))
             .collect::<Result<SmallVec<[_; 2]>>>()?;
-        let mut lent = buffers.map(|buffers| buffers.ordered(&signature.outputs, &shapes)).transpose()?;
+        let mut lent =
+            buffers.map(|buffers| buffers.ordered(&signature.outputs, &shapes, &self.device)).transpose()?;
 
         let mut results: SmallVec<[(Memory, DType, Sizes); 2]> = SmallVec::new();
         for (port, shape) in signature.outputs.iter().zip(shapes).filter(|_| lent.is_none()) {
@@ -68,8 +70,7 @@ impl Compiled {
             Memory::Host(host) => Destination::Host(host.bytes_mut()),
             memory => Destination::Device(memory),
         });
-        let destinations =
-            lent.iter_mut().flatten().map(|buffer| Destination::Host(buffer.bytes())).chain(owned);
+        let destinations = lent.iter_mut().flatten().map(Lent::destination).chain(owned);
         let outcome =
             self.executable.run(&sizes, &locations, &mut destinations.collect::<SmallVec<[_; 2]>>());
 

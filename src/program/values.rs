@@ -164,66 +164,6 @@ impl std::fmt::Debug for Outputs {
     }
 }
 
-/// Slices of the caller's for a run to write its outputs into, in row-major order: one for each output.
-#[derive(Default)]
-pub struct Buffers<'a>(Vec<(&'a str, Lent<'a>)>);
-
-/// A caller's slice, as bytes.
-pub(super) struct Lent<'a>(DType, &'a mut [u8]);
-
-impl Lent<'_> {
-    pub(super) fn bytes(&mut self) -> &mut [u8] {
-        self.1
-    }
-}
-
-// A run that fails may leave any bytes behind, and not all of them are a `bool`.
-impl Drop for Lent<'_> {
-    fn drop(&mut self) {
-        if self.0 == DType::Bool {
-            self.1.iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
-        }
-    }
-}
-
-impl<'a> Buffers<'a> {
-    /// No buffers.
-    pub fn new() -> Self {
-        Self::default()
-    }
-
-    /// These buffers and one more.
-    pub fn with<T: Element>(mut self, name: &'a str, buffer: &'a mut [T]) -> Self {
-        // SAFETY: elements have no padding, and any bytes are a valid one but for `bool`. Only a
-        // run writes them, and it drops the `Lent`, which makes them valid again, before it returns.
-        let bytes =
-            unsafe { std::slice::from_raw_parts_mut(buffer.as_mut_ptr().cast(), size_of_val(buffer)) };
-        self.0.push((name, Lent(T::DTYPE, bytes)));
-        self
-    }
-
-    /// The buffers in the order of the outputs, each checked against its output.
-    pub(super) fn ordered(
-        mut self,
-        ports: &[Port],
-        shapes: &[SmallVec<[usize; 4]>],
-    ) -> Result<Vec<Lent<'a>>> {
-        let mut ordered = Vec::new();
-        for (Port { name, dtype, .. }, shape) in ports.iter().zip(shapes) {
-            let at = self.0.iter().position(|buffer| *buffer.0 == **name);
-            let (_, lent) =
-                self.0.swap_remove(at.ok_or_else(|| error!(Input, "the output {name:?} has no buffer"))?);
-            ensure!(lent.0 == *dtype, Input, "the buffer of {name:?} must hold {dtype}, not {}", lent.0);
-            check_filled(name, *dtype, shape, lent.1.len())?;
-            ordered.push(lent);
-        }
-        let spare = self.0.first().map(|buffer| buffer.0);
-        spare.map_or(Ok(ordered), |name| {
-            Err(error!(Input, "the buffer {name:?} is spare; the outputs are {}", names(ports)))
-        })
-    }
-}
-
 pub(super) fn check_filled(name: &str, dtype: DType, shape: &[usize], bytes: usize) -> Result<()> {
     let (count, fits) = (bytes / dtype.size(), byte_count(dtype, shape).ok() == Some(bytes));
     ensure!(fits, Input, "the {count} elements of {name:?} do not fill the shape {shape:?}");

@@ -85,6 +85,34 @@ impl Tensor {
         Self::over(T::DTYPE, &[], Storage::Foreign(Box::new(Elements(vec![value]))))
     }
 
+    /// A tensor over row-major GPU memory of the caller's, with no copy. It waits for the work on
+    /// `stream`, a `CUstream` or null, which is what may still be writing the memory.
+    ///
+    /// # Safety
+    /// `address` and `stream` must belong to the primary context of `device`, which is the one that
+    /// the CUDA runtime uses. The memory must hold the whole tensor, and stay allocated and unchanged
+    /// for as long as this tensor, a clone of it, or a session that took it as a state lives.
+    pub unsafe fn from_cuda(
+        device: &Device,
+        address: u64,
+        dtype: DType,
+        shape: impl AsRef<[usize]>,
+        stream: *mut std::ffi::c_void,
+    ) -> Result<Self> {
+        let shape = shape.as_ref();
+        // SAFETY: the caller's promise.
+        let memory = unsafe { device.borrow(address, byte_count(dtype, shape)?, dtype.size(), stream) }?;
+        Ok(Self::from_memory(dtype, shape, memory))
+    }
+
+    /// The `CUdeviceptr` of a tensor on a GPU. It may be read, on any stream, while the tensor lives.
+    pub fn cuda_address(&self) -> Option<u64> {
+        match self.location() {
+            Location::Device(Memory::Cuda(memory), offset) => Some(memory.address() + offset as u64),
+            _ => None,
+        }
+    }
+
     fn over(dtype: DType, shape: &[usize], storage: Storage) -> Self {
         Self { dtype, shape: shape.into(), storage: Arc::new(storage), offset: 0 }
     }
@@ -257,7 +285,10 @@ impl Tensor {
 
     /// Makes this the only handle to its memory, on `device`, by a copy if need be.
     pub(crate) fn make_unique(&mut self, device: &Device) -> Result<()> {
-        let is_own = matches!(Arc::get_mut(&mut self.storage), Some(Storage::Memory(_)));
+        let is_own = match Arc::get_mut(&mut self.storage) {
+            Some(Storage::Memory(Memory::Cuda(memory))) => !memory.is_borrowed(),
+            storage => matches!(storage, Some(Storage::Memory(_))),
+        };
         if !is_own || self.device() != *device {
             *self = self.copy_to(device)?;
         }

@@ -21,8 +21,8 @@ const OLDEST_CAPABILITY: (u32, u32) = (7, 5);
 const FUNCTIONS: &str = "cuCtxSetCurrent cuDeviceGet cuDeviceGetAttribute cuDeviceGetCount cuDeviceGetName \
     cuDevicePrimaryCtxRetain cuDeviceTotalMem_v2 cuDriverGetVersion cuEventCreate cuEventDestroy_v2 \
     cuEventRecord cuGetErrorName cuGraphDestroy cuGraphExecDestroy cuGraphInstantiateWithFlags cuGraphLaunch \
-    cuInit cuLaunchKernel cuMemAlloc_v2 cuMemFree_v2 cuMemGetInfo_v2 cuMemcpyDtoDAsync_v2 \
-    cuMemcpyDtoHAsync_v2 cuMemcpyDtoH_v2 cuMemcpyHtoDAsync_v2 cuMemcpyHtoD_v2 cuMemsetD8Async \
+    cuInit cuLaunchKernel cuMemAlloc_v2 cuMemHostAlloc cuMemFree_v2 cuMemGetInfo_v2 cuMemcpyDtoDAsync_v2 \
+    cuMemcpyDtoHAsync_v2 cuMemcpyDtoH_v2 cuMemcpyHtoDAsync_v2 cuMemsetD8Async \
     cuModuleGetFunction cuModuleLoadData cuModuleUnload cuStreamBeginCapture_v2 cuStreamCreate \
     cuStreamDestroy_v2 cuStreamEndCapture cuStreamSynchronize cuStreamWaitEvent";
 
@@ -174,7 +174,7 @@ impl Gpu {
         result::mem_get_info().when("asked for its free memory")
     }
 
-    pub(super) fn pool(self) -> &'static Pool {
+    pub(in crate::device) fn pool(self) -> &'static Pool {
         &self.0.pool
     }
 

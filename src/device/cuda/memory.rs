@@ -2,11 +2,13 @@
 //!
 //! A block is dropped only when no work that uses it is in flight, so any stream may use it next.
 
-use cudarc::driver::result;
+use cudarc::driver::{result, sys};
 use parking_lot::Mutex;
 
 use super::Gpu;
 use super::driver::While;
+use super::staging::Staging;
+use crate::device::ledger::{Charge, Ledger};
 use crate::error::{ErrorKind, Result, error};
 
 /// A location in a GPU's memory.
@@ -21,7 +23,9 @@ struct Block {
     bytes: usize,
 }
 
-pub(super) struct Pool {
+pub(in crate::device) struct Pool {
+    pub ledger: Ledger,
+    staging: Mutex<Option<Staging>>,
     /// In the order that they were freed.
     idle: Mutex<Vec<Block>>,
     most_idle_bytes: usize,
@@ -29,7 +33,16 @@ pub(super) struct Pool {
 
 impl Pool {
     pub fn new(device_bytes: usize) -> Self {
-        Self { idle: Mutex::default(), most_idle_bytes: device_bytes / 8 }
+        Self {
+            ledger: Ledger::new(),
+            staging: Mutex::default(),
+            idle: Mutex::default(),
+            most_idle_bytes: device_bytes / 8,
+        }
+    }
+
+    pub fn idle_bytes(&self) -> usize {
+        self.idle.lock().iter().map(|block| block.bytes).sum()
     }
 
     fn take(&self, bytes: usize) -> Option<Block> {
@@ -38,7 +51,7 @@ impl Pool {
     }
 
     /// Gives the blocks that have been idle longest back to the driver, until the rest are within bounds.
-    fn trim(&self, gpu: Gpu, most_blocks: usize) {
+    pub fn trim(&self, gpu: Gpu, most_blocks: usize) {
         let mut idle = self.idle.lock();
         let mut bytes = 0;
         let fit = idle.iter().rev().take(most_blocks).take_while(|block| {
@@ -53,10 +66,12 @@ impl Pool {
     }
 }
 
-/// Bytes on a GPU, aligned to 256.
+/// Bytes on a GPU. Those from the pool are aligned to 256.
 pub(crate) struct GpuMemory {
     gpu: Gpu,
     block: Block,
+    /// `None` for memory that is the caller's.
+    charge: Option<Charge>,
 }
 
 impl GpuMemory {
@@ -66,17 +81,35 @@ impl GpuMemory {
         let grain = (1_usize << bytes.max(1).ilog2() >> 4).max(256);
         let too_large = || error!(OutOfMemory, "cuda:{} has no room for {bytes} more bytes", gpu.ordinal());
         let bytes = bytes.max(1).checked_next_multiple_of(grain).ok_or_else(too_large)?;
-        if let Some(block) = gpu.pool().take(bytes) {
-            return Ok(Self { gpu, block });
-        }
-        gpu.enter()?;
-        // SAFETY: the memory is reached only through the driver, which lets it be read uninitialised.
-        let attempt = || unsafe { result::malloc_sync(bytes) }.when("allocating memory");
-        let address = attempt().or_else(|_| {
-            gpu.pool().trim(gpu, 0);
-            attempt().map_err(|why| if why.kind() == ErrorKind::OutOfMemory { too_large() } else { why })
+        let (block, charge) = gpu.pool().ledger.charge(bytes, || {
+            if let Some(block) = gpu.pool().take(bytes) {
+                return Ok(block);
+            }
+            gpu.enter()?;
+            // SAFETY: the memory is reached only through the driver, which lets it be read uninitialised.
+            let attempt = || unsafe { result::malloc_sync(bytes) }.when("allocating memory");
+            let address = attempt().or_else(|_| {
+                gpu.pool().trim(gpu, 0);
+                attempt().map_err(|why| if why.kind() == ErrorKind::OutOfMemory { too_large() } else { why })
+            })?;
+            Ok(Block { address, bytes })
         })?;
-        Ok(Self { gpu, block: Block { address, bytes } })
+        Ok(Self { gpu, block, charge: Some(charge) })
+    }
+
+    /// Memory that is not freed on drop, once the work on `stream` has ended.
+    ///
+    /// # Safety
+    /// The memory must outlive the result. It and the stream must belong to the GPU's primary context.
+    pub unsafe fn borrow(gpu: Gpu, address: Address, bytes: usize, stream: sys::CUstream) -> Result<Self> {
+        gpu.enter()?;
+        // SAFETY: the caller's promise.
+        unsafe { result::stream::synchronize(stream) }.when("waiting for the caller's stream")?;
+        Ok(Self { gpu, block: Block { address, bytes }, charge: None })
+    }
+
+    pub fn is_borrowed(&self) -> bool {
+        self.charge.is_none()
     }
 
     pub fn gpu(&self) -> Gpu {
@@ -113,18 +146,18 @@ impl GpuMemory {
             return Ok(());
         }
         self.gpu.enter()?;
-        // SAFETY: the range is inside the block. The copy returns once the driver has staged the
-        // bytes, which may be before they arrive: hence the wait for the default stream.
-        unsafe {
-            result::memcpy_htod_sync(self.range(offset, source.len()), source)
-                .and_then(|()| result::stream::synchronize(result::stream::null()))
-        }
-        .when("copying to the GPU")
+        let mut kept = self.gpu.pool().staging.lock();
+        let staging = kept.take().map_or_else(|| Staging::new(self.gpu), Ok)?;
+        // SAFETY: the range is inside the block, which is borrowed exclusively.
+        unsafe { kept.insert(staging).upload(self.range(offset, source.len()), source) }
     }
 }
 
 impl Drop for GpuMemory {
     fn drop(&mut self) {
+        if self.is_borrowed() {
+            return;
+        }
         let pool = self.gpu.pool();
         pool.idle.lock().push(self.block);
         pool.trim(self.gpu, IDLE_BLOCKS);

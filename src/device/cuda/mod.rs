@@ -6,6 +6,7 @@ mod locate;
 mod memory;
 mod module;
 mod nvrtc;
+mod staging;
 mod stream;
 
 pub(crate) use cache::compile_cached;
