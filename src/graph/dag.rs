@@ -96,6 +96,13 @@ pub(crate) struct Constraint {
     pub origin: Arc<Origin>,
 }
 
+impl Constraint {
+    /// What must be at least 0.
+    pub fn margin(&self) -> Dim {
+        self.larger - self.smaller
+    }
+}
+
 pub(crate) type Origins = SmallVec<[Arc<Origin>; 1]>;
 
 /// One op as the user wrote it, which may have made many primitive nodes.

@@ -2,14 +2,18 @@
 
 use fusegraph_codegen::ir::{BinaryOp, UnaryOp};
 
-use crate::graph::Graph;
+use crate::graph::{Constraint, Graph};
 use crate::tensor::{DType, Dim, Number};
 
 /// Floats are followed as exact fractions up to this denominator, where `f32` would not round them.
 const MAX_DENOMINATOR: i64 = 1 << 10;
 
-/// The values of named sizes at which an expression is tried before its sign is taken for granted.
-const PROBES: [i64; 12] = [1, 2, 3, 4, 5, 7, 8, 30, 63, 224, 1001, 65536];
+/// How far above their least values named sizes are put, to try an expression before its sign is
+/// taken for granted.
+const PROBES: [i64; 12] = [0, 1, 2, 3, 4, 6, 7, 29, 62, 223, 1000, 65535];
+
+/// How far the search for a named size's least value goes.
+const MAX_LEAST: i64 = 128;
 
 /// One element.
 #[derive(Clone, Copy)]
@@ -77,23 +81,42 @@ impl Item {
 pub struct Algebra<'g>(pub &'g Graph);
 
 impl Algebra<'_> {
-    /// Whether `size` is at least 0, by proof or because it is so for all sizes but empty ones.
-    /// Assuming that keeps `length - 1` from growing into an expression for each of its signs.
+    /// Whether `size` is at least 0: by proof, or because it is so for all the inputs tried that the
+    /// model can take, but empty ones. Assuming that keeps `length - 1` from growing into an
+    /// expression for each of its signs.
     pub fn is_nonnegative(self, size: Dim) -> bool {
-        if Dim::ZERO.at_most(size) || size.known().is_some() {
-            return Dim::ZERO.at_most(size);
+        let is_proved = Dim::ZERO.at_most(size);
+        if is_proved || size.known().is_some() || !size.is_defined() {
+            return is_proved;
         }
-        // Each name in turn takes each probe, while the others are small or large.
-        let holds_at = |name: &str, probe: i64, others: i64| {
-            let value = size.substitute(&|other| Some(if other == name { probe } else { others }.into()));
-            Dim::ZERO.at_most(value)
+        let names = size.names();
+        // Each name in turn takes each probe, while the others are all small or all larger.
+        let holds_from = |least: &[i64]| {
+            let holds = |probed: usize, probe: i64, others: i64| {
+                let value = |number: usize| least[number] + if number == probed { probe } else { others };
+                let number = |name: &str| names.iter().position(|own| **own == *name);
+                Dim::ZERO.at_most(size.substitute(&|name| Some(value(number(name)?).into())))
+            };
+            (0..names.len())
+                .all(|name| PROBES.iter().all(|&probe| holds(name, probe, 0) && holds(name, probe, 63)))
         };
-        let holds =
-            |name: &str| PROBES.iter().all(|&probe| holds_at(name, probe, 1) && holds_at(name, probe, 64));
+        // The least values take a search, which is spared where they would change nothing.
+        let holds = holds_from(&vec![1; names.len()])
+            || holds_from(&vec![MAX_LEAST; names.len()])
+                && holds_from(&names.iter().map(|name| self.least(name)).collect::<Vec<_>>());
         let complaint = || format!("{size} is negative: pin its sizes when loading the model");
-        size.is_defined()
-            && size.names().iter().all(|name| holds(name))
-            && self.0.require(Dim::ZERO, size, complaint).is_ok()
+        holds && self.0.require(Dim::ZERO, size, complaint).is_ok()
+    }
+
+    /// The least value from 1 up that the ops so far leave to a named size, as when a conv's filter must fit.
+    fn least(self, name: &str) -> i64 {
+        let margins: Vec<Dim> = self.0.store().dag.constraints.iter().map(Constraint::margin).collect();
+        let is_its_own = |margin: &&Dim| matches!(&margin.names()[..], [only] if **only == *name);
+        let own: Vec<Dim> = margins.iter().filter(is_its_own).copied().collect();
+        let is_allowed = |&value: &i64| {
+            own.iter().all(|margin| Dim::ZERO.at_most(margin.substitute(&|_| Some(value.into()))))
+        };
+        (1..=MAX_LEAST).find(is_allowed).unwrap_or(1)
     }
 
     /// `max(size, 0)`.

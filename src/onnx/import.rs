@@ -9,7 +9,7 @@ use super::call::{Call, Context};
 use super::evaluate::Pin;
 use super::{Onnx, ops, order, proto, tensors};
 use crate::error::{Error, ErrorKind, Result, bail, ensure, error};
-use crate::graph::{Constant, Graph, Node};
+use crate::graph::{Constant, Constraint, Graph, Node};
 use crate::tensor::{Dim, Shape, Tensor};
 
 /// The values of one graph or subgraph. `None` is one that something refused would have given.
@@ -107,7 +107,7 @@ impl<'m> Inputs<'m> {
     /// and is broadcast does that, and so does one with which a model takes another path.
     fn sizes_that_break(&self, graph: &Graph) -> Vec<Pin> {
         let store = graph.store();
-        let margins = store.dag.constraints.iter().map(|constraint| constraint.larger - constraint.smaller);
+        let margins = store.dag.constraints.iter().map(Constraint::margin);
         let broken = margins.filter(|&margin| with_sizes(margin, &self.example_sizes).at_most((-1).into()));
         broken.flat_map(Dim::names).map(Pin::Size).collect()
     }
@@ -232,7 +232,16 @@ impl<'m, 'g> Walk<'m, 'g> {
         };
         let built = self.build(&node.operator, node.label(), |walk| {
             let Some(opset) = walk.context.opset else { bail!(Format, "the model names no version of ONNX") };
-            operator.build(&Call { context: &walk.context, opset, node, inputs })
+            let call = Call { context: &walk.context, opset, node, inputs };
+            let built = operator.build(&call);
+            // The shapes may fit after all, and only their expressions have outgrown the algebra.
+            if built.as_ref().is_err_and(|error| error.kind() == ErrorKind::Graph)
+                || call.graph().check().is_err()
+            {
+                let sizes = call.inputs.iter().flatten().flat_map(|input| input.shape().0);
+                walk.context.lacking.borrow_mut().extend(sizes.flat_map(Dim::names).map(Pin::Size));
+            }
+            built
         })?;
         let values = match built {
             None => return Ok(Vec::new()),

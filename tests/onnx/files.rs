@@ -157,6 +157,7 @@ fn a_broken_model_is_an_error_that_names_the_cause() {
     assert_fails(with_nodes("y = Relu ghost"), ErrorKind::Format, "\"ghost\"");
     assert_fails(with_nodes("y = Relu z \n z = Relu y"), ErrorKind::Format, "cycle");
     assert_fails(with_nodes("y = Relu x \n y = Neg x"), ErrorKind::Format, "two nodes");
+    assert_fails(with_nodes("d = Size x \n y = OneHot d d x axis=5"), ErrorKind::Graph, "axis 5");
     assert_fails(with_nodes("y = Add x"), ErrorKind::Format, "input 1 is missing");
     assert_fails(
         with_nodes("y = MatMul x x"),

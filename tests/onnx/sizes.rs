@@ -84,6 +84,29 @@ fn integer_and_float_arithmetic_on_sizes_is_exact() {
 }
 
 #[test]
+fn a_slice_is_plain_where_earlier_ops_rule_out_small_sizes() {
+    let model = Model::default().input("x", F32, "1 1 n").vector("cut", &[-2]).vector("end", &[i64::MAX]);
+    let lines = "pooled = MaxPool x kernel_shape=[8] strides=[4] \n y = Slice pooled cut end last";
+    let graph = model
+        .vector("last", &[2])
+        .nodes("wide = MaxPool x kernel_shape=[12]")
+        .nodes(lines)
+        .outputs("y")
+        .load(13);
+    assert_eq!(graph.node("y").shape(), (1, 1, 2).into());
+}
+
+#[test]
+fn sizes_whose_expressions_outgrow_the_algebra_are_pinned() {
+    let shorten = |step: usize| format!("x{} = Slice x{step} cut end", step + 1);
+    let model = Model::default().input("x0", F32, "n").vector("cut", &[-900]).vector("end", &[-1]);
+    let bytes = model.nodes(&Vec::from_iter((0..20).map(shorten)).join("\n")).outputs("x20").bytes(13);
+    assert!(Graph::from_onnx_bytes(&bytes).is_err());
+    let graph = Onnx::new().example("x0", counting(&[50])).load_bytes(&bytes).unwrap();
+    assert_eq!(graph.node("x20").shape(), [30].into());
+}
+
+#[test]
 fn a_size_is_pinned_only_where_the_algebra_fails() {
     let model = Model::default().input("x", F32, "batch n").nodes(
         "s = Shape x start=1 \n f = Cast s to=1 \n r = Sqrt f \n side = Cast r to=7

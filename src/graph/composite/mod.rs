@@ -39,6 +39,11 @@ impl<'g> Node<'g> {
         Ok(values.cast(self.dtype()).expand([shape[1]]).reshape(shape))
     }
 
+    /// How many axes come after `axis`.
+    pub(crate) fn axes_after(self, axis: isize) -> Result<usize> {
+        self.axis(axis).map(|axis| self.rank() - 1 - axis)
+    }
+
     /// This node with `count` more axes of size 1 at the end.
     pub(crate) fn trailed(self, count: usize) -> Self {
         self.reshape([&self.shape()[..], &vec![Dim::ONE; count]].concat())

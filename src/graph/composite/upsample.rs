@@ -76,7 +76,7 @@ impl<'g> Node<'g> {
 
     /// The values along an axis at `points`, a vector of floats in which element `i` lies at `i`.
     pub(crate) fn interpolate(self, axis: isize, points: Self, filter: Filter) -> Result<Self> {
-        let (later_axes, last) = (self.rank() - 1 - self.axis(axis)?, self.dim(axis) - 1);
+        let (later_axes, last) = (self.axes_after(axis)?, self.dim(axis) - 1);
         let taps = Dim::from(filter.radius()) * 2;
         // Both are `[taps, points]`.
         let places =

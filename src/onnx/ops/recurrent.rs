@@ -2,7 +2,7 @@
 
 use super::elementwise::{elu, hard_sigmoid, softsign, thresholded};
 use super::{Operator, many};
-use crate::error::{Result, ensure, error};
+use crate::error::{Result, error};
 use crate::graph::{Activation, Cell, Node, Recurrent};
 use crate::onnx::call::Call;
 
@@ -58,8 +58,8 @@ fn layer<'m, 'g>(
         "reverse" => &[true],
         _ => &[false, true],
     };
-    let count = reversals.len();
-    ensure!(weight.dim(0) == count.into(), Graph, "the weight {weight:?} does not have {count} direction(s)");
+    let complaint = || format!("the weight {weight:?} does not have {} direction(s)", reversals.len());
+    graph.require_equal(weight.dim(0), reversals.len().into(), complaint)?;
 
     let mut functions = Functions::new(call);
     let (mut outputs, mut states) = (Vec::new(), Vec::new());

@@ -66,7 +66,7 @@ fn resize<'g>(call: &Call<'_, '_, 'g>) -> Result<Node<'g>> {
             )?
         };
         if crops {
-            outside.push((points.less(0) | points.greater(old - 1)).trailed(x.rank() - 1 - x.axis(axis)?));
+            outside.push((points.less(0) | points.greater(old - 1)).trailed(x.axes_after(axis)?));
         }
     }
     let rounded =
