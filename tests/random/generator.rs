@@ -11,7 +11,8 @@ use crate::ops::{OPS, Op};
 /// How many times each program runs, each with other values of the named sizes.
 pub const RUNS: usize = 3;
 
-const MAX_ELEMENTS: usize = 40_000;
+/// The most elements of a value, in most graphs and in the few large ones.
+const MAX_ELEMENTS: [usize; 2] = [40_000, 400_000];
 const MAX_RANK: usize = 5;
 /// The largest magnitude of a value, which `f16` holds.
 const MAX_MAGNITUDE: f64 = 30_000.0;
@@ -21,6 +22,8 @@ const MAX_ERROR: f64 = 0.05;
 const SMALL_SIZES: [usize; 8] = [1, 2, 2, 3, 3, 4, 5, 7];
 /// Primes, and sizes at the edges of vectors and tiles.
 const AWKWARD_SIZES: [usize; 18] = [8, 9, 13, 15, 16, 17, 24, 31, 32, 33, 48, 63, 64, 65, 97, 128, 129, 257];
+/// Sizes at which work is split among threads, blocks and panels.
+const LARGE_SIZES: [usize; 7] = [192, 300, 512, 1031, 2048, 4099, 70_001];
 
 const TYPES: [DType; 13] = {
     use DType::*;
@@ -60,6 +63,7 @@ pub struct Generator<'g> {
     ops: Vec<Op>,
     /// Sizes that this graph uses often, since equal sizes let axes be mistaken for one another.
     favourites: Vec<Dim>,
+    is_large: bool,
     names: [Dim; 2],
     sizes: HashMap<Dim, [usize; RUNS]>,
 }
@@ -77,6 +81,7 @@ impl<'g> Generator<'g> {
             precision: narrow.copied().unwrap_or_default(),
             winograd: random.u8(..4) == 0,
             special: random.u8(..5) == 0,
+            is_large: random.u8(..20) == 0,
             random,
             pool: Vec::new(),
             inputs: Vec::new(),
@@ -118,8 +123,14 @@ impl<'g> Generator<'g> {
     }
 
     fn is_small(&mut self, shape: &[Dim]) -> bool {
-        shape.len() <= MAX_RANK
-            && self.most(shape.iter().map(|dim| Dim::max(*dim, 1)).product()) <= MAX_ELEMENTS
+        shape.len() <= MAX_RANK && self.volume(shape) <= MAX_ELEMENTS[usize::from(self.is_large)]
+    }
+
+    /// The most elements that a shape has in any run, with its empty axes counted as 1.
+    pub fn volume(&mut self, shape: &[Dim]) -> usize {
+        let sizes: Vec<_> = shape.iter().map(|&dim| self.sizes(dim)).collect();
+        let volume = |run: usize| sizes.iter().map(|size| size[run].max(1)).fold(1, usize::saturating_mul);
+        (0..RUNS).map(volume).fold(0, usize::max)
     }
 
     /// The result of an op, whose `bounds` leave out its rounding.
@@ -147,6 +158,7 @@ impl<'g> Generator<'g> {
     pub fn size(&mut self) -> usize {
         match self.random.u8(..60) {
             0 => 0,
+            1..10 if self.is_large => self.pick(&LARGE_SIZES),
             1..22 => self.pick(&AWKWARD_SIZES),
             _ => self.pick(&SMALL_SIZES),
         }
@@ -208,19 +220,32 @@ impl<'g> Generator<'g> {
 
     /// A new input or constant.
     pub fn leaf(&mut self, dtype: DType, shape: &[Dim]) -> Option<Value<'g>> {
-        self.leaf_with(dtype, shape, self.special)
+        let is_constant = !self.pool.is_empty() && self.random.bool();
+        self.leaf_with(dtype, shape, self.special, is_constant)
     }
 
-    pub fn leaf_with(&mut self, dtype: DType, shape: &[Dim], may_be_special: bool) -> Option<Value<'g>> {
+    /// A new leaf with finite elements, which is mostly a constant.
+    pub fn weight(&mut self, dtype: DType, shape: &[Dim]) -> Option<Value<'g>> {
+        let is_constant = !self.one_in(4);
+        self.leaf_with(dtype, shape, false, is_constant)
+    }
+
+    fn leaf_with(
+        &mut self,
+        dtype: DType,
+        shape: &[Dim],
+        special: bool,
+        is_constant: bool,
+    ) -> Option<Value<'g>> {
         self.is_small(shape).then_some(())?;
         let (magnitude, grain) = self.pick(&[(1.0, 1.0), (2.0, 1.0), (4.0, 1.0), (1.0, 0.25), (3.0, 0.125)]);
-        let bounds = Bounds { magnitude, grain, error: 0.0, special: may_be_special && self.random.bool() };
+        let bounds = Bounds { magnitude, grain, error: 0.0, special: special && self.random.bool() };
         let sizes: Vec<_> = shape.iter().map(|&dim| self.sizes(dim)).collect();
         let mut data =
             |run: usize| self.data(dtype, &Vec::from_iter(sizes.iter().map(|size| size[run])), bounds);
         let data: [Tensor; RUNS] = std::array::from_fn(&mut data);
         let is_fixed = shape.iter().all(|dim| dim.known().is_some());
-        let node = if is_fixed && !self.pool.is_empty() && self.random.bool() {
+        let node = if is_fixed && is_constant {
             self.graph.constant(&data[0])
         } else {
             let name = format!("input {}", self.inputs.len());

@@ -7,8 +7,11 @@ use super::{is_number, require};
 use crate::bounds::Bounds;
 use crate::generator::{Generator, Value};
 
-/// The bounds of a sum of `depth` products.
-fn products<'g>(g: &mut Generator<'g>, a: Value<'g>, b: Value<'g>, depth: Dim) -> Option<Bounds> {
+/// The bounds of a sum of `depth` products, unless using each element of `a` `uses` times is too slow.
+fn products<'g>(g: &mut Generator<'g>, a: Value<'g>, b: Value<'g>, depth: Dim, uses: Dim) -> Option<Bounds> {
+    // The reference stores every product of the types that have no matmul of their own.
+    let limit = if a.is_float() && a.node.dtype() != DType::F64 { 30_000_000 } else { 1_000_000 };
+    require(g.volume(&[&a.node.shape()[..], &[uses]].concat()) <= limit)?;
     Some(a.bounds.times(b.bounds)?.summed(g.most(depth)))
 }
 
@@ -22,9 +25,26 @@ pub fn matmul<'g>(g: &mut Generator<'g>, x: Value<'g>) -> Option<Value<'g>> {
     let matrix = if is_left != is_transposed { [depth, free] } else { [free, depth] };
     let y = g.full_operand(x.node.dtype(), &[batch, &matrix].concat())?;
     let y = g.limited(if is_transposed { y.moved(y.node.transpose(-1, -2)) } else { y }, 4.0);
-    let bounds = products(g, x, y, depth)?;
+    let bounds = products(g, x, y, depth, free)?;
     let product = g.result(if is_left { x.node.matmul(y.node) } else { y.node.matmul(x.node) }, bounds);
     epilogue(g, product, -1)
+}
+
+/// Several linear layers on one input, which only views read, as attention's Q, K and V are.
+pub fn projections<'g>(g: &mut Generator<'g>, x: Value<'g>) -> Option<Value<'g>> {
+    require(x.is_float() && x.node.rank() >= 2)?;
+    let (x, dtype, depth) = (g.limited(x, 4.0), x.node.dtype(), x.node.dim(-1));
+    let mut parts = Vec::new();
+    for _ in 0..g.random.usize(2..4) {
+        let width = g.size().into();
+        let (weight, bias) = (g.weight(dtype, &[depth, width])?, g.weight(dtype, &[width])?);
+        let bounds = products(g, x, weight, depth, width)?;
+        let y = g.result(x.node.matmul(weight.node), bounds);
+        let y = if g.one_in(3) { y } else { g.result(y.node + bias.node, y.bounds.plus(bias.bounds)) };
+        parts.push(y.moved(y.node.transpose(-1, -2)));
+    }
+    let bounds = parts.iter().map(|part| part.bounds).reduce(Bounds::either)?;
+    Some(Value { node: g.graph.concat(-2, parts.iter().map(|part| part.node)), bounds })
 }
 
 /// What mostly follows a product in a network: a scale and a shift along `axis`, and a clamp.
@@ -73,8 +93,14 @@ pub fn conv<'g>(g: &mut Generator<'g>, x: Value<'g>) -> Option<Value<'g>> {
     let filters = groups * if groups == channels && g.random.bool() { 1 } else { g.size() };
     let shape = Vec::from_iter([filters, channels / groups].iter().chain(&taps).map(|&size| Dim::from(size)));
     // What an infinite weight gives over the padding is left open.
-    let weight = g.leaf_with(x.node.dtype(), &shape, false)?;
-    let mut bounds = products(g, x, weight, shape[1..].iter().copied().product())?;
+    let weight = g.weight(x.node.dtype(), &shape)?;
+    let mut bounds = products(
+        g,
+        x,
+        weight,
+        shape[1..].iter().copied().product(),
+        Dim::from(filters / groups * taps.iter().product::<usize>()),
+    )?;
     if g.winograd {
         require(!x.bounds.special)?;
         bounds = bounds.off_by(1e-5 * bounds.magnitude);
@@ -89,8 +115,14 @@ pub fn conv_transpose<'g>(g: &mut Generator<'g>, x: Value<'g>) -> Option<Value<'
     require(x.node.shape()[2..].iter().all(|&size| g.least(size) > 0) && !g.winograd)?;
     let taps = Vec::from_iter((0..count).map(|_| Dim::from(g.random.usize(1..4))));
     let shape = [&[x.node.dim(1), g.size().into()], &taps[..]].concat();
-    let weight = g.leaf_with(x.node.dtype(), &shape, false)?;
-    let bounds = products(g, x, weight, x.node.dim(1) * taps.iter().copied().product::<Dim>())?;
+    let weight = g.weight(x.node.dtype(), &shape)?;
+    let bounds = products(
+        g,
+        x,
+        weight,
+        x.node.dim(1) * taps.iter().copied().product::<Dim>(),
+        shape[1..].iter().copied().product::<Dim>() * 9,
+    )?;
     let options = Conv::new().stride(g.random.usize(1..4));
     Some(g.result(x.node.conv_transpose(weight.node, options), bounds))
 }
@@ -128,7 +160,11 @@ pub fn attention<'g>(g: &mut Generator<'g>, x: Value<'g>) -> Option<Value<'g>> {
     if g.one_in(3) {
         options = options.mask(g.operand(DType::Bool, &[queries, keys])?.node);
     }
-    let scores = products(g, query, key, depth)?;
+    let mut scores = products(g, query, key, depth, keys * 8)?;
+    if g.one_in(4) {
+        let bias = g.leaf(dtype, &[queries, keys])?;
+        (options, scores) = (options.mask(bias.node), scores.plus(bias.bounds));
+    }
     let (scores, count) = (g.result(x.node, scores), g.most(keys));
     let error = softmax_error(g, scores, count) * value.bounds.magnitude;
     let bounds = value.bounds.off_by(error).special_if(scores.bounds.special);
