@@ -1,4 +1,19 @@
 //! A lazy computation-graph engine that fuses ops into CUDA and CPU kernels.
+//!
+//! Build a [`Graph`] out of [`Node`]s or load one [from ONNX](Graph::from_onnx), [compile](Graph::compile)
+//! it for a [`Device`], and run the [`Program`] on [`Tensor`]s or ndarray arrays. A [`Session`] keeps
+//! state between runs, and [`Graph::grad`], [`Layers`] and [`Optimizer`] make a graph that trains.
+//!
+//! ```
+//! use fusegraph::{DType, Graph, ndarray::array};
+//!
+//! let graph = Graph::new();
+//! let x = graph.input("x", DType::F32, (graph.dim("batch"), 2));
+//! graph.output("y", (x.matmul(array![[1.0_f32], [-1.0]]) + 0.5).relu());
+//! let outputs = graph.run([("x", &array![[3.0_f32, 1.0], [1.0, 3.0]])])?;
+//! assert_eq!(outputs.get("y")?.to_vec::<f32>()?, [2.5, 0.0]);
+//! # Ok::<(), fusegraph::Error>(())
+//! ```
 
 #![warn(missing_docs)]
 
@@ -27,3 +42,8 @@ pub use program::{
 };
 pub use tensor::{DType, Dim, Element, Shape, Tensor, Tensors};
 pub use {half, ndarray};
+
+/// Has the README's code compiled and run as a test.
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;
