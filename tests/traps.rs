@@ -206,7 +206,7 @@ fn nan_and_infinity_pass_through() {
         case.expect(x.clamp(0, 6), &[3], [NAN, 1.0, 0.0]);
 
         let special = case.input(&[3], [INF, NAN, 1.0]);
-        case.expect(special * 0, &[3], [NAN, NAN, 0.0]);
+        case.expect(special * 0.0, &[3], [NAN, NAN, 0.0]);
         case.expect(special - special, &[3], [NAN, NAN, 0.0]);
     });
 }

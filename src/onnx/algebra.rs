@@ -133,8 +133,8 @@ impl Algebra<'_> {
         }
     }
 
-    /// 1 where `size` is not 0, and 0 elsewhere. Nothing is assumed of a size that is just a count,
-    /// so that a model's test for an empty input stays a test.
+    /// 1 where `size` is not 0, and 0 elsewhere. A count is not assumed to be above 0, so that a
+    /// model's test for an empty input stays a test.
     fn nonzero(self, size: Dim) -> Dim {
         if Dim::ZERO.at_most(size) { size.min(1) } else { self.negative(size) + self.negative(-size) }
     }
@@ -146,6 +146,8 @@ impl Algebra<'_> {
         }
         self.is_nonnegative(divisor).then(|| match dividend.exact_quotient(divisor) {
             Some(quotient) => quotient,
+            // A roll takes its shift modulo the axis, which is longer.
+            None if dividend.known() >= Some(0) && self.is_nonnegative(divisor - dividend - 1) => Dim::ZERO,
             None if self.is_nonnegative(dividend) => dividend / divisor,
             None => dividend.max(0) / divisor - (-dividend).max(0) / divisor,
         })

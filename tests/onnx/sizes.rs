@@ -66,7 +66,10 @@ fn slices_of_a_named_size_are_python_s() {
 #[test]
 fn integer_and_float_arithmetic_on_sizes_is_exact() {
     type Answer = fn(i64) -> i64;
-    let cases: [(&str, Answer); 6] = [
+    let cases: [(&str, Answer); 7] = [
+        ("long = Add s four \n shift = Mod two long \n rest = Mod four s \n count = Add shift rest", |n| {
+            2 + 4 % n
+        }),
         ("minus = Neg s \n count = Mod minus four", |n| (-n).rem_euclid(4)),
         ("less = Sub s four \n half = Div less two \n count = Add half four", |n| (n - 4) / 2 + 4),
         ("big = Greater s four \n count = Where big two s", |n| if n > 4 { 2 } else { n }),

@@ -139,7 +139,7 @@ pub fn modulo<'g>(a: Node<'g>, b: Node<'g>) -> Node<'g> {
     let remainder = a % b;
     let has_other_sign = (remainder.less(0) ^ b.less(0)) & remainder.not_equal(0);
     let result = has_other_sign.select(remainder + b, remainder);
-    if a.dtype().is_float() { result.equal(0).select(b.sign() * 0, result) } else { result }
+    if a.dtype().is_float() { result.equal(0).select(b.sign() * 0.0, result) } else { result }
 }
 
 pub fn elu(x: Node<'_>, alpha: f64) -> Node<'_> {

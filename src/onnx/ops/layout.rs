@@ -179,8 +179,11 @@ fn pad<'g>(call: &Call<'_, '_, 'g>) -> Result<Node<'g>> {
     let padded = |x: Node<'g>, fill: f64| {
         ends.iter().fold(x, |x, &(axis, before, after)| x.pad(axis, before, after, fill))
     };
-    let is_exact =
-        |fill: &Number| Number::Float(fill.to_f64()).cast(x.dtype()) == *fill && fill.to_f64() < 1e15;
+    // A value that is not known, or that an `f64` would round, is selected into a border of zeros.
+    let is_exact = |fill: &Number| {
+        let float = Number::Float(fill.to_f64());
+        float.fits(x.dtype()) && float.cast(x.dtype()) == *fill
+    };
     Ok(match call.constant(value).filter(is_exact) {
         Some(fill) => padded(x, fill.to_f64()),
         None => padded(graph.full(DType::Bool, x.shape(), true), 0.0).select(padded(x, 0.0), value),
