@@ -83,7 +83,8 @@ impl<'k> Printer<'k> {
         arguments.extend((0..self.kernel.params.len()).map(|param| format!("{index} p{param}")));
         arguments.extend(self.kernel.can_fail().then(|| "u32* failed".into()));
         arguments.extend((geometry.passes > 1).then(|| "u64* partials, i32 pass".into()));
-        emit!(self, "extern \"C\" __global__ void __launch_bounds__({}) {name}(", geometry.threads);
+        // Asking for one block on a multiprocessor stops the compiler from spilling to fit more.
+        emit!(self, "extern \"C\" __global__ void __launch_bounds__({}, 1) {name}(", geometry.threads);
         emit!(self, "    {}", arguments.join(",\n    "));
         self.block(")", |printer| {
             emit!(printer, "using Index = {index};");
