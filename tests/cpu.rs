@@ -110,9 +110,18 @@ const SPECIAL: [f32; 16] = [
 
 #[test]
 fn maps_at_every_edge_of_a_tile() {
-    for (rows, width) in
-        [(1, 1), (1, 17), (70, 3), (65, 16), (3, 1023), (2, 1025), (130, 100), (40, 2500), (0, 5)]
-    {
+    for (rows, width) in [
+        (1, 1),
+        (1, 17),
+        (70, 3),
+        (65, 16),
+        (3, 1023),
+        (2, 1025),
+        (130, 100),
+        (40, 2500),
+        (300, 1000),
+        (0, 5),
+    ] {
         let inputs = [noise(&[rows, width], 1), noise(&[width], 2), noise(&[rows, 1], 3)];
         Case::new(inputs, |[x, along, down]| {
             let gate = (x * 1.5 + along.exp()).sigmoid();
@@ -218,9 +227,28 @@ fn fast_functions_are_within_their_stated_errors() {
         assert!(worst <= bound, "{worst:e} is over {bound:e}");
     }
     let limits = Case::new([vector(&[-0.0, 9.5, -9.5, f32::INFINITY])], |[x]| vec![x.tanh(), x.erf()]);
+    let sigmoid = Case::new([vector(&[f32::NEG_INFINITY, 0.0, f32::INFINITY])], |[x]| vec![x.sigmoid()]);
+    assert_eq!(doubles(&sigmoid.run(Device::cpu(), Options::new())[0]), [0.0, 0.5, 1.0]);
     for got in limits.run(Device::cpu(), Options::new()) {
         let bits: Vec<_> = got.as_slice::<f32>().unwrap().iter().map(|x| x.to_bits()).collect();
         assert_eq!(bits, [-0.0, 1.0, -1.0, 1.0].map(f32::to_bits));
+    }
+}
+
+#[test]
+fn division_by_a_constant_is_rounded_correctly() {
+    let mut xs: Vec<f32> = noise(&[50_000], 1).to_vec().unwrap();
+    xs.splice(..0, SPECIAL.into_iter().chain([f32::MAX]).chain((0..200).map(|whole| whole as f32)));
+    let divisors = [1.0, 3.0, 7.0, 49.0, 2_f32.sqrt(), 2_f32.next_down(), 0.3, -5.0, 0.0, f32::INFINITY];
+    let case = Case::new([vector(&xs)], |[x]| divisors.map(|divisor| x / divisor).into());
+    for (got, divisor) in case.run(Device::cpu(), Options::new()).iter().zip(divisors) {
+        for (&x, got) in xs.iter().zip(got.as_slice::<f32>().unwrap()) {
+            let want = x / divisor;
+            assert!(
+                got.to_bits() == want.to_bits() || (got.is_nan() && want.is_nan()),
+                "{x} / {divisor} is not {got}"
+            );
+        }
     }
 }
 

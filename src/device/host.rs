@@ -9,6 +9,7 @@ use crate::error::{Result, error};
 
 /// Blocks from this size on are mapped, so that they go back to the system when freed.
 const LARGE: usize = 256 << 10;
+const HUGE_PAGE: usize = 2 << 20;
 /// The most blocks and bytes that the pool holds.
 const POOL_BLOCKS: usize = 32;
 const POOL_BYTES: usize = 256 << 20;
@@ -41,11 +42,16 @@ enum Block {
 }
 
 impl Block {
+    /// The system aligns a mapping for huge pages only if it is a whole number of them.
+    fn size_for(len: usize) -> usize {
+        len.checked_next_multiple_of(if len >= HUGE_PAGE { HUGE_PAGE } else { 64 }).unwrap_or(len)
+    }
+
     fn new(len: usize) -> Option<Self> {
         if len < LARGE {
             return Some(Self::Small(vec![CacheLine([0; 64]); len.div_ceil(64).max(1)]));
         }
-        let map = MmapMut::map_anon(len).ok()?;
+        let map = MmapMut::map_anon(Self::size_for(len)).ok()?;
         // Weights stream through the cache faster from huge pages. A system that has none ignores the advice.
         #[cfg(target_os = "linux")]
         let _ = map.advise(memmap2::Advice::HugePage);
@@ -63,7 +69,9 @@ impl Block {
     /// much as it can of the same amount, so that it adds little to the process's peak.
     fn take(len: usize) -> Option<Self> {
         let mut pool = POOL.lock();
-        let fits = |block: &Self| (len..=len.saturating_add(len / 4 + 64)).contains(&block.bytes().len());
+        let fits = |block: &Self| {
+            (len..=Self::size_for(len).saturating_add(len / 4 + 64)).contains(&block.bytes().len())
+        };
         if let Some(found) = pool.iter().rposition(fits) {
             return Some(pool.remove(found));
         }
@@ -104,6 +112,11 @@ impl HostMemory {
         let failure = || error!(OutOfMemory, "could not allocate {len} bytes of host memory");
         let (block, _charge) = LEDGER.charge(len, || Block::take(len).ok_or_else(failure))?;
         Ok(Self { block, len, _charge })
+    }
+
+    /// Frees the blocks that nobody is using.
+    pub fn empty_pool() {
+        POOL.lock().clear();
     }
 
     pub fn bytes(&self) -> &[u8] {

@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 /// The most threads that work on one job.
 pub(crate) const MOST: usize = 256;
 
-/// How long a helper stays awake with nothing to do.
+/// How long a thread spins with nothing to do.
 const PATIENCE: Duration = Duration::from_micros(500);
 
 /// A job's task with this number, on the thread with this number.
@@ -136,19 +136,12 @@ fn help(thread: usize) {
     let seat = &SEATS[thread];
     let is_invited = || seat.state.load(SeqCst) == INVITED;
     loop {
-        let idle_since = Instant::now();
-        while !spin_until(is_invited) {
-            if idle_since.elapsed() < PATIENCE {
-                thread::yield_now();
-                continue;
-            }
+        if !spin_until(is_invited) {
             seat.asleep.store(true, SeqCst);
             if !is_invited() {
                 thread::park();
             }
             seat.asleep.store(false, SeqCst);
-            // More work is likely to follow, even if this job has ended by now.
-            break;
         }
         if seat.state.compare_exchange(INVITED, WORKING, Acquire, Relaxed).is_ok() {
             // SAFETY: the caller keeps the job alive until this seat is idle again.
@@ -158,15 +151,21 @@ fn help(thread: usize) {
     }
 }
 
-/// Spins for some microseconds at most, and says whether the condition came to hold.
+/// Spins until the condition holds or patience runs out, and says which. It does not yield, as any other
+/// process that is ready would then keep the core for a whole time slice.
 fn spin_until(condition: impl Fn() -> bool) -> bool {
-    (0..1024).any(|_| {
-        let holds = condition();
-        if !holds {
+    let mut since = None;
+    loop {
+        for _ in 0..256 {
+            if condition() {
+                return true;
+            }
             std::hint::spin_loop();
         }
-        holds
-    })
+        if since.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
+            return false;
+        }
+    }
 }
 
 #[cfg(test)]

@@ -8,7 +8,7 @@ use std::ops::Range;
 use fusegraph_codegen::ir::{self, Access, Kernel, Op, Role, Value};
 
 use super::context::part;
-use super::contract::micro::{self, Finish, ROWS, Strip};
+use super::contract::micro::{self, Block, Finish, ROWS};
 use super::contract::pack::Matrix;
 use super::contract::{Strides, extent, seek, stride};
 use super::simd::{Compiled, Routine, Vector, math};
@@ -20,6 +20,10 @@ use crate::DType;
 
 /// The multiply-adds that make a task worth handing to another thread.
 const TASK_WORK: usize = 64 << 10;
+
+/// The most queries that go through the steps together, and the scores that they should stay within.
+const BAND: usize = 4 * ROWS;
+const BAND_SCORES: usize = 2560;
 
 /// A matrix for each point of the batch.
 struct Matrices {
@@ -69,7 +73,7 @@ pub(super) struct Attention {
     read_queries: Option<Loop>,
     round_weights: Option<Loop>,
     write_results: Option<Loop>,
-    kernels: micro::Kernels,
+    kernel: Compiled<Block>,
     softmax: Compiled<Softmax>,
     zero_nan_rows: bool,
     program: Program,
@@ -81,6 +85,7 @@ pub(super) struct Attention {
     rows: (usize, usize),
     /// The tasks that each point of the batch is cut into.
     blocks: usize,
+    band: usize,
 }
 
 impl Attention {
@@ -106,7 +111,8 @@ impl Attention {
         };
 
         let (rows, width) = (extent(kernel, row), extent(kernel, key_axis).max(1));
-        let tiling = Tiling { row_axis: Some(row), lane_axis: Some(key_axis), rows: rows.min(ROWS), width };
+        let band = (BAND_SCORES / width / ROWS * ROWS).clamp(ROWS, BAND).min(rows);
+        let tiling = Tiling { row_axis: Some(row), lane_axis: Some(key_axis), rows: band, width };
         let mut builder = Builder::new(kernel, simd, tiling);
         let products = builder.given(kernel.body.iter().position(|inst| inst.op == Op::Product).map(Value));
         let body = builder.sequence();
@@ -122,7 +128,7 @@ impl Attention {
             read_queries: (rounds || !query.is_plain()).then(|| tile::read(simd, query.dtype, rounding)),
             round_weights: rounds.then(|| tile::read(simd, DType::F32, rounding)),
             write_results: (!output.is_plain()).then(|| tile::write(simd, output.dtype)),
-            kernels: micro::kernels(simd, false),
+            kernel: micro::kernel(simd, false),
             softmax: simd.compiled::<Softmax>(),
             zero_nan_rows: attention.zero_nan_rows,
             program: builder.finish(),
@@ -136,18 +142,19 @@ impl Attention {
             body,
             products,
             scores,
+            band,
         }
     }
 
-    /// The elements of a thread's packed keys and values, and of its strips of queries, scores and results.
+    /// The elements of a thread's packed keys and values, and of a band's queries, scores and results.
     fn pieces(&self) -> [usize; 5] {
         let (depth, columns) = (self.keys.rows(), self.values.columns.0);
         [
             self.keys.elements(),
             self.values.elements(),
-            ROWS * depth,
-            ROWS * self.score_stride(),
-            ROWS * columns,
+            self.band * depth,
+            self.band * self.score_stride(),
+            self.band * columns,
         ]
     }
 
@@ -155,11 +162,12 @@ impl Attention {
         self.keys.columns.0.next_multiple_of(self.keys.simd.lanes())
     }
 
-    /// Multiplies up to [`ROWS`] rows by a packed matrix.
+    /// Multiplies a band by a packed matrix.
     unsafe fn multiply(&self, lhs: View, rows: usize, (matrix, rhs): (&Matrix, *const f32), out: View) {
-        let table = std::array::from_fn(|row| lhs.at::<f32>(row, 0).cast_const());
-        let strip = Strip {
-            table: &table,
+        let table: [_; BAND] = std::array::from_fn(|row| lhs.at::<f32>(row, 0).cast_const());
+        let block = Block {
+            table: table.as_ptr(),
+            rows,
             segments: 1,
             skip: 0,
             depth: matrix.rows(),
@@ -171,7 +179,7 @@ impl Attention {
             ahead: (rhs.cast(), 0),
         };
         // SAFETY: the caller's promise.
-        unsafe { self.kernels[rows - 1](&strip) }
+        unsafe { (self.kernel)(&block) }
     }
 
     /// # Safety
@@ -190,12 +198,12 @@ impl Attention {
         let (all_queries, outputs) = (self.query.view(context, batch), self.output.view(context, batch));
         seek(&mut frame.position, &self.batch, batch);
         *frame.view(self.products) = scores;
-        // SAFETY: the caller's promise; each piece has room for a strip.
+        // SAFETY: the caller's promise; each piece has room for a band.
         unsafe {
             self.keys.pack(self.key.view(context, batch).start, keys);
             self.values.pack(self.value.view(context, batch).start, values);
-            for row in rows.clone().step_by(ROWS) {
-                let height = ROWS.min(rows.end - row);
+            for row in rows.clone().step_by(self.band) {
+                let height = self.band.min(rows.end - row);
                 let mut query = all_queries.from(row, 0);
                 if let Some(read) = self.read_queries {
                     let copy = View::floats(queries, depth as isize);
@@ -251,7 +259,7 @@ impl Runnable for Attention {
     }
 }
 
-/// The softmax of each of at most [`ROWS`] rows. The output may be the input, and its rows have room for whole vectors.
+/// The softmax of each of at most [`BAND`] rows. The output may be the input, and its rows have room for whole vectors.
 struct Softmax {
     operands: Operands,
     zero_nan_rows: bool,
@@ -268,7 +276,7 @@ impl Routine for Softmax {
         unsafe {
             let (zero, lowest) = (V::splat(0.0), V::splat(f32::NEG_INFINITY));
             // Each stage goes over all the rows before the next, whose chains of dependent instructions then overlap.
-            let (mut tails, mut totals) = ([zero; ROWS], [zero; ROWS]);
+            let (mut tails, mut totals) = ([zero; BAND], [zero; BAND]);
             for row in 0..rows {
                 let source = input.at::<f32>(row, 0);
                 tails[row] = zero.first_lanes(rest).select(V::load_first(source.add(whole), rest), lowest);

@@ -116,6 +116,7 @@ impl Bound {
             threads: self.threads,
             scratch: shared.wrapping_add(self.shared_bytes),
             scratch_bytes: self.scratch_bytes,
+
             failed: &AtomicBool::new(false),
         };
         for action in &self.actions {
@@ -170,6 +171,7 @@ impl Action {
             Self::Loop { scope, steps, body } => {
                 for step in 0..*steps {
                     at.push((*scope, step));
+
                     // SAFETY: the caller's promise.
                     body.iter().for_each(|action| unsafe { action.run(addresses, context, at) });
                     at.pop();
@@ -230,7 +232,7 @@ impl Binder<'_> {
         };
         let (launch, packed) = (&work.launches[index], self.weights.of(index));
         let params = launch.params.iter().map(|&param| self.sizes.eval(param)).collect::<Result<_>>()?;
-        let key = (launch.kernel, params, packed.map(|packed| &packed.layout));
+        let key = (launch.kernel, params, packed.map(|(layout, _)| layout));
         let kernel = self.kernels.entry(key).or_insert_with_key(|(kernel, params, layout)| {
             runnable(work.kernels[*kernel].bind(params), *layout, self.machine)
         });
@@ -240,7 +242,7 @@ impl Binder<'_> {
         for (argument, formal) in launch.arguments.iter().zip(&work.kernels[launch.kernel].buffers) {
             let buffer = &work.buffers[argument.buffer];
             let base = match (packed.filter(|_| formal.packable), &buffer.home) {
-                (Some(packed), _) => Base::Constant(packed.memory.bytes().as_ptr()),
+                (Some((_, start)), _) => Base::Constant(start),
                 (None, Home::Constant(tensor)) => Base::Constant(tensor.bytes()?.as_ptr()),
                 (None, Home::Input(input)) => Base::Input(*input),
                 (None, Home::Output(output)) => Base::Output(*output),

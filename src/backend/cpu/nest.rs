@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use fusegraph_codegen::ir::{AxisSet, Kernel, Op, Role, Skeleton, Store, Sweep, Value};
+use fusegraph_codegen::ir::{Access, AxisSet, Kernel, Op, Role, Skeleton, Store, Sweep, Value};
 use smallvec::SmallVec;
 
 use super::simd::Simd;
@@ -13,6 +13,8 @@ use super::{Context, Needs, Runnable};
 const TILE: usize = 1024;
 /// The longest row that is reduced in one piece, so that nothing is computed twice.
 const WHOLE_ROW: usize = 8192;
+/// A kernel with this many points streams from memory, so it fetches each tile while it works on the one before.
+const STREAMING: usize = 256 << 10;
 /// An axis shorter than this leaves most of a vector empty.
 const SHORT: usize = 8;
 /// The operations on a point that make a task worth handing to another thread.
@@ -60,6 +62,15 @@ fn roots(store: &Store<i64>) -> impl Iterator<Item = Value> {
     store.target.index.values().chain([store.value])
 }
 
+/// The loads, and the stores that are done at each point.
+fn accesses(kernel: &Kernel<i64>) -> impl Iterator<Item = &Access<i64>> {
+    let loads = kernel.body.iter().filter_map(|inst| match &inst.op {
+        Op::Load { source, .. } => Some(source),
+        _ => None,
+    });
+    loads.chain(kernel.stores.iter().filter(|store| !store.per_row).map(|store| &store.target))
+}
+
 impl Nest {
     pub fn new(kernel: &Kernel<i64>, simd: Simd) -> Self {
         let tiling = choose_tiling(kernel);
@@ -91,6 +102,11 @@ impl Nest {
                 }
             }
             last = builder.sequence();
+            if let Some(fastest) =
+                outer.last().filter(|_| tiles(&outer) * tiling.rows * tiling.width >= STREAMING)
+            {
+                accesses(kernel).for_each(|access| builder.prefetch(access, fastest.axis, fastest.step));
+            }
             kernel.stores.iter().for_each(|store| builder.store(store));
         } else {
             (passes, last) = compile_passes(kernel, &mut builder, &variation, tiles(&inner));
@@ -231,15 +247,8 @@ fn choose_tiling(kernel: &Kernel<i64>) -> Tiling {
     let ((outer, next_outer), (inner, next_inner)) = (last_two(Role::Outer), last_two(Role::Inner));
     // The accesses that would go element by element with the lanes along an axis.
     let strided = |axis: Option<usize>| {
-        let loads = kernel.body.iter().filter_map(|inst| match &inst.op {
-            Op::Load { source, .. } => Some(source),
-            _ => None,
-        });
-        let accesses =
-            loads.chain(kernel.stores.iter().filter(|store| !store.per_row).map(|store| &store.target));
-        accesses
-            .filter(|access| axis.and_then(|axis| access.index.stride(axis)).is_some_and(|s| s != 1))
-            .count()
+        let stride = |access: &Access<i64>| axis.and_then(|axis| access.index.stride(axis));
+        accesses(kernel).filter_map(stride).filter(|&stride| stride != 1).count()
     };
     let along_outer = match extent(outer) < SHORT && extent(next_outer) > extent(outer) {
         true => (next_outer, outer),

@@ -7,11 +7,13 @@ use std::ops::Range;
 use fusegraph_codegen::ir::{Contract, Kernel};
 
 use super::epilogue::{Epilogue, Finisher};
-use super::micro::{self, Finish, ROWS, Strip};
+use super::micro::{self, Block, Finish, ROWS};
 use super::rows::Rows;
 use super::{Axes, Layout, Multiply, Operands, Strides};
 use crate::backend::cpu::context::part;
+use crate::backend::cpu::simd::Compiled;
 use crate::backend::cpu::tile::View;
+
 use crate::backend::cpu::{Context, Machine, Needs, Scratch};
 
 /// The elements of the right operand that a task uses again and again, from the second-level cache.
@@ -21,8 +23,10 @@ const SECTION: usize = 1024;
 /// The most columns and rows of a task.
 const WIDEST: usize = 256;
 const TALLEST: usize = 44 * ROWS;
-/// The sums that the rest of the epilogue is given at a time, if the strips are small.
-const FLUSH: usize = 1536;
+/// The sums of a *band*: the rows that go through the micro-kernel, and then the rest of the epilogue, together.
+const BAND: usize = 3072;
+/// So few rows at the end of a block join the band before them.
+const STRAGGLERS: usize = 2;
 /// The multiply-adds that make a task worth handing to another thread.
 const TASK_WORK: usize = 96 << 10;
 
@@ -40,16 +44,17 @@ pub(super) struct Direct {
     columns: usize,
     depthwise: bool,
     sections: Vec<Section>,
-    kernels: micro::Kernels,
+    kernel: Compiled<Block>,
     panel: usize,
     epilogue: Epilogue,
     /// A task is one block of rows by one group of panels.
     blocks: usize,
     groups: usize,
-    /// The most rows of a block, columns of a group, and rows that are flushed together.
+    /// The most rows of a block, and columns of a group.
     height: usize,
     width: usize,
-    flush_rows: usize,
+    /// The rows of a band.
+    band: usize,
     /// Whether neighbouring tasks share their columns rather than their rows.
     by_columns: bool,
 }
@@ -67,6 +72,7 @@ impl Direct {
         let (panel, panels) = (machine.simd.panel(), layout.matrix.panels());
         // The larger operand is read once, and the smaller once for each part of it.
         let by_columns = !axes.depthwise && columns * lhs.segments.len() > rows;
+
         let fitting = (RESIDENT / depth.clamp(1, SECTION)).min(WIDEST) / panel;
         let (mut blocks, mut groups) = (rows.div_ceil(TALLEST), panels.div_ceil(fitting.max(1)));
 
@@ -85,11 +91,11 @@ impl Direct {
             }
         }
         let (height, width) = (rows.div_ceil(blocks), (panels.div_ceil(groups) * panel).min(columns));
-        let flush_rows = (FLUSH / width).max(ROWS).min(height);
+        let band = (BAND / width / ROWS).clamp(1, 16) * ROWS;
         Self {
             sections: sections(lhs.segments.len(), lhs.depth),
-            kernels: micro::kernels(machine.simd, axes.depthwise),
-            epilogue: Epilogue::new(kernel, axes, (flush_rows, width), machine.simd),
+            kernel: micro::kernel(machine.simd, axes.depthwise),
+            epilogue: Epilogue::new(kernel, axes, ((band + STRAGGLERS).min(height), width), machine.simd),
             depthwise: axes.depthwise,
             lhs,
             rhs_batch,
@@ -100,16 +106,21 @@ impl Direct {
             groups,
             height,
             width,
-            flush_rows,
+            band,
             by_columns,
         }
+    }
+
+    /// The most pointers that a band needs.
+    fn table_len(&self) -> usize {
+        (self.band + STRAGGLERS).min(self.height) * self.sections[0].segments.len()
     }
 
     /// The rows of sums that a thread holds in memory.
     fn held_rows(&self) -> usize {
         match self.sections.len() {
             1 if self.epilogue.is_direct() => 0,
-            1 => self.flush_rows,
+            1 => self.band + STRAGGLERS,
             _ => self.height,
         }
     }
@@ -130,53 +141,51 @@ impl Direct {
             .wrapping_offset(self.rhs_batch.offset(batch))
             .wrapping_add(columns.start * self.depth);
         let first = self.lhs.cursor(operands.lhs, batch, rows.start);
-        let strips = rows.len().div_ceil(ROWS);
         let sums = View::floats(worker.sums, columns.len() as isize);
         let finish = worker.finisher.finish(batch, rows.start, columns.start, sums);
+        let pace = if self.by_columns { micro::pace(self.panel, rows.len()) } else { 0 };
 
         for (number, section) in self.sections.iter().enumerate() {
             let is_last = number + 1 == self.sections.len();
             let first_row = section.segments.start * self.lhs.depth + section.depth.start;
             let rhs_rows = section.segments.len() * section.depth.len();
             // What follows in memory is what the next section or task will use. Each strip fetches its share.
-            let next = rhs.wrapping_add((first_row + rhs_rows) * panels.len() * self.panel).cast::<u8>();
-            let pace = if self.by_columns && strips > 1 { micro::pace(self.panel, strips) } else { 0 };
-            let mut strip = Strip {
-                table: std::ptr::null(),
-                segments: section.segments.len(),
-                skip: if self.depthwise { columns.start } else { section.depth.start },
-                depth: section.depth.len(),
-                rhs,
-                rhs_rows: self.depth,
-                first_row,
-                columns: columns.len(),
-                finish,
-                ahead: (if pace > 0 { next } else { rhs.cast() }, pace),
-            };
+            let next = if pace == 0 { 0 } else { (first_row + rhs_rows) * panels.len() * self.panel };
             let mut cursor = first.clone();
-            // Rows from the block's first: those done, and those flushed.
-            let (mut done, mut flushed) = (0, 0);
-            for height in micro::heights(rows.len()) {
-                self.lhs.fill(worker.table, &mut cursor, height);
-                strip.table = worker.table[section.segments.clone()].as_ptr();
-                let held = |row: usize, flushed| {
-                    sums.from(if self.sections.len() > 1 { row } else { row - flushed }, 0)
+            let mut done = 0;
+            while done < rows.len() {
+                let left = rows.len() - done;
+                let height = if left <= self.band + STRAGGLERS { left } else { self.band };
+                self.lhs.fill(worker.table, section.segments.clone(), &mut cursor, height);
+                let held = sums.from(if self.sections.len() > 1 { done } else { 0 }, 0);
+                let mut finish = if is_last { finish.from(done) } else { Finish::plain(held) };
+                finish.addends[0] = (number > 0).then_some(held);
+                if !self.epilogue.is_direct() {
+                    finish.out = held;
+                }
+                let fetched = done / ROWS * pace * rhs_rows * panels.len();
+                let block = Block {
+                    table: worker.table.as_ptr(),
+                    rows: height,
+                    segments: section.segments.len(),
+                    skip: if self.depthwise { columns.start } else { section.depth.start },
+                    depth: section.depth.len(),
+                    rhs,
+                    rhs_rows: self.depth,
+                    first_row,
+                    columns: columns.len(),
+                    finish,
+                    ahead: (rhs.wrapping_add(next).cast::<u8>().wrapping_add(fetched), pace),
                 };
-                strip.finish = if is_last { finish.from(done) } else { Finish::plain(sums) };
-                strip.finish.addends[0] = (number > 0).then(|| held(done, flushed));
-                if !is_last || !self.epilogue.is_direct() {
-                    strip.finish.out = held(done, flushed);
+                // SAFETY: the caller's promise; the band lies within the task, and `held_rows` counted its sums.
+                unsafe {
+                    (self.kernel)(&block);
+                    if is_last {
+                        let first = rows.start + done;
+                        worker.finisher.flush(batch, first..first + height, columns.clone(), held);
+                    }
                 }
-                // SAFETY: the caller's promise; the strip lies within the task, and `held_rows` counted its sums.
-                unsafe { self.kernels[height - 1](&strip) };
-                strip.ahead.0 = strip.ahead.0.wrapping_add(pace * rhs_rows * panels.len());
                 done += height;
-                if is_last && (done == rows.len() || done + ROWS > flushed + self.flush_rows) {
-                    let range = rows.start + flushed..rows.start + done;
-                    // SAFETY: as above; these are at most `flush_rows` rows.
-                    unsafe { worker.finisher.flush(batch, range, columns.clone(), held(flushed, flushed)) };
-                    flushed = done;
-                }
             }
         }
     }
@@ -184,14 +193,14 @@ impl Direct {
 
 /// A thread's memory.
 struct Worker<'a> {
-    table: &'a mut [[*const f32; ROWS]],
+    table: &'a mut [*const f32],
     sums: *mut f32,
     finisher: Finisher<'a>,
 }
 
 impl Multiply for Direct {
     fn needs(&self) -> Needs {
-        let scratch = Scratch::bytes::<[*const f32; ROWS]>(self.lhs.segments.len())
+        let scratch = Scratch::bytes::<*const f32>(self.table_len())
             + Scratch::bytes::<f32>(self.held_rows() * self.width)
             + self.epilogue.scratch_bytes();
         let points = self.rhs_batch.count() * self.lhs.count() * self.columns;
@@ -204,7 +213,7 @@ impl Multiply for Direct {
         let operands = &operands;
         context.split(self.rhs_batch.count() * self.blocks * self.groups, grain, &|tasks, mut scratch| {
             let mut worker = Worker {
-                table: scratch.filled(self.lhs.segments.len(), [std::ptr::null(); ROWS]),
+                table: scratch.filled(self.table_len(), std::ptr::null()),
                 sums: scratch.take(self.held_rows() * self.width),
                 finisher: self.epilogue.start(context, &mut scratch),
             };

@@ -11,6 +11,9 @@ use crate::backend::cpu::simd::Simd;
 use crate::backend::cpu::tile::{Builder, Frame, Program, Sequence, Slot, Tiling, View};
 use crate::backend::cpu::{Context, Scratch};
 
+/// A result of more points than this does not stay in the second-level cache.
+const NEAR: usize = 128 << 10;
+
 /// An access to `f32` that moves evenly from row to row, and is contiguous along the columns.
 struct Plane {
     buffer: usize,
@@ -40,6 +43,7 @@ enum Rest {
 pub(super) struct Epilogue {
     addends: Vec<Plane>,
     clamp: Option<[f32; 2]>,
+    is_far: bool,
     rest: Rest,
     /// Axes, with their extents.
     batch: Vec<(usize, usize)>,
@@ -113,7 +117,24 @@ impl Epilogue {
             kernel.stores.iter().for_each(|store| builder.store(store));
             Rest::Program { program: builder.finish(), sums, body }
         });
-        Self { addends, clamp, rest, batch: sized(&axes.batch), rows: row_axes, column: axes.column, run }
+        let points: usize = axes
+            .batch
+            .iter()
+            .chain(&axes.rows)
+            .chain([&axes.column])
+            .map(|&axis| extent(kernel, axis))
+            .product();
+        let is_far = points > NEAR;
+        Self {
+            addends,
+            clamp,
+            is_far,
+            rest,
+            batch: sized(&axes.batch),
+            rows: row_axes,
+            column: axes.column,
+            run,
+        }
     }
 
     pub fn scratch_bytes(&self) -> usize {
@@ -151,7 +172,12 @@ impl Finisher<'_> {
         let view = |plane: &Plane| plane.view(self.context, batch).from(row, column);
         let [bias, residual] = [0, 1].map(|addend| self.epilogue.addends.get(addend).map(view));
         let out = if let Rest::Store(target) = &self.epilogue.rest { view(target) } else { sums };
-        Finish { addends: [None, bias, residual], clamp: self.epilogue.clamp, out }
+        Finish {
+            addends: [None, bias, residual],
+            clamp: self.epilogue.clamp,
+            out,
+            is_far: self.epilogue.is_far,
+        }
     }
 
     /// Runs the rest of the body on the `sums` of these rows and columns.

@@ -3,22 +3,19 @@
 //! A row is a few *segments*, one for each tap of the filter, each a contiguous run of the depth. A
 //! segment that lies in the padding points at zeros, so the micro-kernels need no guards.
 
+use std::ops::Range;
+
 use fusegraph_codegen::ir::{Contract, Kernel};
 use smallvec::SmallVec;
 
-use super::micro::ROWS;
 use super::{Axes, Strides, extent, stride};
 
 /// A window that reaches into the padding.
 struct Border {
     /// Which of the row axes slides it.
     axis: usize,
-    stride: i64,
-    dilation: i64,
-    padding: i64,
-    size: i64,
-    /// For each of its taps, the segments that have it.
-    segments: Vec<Vec<usize>>,
+    /// For each segment, the positions along that axis at which it is within the input.
+    inside: Vec<Range<usize>>,
 }
 
 pub(super) struct Rows {
@@ -46,6 +43,9 @@ impl Rows {
         let index = &contract.lhs.index;
         let mut rows =
             Strides(axes.rows.iter().map(|&axis| (extent(kernel, axis), stride(index, axis))).collect());
+        if rows.0.is_empty() {
+            rows.0.push((1, 0));
+        }
         let (mut offset, mut depth) = (index.offset as isize, extent(kernel, axes.depth));
         let mut taps = Strides::default();
         let mut borders = Vec::new();
@@ -69,10 +69,13 @@ impl Rows {
         }
         let borders = borders.into_iter().map(|(number, axis, window)| {
             let (count, later) = (taps.0[number].0, Strides(taps.0[number + 1..].into()).count());
-            let with = |tap| (0..taps.count()).filter(|segment| segment / later % count == tap).collect();
-            let (stride, dilation, padding, size) =
-                (window.stride, window.dilation, window.padding, window.size);
-            Border { axis, stride, dilation, padding, size, segments: (0..count).map(with).collect() }
+            let inside = |segment: usize| {
+                let shift = window.padding - (segment / later % count) as i64 * window.dilation;
+                let first_at =
+                    |place: i64| ((place + shift).max(0) as usize).div_ceil(window.stride as usize);
+                first_at(0)..first_at(window.size)
+            };
+            Border { axis, inside: (0..taps.count()).map(inside).collect() }
         });
         let borders: Vec<Border> = borders.collect();
         let run = if axes.depthwise { extent(kernel, axes.column) } else { depth };
@@ -101,32 +104,40 @@ impl Rows {
         Cursor { position, row: start }
     }
 
-    /// Points the table, which has an entry for each segment, at the next `count` rows.
-    pub fn fill(&self, table: &mut [[*const f32; ROWS]], cursor: &mut Cursor, count: usize) {
+    /// Points the table at the next `rows` rows, for each of these segments in turn.
+    pub fn fill(&self, table: &mut [*const f32], segments: Range<usize>, cursor: &mut Cursor, rows: usize) {
         let (position, axes) = (&mut cursor.position[..], &self.axes.0[..]);
-        for row in 0..count.min(ROWS) {
-            for (entry, &offset) in table.iter_mut().zip(&self.segments) {
-                entry[row] = cursor.row.wrapping_offset(offset);
-            }
-            for border in &self.borders {
-                let first = position[border.axis] as i64 * border.stride - border.padding;
-                if first >= 0 && first + (border.segments.len() as i64 - 1) * border.dilation < border.size {
-                    continue;
+        let last = axes.len() - 1;
+        let (extent, stride) = axes[last];
+        let mut done = 0;
+        // A line along the last axis at a time.
+        while done < rows {
+            let (first, length) = (position[last], (extent - position[last]).min(rows - done));
+            for (entries, segment) in table.chunks_exact_mut(rows).zip(segments.clone()) {
+                let entries = &mut entries[done..done + length];
+                let mut row = cursor.row.wrapping_offset(self.segments[segment]);
+                for entry in entries.iter_mut() {
+                    (*entry, row) = (row, row.wrapping_offset(stride));
                 }
-                for (segments, tap) in border.segments.iter().zip(0..) {
-                    if !(0..border.size).contains(&(first + tap * border.dilation)) {
-                        segments.iter().for_each(|&segment| table[segment][row] = self.zeros.as_ptr());
+                for Border { axis, inside } in &self.borders {
+                    let inside = &inside[segment];
+                    if *axis == last {
+                        entries[..inside.start.saturating_sub(first).min(length)].fill(self.zeros.as_ptr());
+                        entries[inside.end.saturating_sub(first).min(length)..].fill(self.zeros.as_ptr());
+                    } else if !inside.contains(&position[*axis]) {
+                        entries.fill(self.zeros.as_ptr());
                     }
                 }
             }
+            done += length;
+            let mut step = length;
             for (position, &(extent, stride)) in position.iter_mut().zip(axes).rev() {
-                *position += 1;
-                cursor.row = cursor.row.wrapping_offset(stride);
+                (*position, cursor.row) =
+                    (*position + step, cursor.row.wrapping_offset(stride * step as isize));
                 if *position < extent {
                     break;
                 }
-                *position = 0;
-                cursor.row = cursor.row.wrapping_offset(-stride * extent as isize);
+                (*position, cursor.row, step) = (0, cursor.row.wrapping_offset(-stride * extent as isize), 1);
             }
         }
     }

@@ -8,7 +8,7 @@ use std::ops::Range;
 use fusegraph_codegen::ir::{Contract, Kernel, Window};
 
 use super::epilogue::{Epilogue, Finisher};
-use super::micro::{self, Finish, ROWS, Strip};
+use super::micro::{self, Block, Finish, ROWS};
 use super::transforms::{Input, MAX_SIDE, Output, Transform};
 use super::{Axes, Layout, Multiply, Operands, Strides, extent};
 use crate::DType;
@@ -63,7 +63,7 @@ pub(super) struct Winograd {
     columns: usize,
     zeros: Vec<f32>,
     input: Compiled<Input>,
-    kernels: micro::Kernels,
+    kernel: Compiled<Block>,
     output: Compiled<Output>,
     panel: usize,
     epilogue: Epilogue,
@@ -110,7 +110,7 @@ impl Winograd {
         Self {
             offset: contract.lhs.index.offset as isize,
             zeros: vec![0.0; channels],
-            kernels: micro::kernels(simd, false),
+            kernel: micro::kernel(simd, false),
             panel: simd.panel(),
             epilogue: Epilogue::new(kernel, axes, (side - 2, simd.panel().min(columns)), simd),
             side,
@@ -179,35 +179,28 @@ impl Winograd {
 
     /// Multiplies each point of a block of `tiles` by a panel that is `columns` wide.
     unsafe fn multiply(&self, worker: &Worker<'_>, tiles: usize, rhs: *const f32, columns: usize) {
-        let strips = tiles.div_ceil(ROWS);
-        let (pace, padded) =
-            (micro::pace(self.panel, strips), columns.next_multiple_of(MAX_LANES).min(self.panel));
-        let mut table = [std::ptr::null(); ROWS];
+        let row =
+            |tile: usize| worker.inputs.wrapping_add(tile * self.points() * self.input_stride()).cast_const();
+        let table: [_; BLOCK] = std::array::from_fn(row);
+        let sums = View::floats(worker.sums, self.sum_stride() as isize);
+        let pace = micro::pace(self.panel, tiles);
         for point in 0..self.points() {
-            let mut ahead = rhs.wrapping_add((point + 1) * self.channels * padded).cast::<u8>();
-            let mut first = 0;
-            for height in micro::heights(tiles) {
-                for (tile, row) in (first..).zip(&mut table) {
-                    *row = worker.inputs.wrapping_add((tile * self.points() + point) * self.input_stride());
-                }
-                let sums =
-                    View::floats(worker.sums, self.sum_stride() as isize).from(first, point * self.panel);
-                let strip = Strip {
-                    table: &table,
-                    segments: 1,
-                    skip: 0,
-                    depth: self.channels,
-                    rhs,
-                    rhs_rows: self.points() * self.channels,
-                    first_row: point * self.channels,
-                    columns,
-                    finish: Finish::plain(sums),
-                    ahead: (ahead, pace),
-                };
-                // SAFETY: the caller's promise.
-                unsafe { self.kernels[height - 1](&strip) };
-                (first, ahead) = (first + height, ahead.wrapping_add(pace * self.channels));
-            }
+            let next = rhs.wrapping_add((point + 1) * self.channels * columns);
+            let block = Block {
+                table: table.as_ptr(),
+                rows: tiles,
+                segments: 1,
+                skip: point * self.input_stride(),
+                depth: self.channels,
+                rhs,
+                rhs_rows: self.points() * self.channels,
+                first_row: point * self.channels,
+                columns,
+                finish: Finish::plain(sums.from(0, point * self.panel)),
+                ahead: (next.cast(), pace),
+            };
+            // SAFETY: the caller's promise.
+            unsafe { (self.kernel)(&block) };
         }
     }
 

@@ -15,12 +15,18 @@ fn polynomial<V: Vector, const TERMS: usize>(x: V, coefficients: [f32; TERMS]) -
     sum
 }
 
+/// The quotient by a divisor of 1 or more.
+#[inline(always)]
+fn divide<V: Vector>(dividend: V, divisor: V) -> V {
+    dividend.quotient(divisor, divisor.rough_reciprocal())
+}
+
 /// `x * P(x²) / Q(x²)`, an odd function that rounds to ±1 from `limit` on.
 #[inline(always)]
 fn saturating<V: Vector, const TERMS: usize>(x: V, limit: f32, p: [f32; TERMS], q: [f32; TERMS]) -> V {
     let (magnitude, one) = (x.abs(), x.constant(1.0));
     let square = x * x;
-    let ratio = (magnitude * polynomial(square, p) / polynomial(square, q)).at_most(one);
+    let ratio = divide(magnitude * polynomial(square, p), polynomial(square, q)).at_most(one);
     x.constant(limit).less_equal(magnitude).select(one, ratio) | (x & x.constant(-0.0))
 }
 
@@ -40,7 +46,7 @@ pub fn exp<V: Vector>(x: V) -> V {
 #[inline(always)]
 pub fn sigmoid<V: Vector>(x: V) -> V {
     let one = x.constant(1.0);
-    one / (one + exp(x.neg()))
+    divide(one, one + exp(x.neg()))
 }
 
 /// Within a relative 5e-7 of the true value.

@@ -18,6 +18,9 @@ use crate::error::{Result, error};
 /// The lanes of the widest vector.
 pub(super) const MAX_LANES: usize = 16;
 
+/// In bytes.
+pub(super) const CACHE_LINE: usize = 64;
+
 /// A SIMD register of `f32`. A value exists only on a processor that has its instructions.
 ///
 /// A *mask* is a vector whose lanes have all their bits set or all clear.
@@ -126,6 +129,20 @@ pub(super) trait Vector:
         const POSITIONS: [f32; MAX_LANES] =
             [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
         self.with_lanes(&POSITIONS).less(self.constant(count as f32))
+    }
+
+    /// `1 / self`, to 14 bits at least.
+    #[inline(always)]
+    fn rough_reciprocal(self) -> Self {
+        self.constant(1.0) / self
+    }
+
+    /// `self / divisor`, for a divisor of 1 or more. Where dividing is slow, it is a product with `reciprocal`,
+    /// corrected once. If that is the rounded reciprocal, the quotient is rounded correctly too, unless
+    /// `self` is near underflow; there, and with a rough reciprocal, it may be off in the last bit.
+    #[inline(always)]
+    fn quotient(self, divisor: Self, _reciprocal: Self) -> Self {
+        self / divisor
     }
 
     /// The opposite mask.

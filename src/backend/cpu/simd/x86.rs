@@ -83,6 +83,13 @@ impl Vector for Avx512 {
         at_least(a, bound) => _mm512_max_ps(bound, a),
         at_most(a, bound) => _mm512_min_ps(bound, a),
         scale(a, exponent) => _mm512_scalef_ps(a, exponent),
+        rough_reciprocal(a) => _mm512_rcp14_ps(a),
+        // An infinite operand makes the excess NaN, which is replaced so that the estimate stands.
+        quotient(a, divisor, reciprocal) => {
+            let estimate = _mm512_mul_ps(a, reciprocal);
+            let excess = _mm512_min_ps(_mm512_fmsub_ps(estimate, divisor, a), _mm512_set1_ps(f32::MAX));
+            _mm512_fnmadd_ps(excess, reciprocal, estimate)
+        },
         equal(a, b) => _mm512_castsi512_ps(_mm512_movm_epi32(_mm512_cmp_ps_mask::<_CMP_EQ_OQ>(a, b))),
         less(a, b) => _mm512_castsi512_ps(_mm512_movm_epi32(_mm512_cmp_ps_mask::<_CMP_LT_OQ>(a, b))),
         less_equal(a, b) => _mm512_castsi512_ps(_mm512_movm_epi32(_mm512_cmp_ps_mask::<_CMP_LE_OQ>(a, b))),

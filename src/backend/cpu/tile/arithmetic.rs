@@ -68,6 +68,9 @@ impl Builder<'_> {
             (Some(Operation::Mul), _) if a == b => return self.operate(Operation::Square, dtype, a, None),
             (Some(Operation::Max), Some(bound)) if !bound.is_nan() => Operation::AtLeast,
             (Some(Operation::Min), Some(bound)) if !bound.is_nan() => Operation::AtMost,
+            (Some(Operation::Div), _) if self.facts[b.0].span.width < self.facts[a.0].span.width => {
+                Operation::DivByUniform
+            }
             (Some(operation), _) => operation,
             (None, _) => {
                 let result = self.apply(scalar::binary(op, dtype), result, &[a, b]);
@@ -82,6 +85,9 @@ impl Builder<'_> {
         if Class::of(dtype).size() == 8 {
             let select = pointwise!(|mask: u32, set: u64, clear: u64| if mask != 0 { set } else { clear });
             return self.apply(select, dtype, &operands);
+        }
+        if let Some(screened) = self.screen(operands) {
+            return screened;
         }
         // On the bits, so that no operation needs three operands.
         let links = [(Operation::Xor, clear), (Operation::And, mask), (Operation::Xor, clear)];

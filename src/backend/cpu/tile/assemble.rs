@@ -1,5 +1,7 @@
 //! The last steps in making a [`Program`]: SIMD operations are joined into chains, and values get registers.
 
+use std::cmp::Reverse;
+
 use super::builder::{Facts, Instruction};
 use super::chain::{Chain, LONGEST, Link, Operation};
 use super::program::{Home, Program, Slot, Span, Step};
@@ -30,8 +32,9 @@ impl Builder<'_> {
             let Facts { place, kept, .. } = self.facts[slot.0];
             mentions[slot.0] == 2 && !kept && matches!(place.home, Home::Register(_))
         };
-        let sequences: Vec<_> =
+        let mut sequences: Vec<_> =
             self.sequences.drain(..).map(|sequence| join(sequence, is_fleeting)).collect();
+        sequences.last_mut().into_iter().for_each(|steps| spread(steps, &self.ahead));
         let register_bytes = allocate(&sequences, &mut self.facts);
         let places = self.facts.iter().map(|facts| facts.place).collect();
         Program {
@@ -89,6 +92,25 @@ fn chain(operations: &[Simple], is_fleeting: impl Fn(Slot) -> bool) -> Option<St
         held = Some(out);
     }
     Some(Step::Chain { links, span: operations.first()?.span })
+}
+
+/// Shares out prefetches among the chains that cover the whole tile, those that take longest first.
+fn spread(steps: &mut [Step], ahead: &[(Slot, Span)]) {
+    let mut chains: Vec<_> = steps
+        .iter_mut()
+        .filter_map(|step| match step {
+            Step::Chain { links, span } if ahead.iter().all(|(_, other)| other == span) => Some(links),
+            _ => None,
+        })
+        .collect();
+    chains.sort_by_key(|links| Reverse(links.iter().map(|(operation, _)| operation.cost()).sum::<usize>()));
+    for (chain, (number, &(slot, _))) in (0..chains.len()).cycle().zip(ahead.iter().enumerate()) {
+        if chains[chain].len() < LONGEST {
+            // Apart from one another, so that the requests do not come in bursts.
+            let place = chains[chain].len() * number / ahead.len();
+            chains[chain].insert(place, (Operation::Prefetch, slot));
+        }
+    }
 }
 
 /// Gives each value a register, and returns their bytes. One that lives within a single sequence hands

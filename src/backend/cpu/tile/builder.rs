@@ -8,6 +8,7 @@ use smallvec::SmallVec;
 
 use super::assemble::Simple;
 use super::chain::Operation;
+use super::copy::ScreenRows;
 use super::program::{Home, Origin, Place, Sequence, Slot, Span, Step};
 use super::scalar::pointwise;
 use super::{Class, Loop, Operands, fold, memory, scalar};
@@ -32,7 +33,7 @@ pub(super) struct Facts {
     pub dtype: DType,
     pub span: Span,
     pub place: Place,
-    /// It is used after the program has run, so its register is not shared.
+    /// It is used where no step names it, so its register is not shared.
     pub kept: bool,
 }
 
@@ -67,6 +68,8 @@ pub(in crate::backend::cpu) struct Builder<'a> {
     tiling: Tiling,
     pub(super) facts: Vec<Facts>,
     pub(super) sequences: Vec<Vec<Instruction>>,
+    /// Views of the next tile's memory, to be fetched during the last sequence.
+    pub(super) ahead: Vec<(Slot, Span)>,
     /// The slot of each value that is at hand.
     slots: Vec<Option<Slot>>,
 }
@@ -74,7 +77,8 @@ pub(in crate::backend::cpu) struct Builder<'a> {
 impl<'a> Builder<'a> {
     pub fn new(kernel: &'a Kernel<i64>, simd: Simd, tiling: Tiling) -> Self {
         let slots = vec![None; kernel.body.len()];
-        let mut builder = Self { kernel, simd, tiling, facts: Vec::new(), sequences: Vec::new(), slots };
+        let mut builder =
+            Self { kernel, simd, tiling, facts: Vec::new(), sequences: Vec::new(), ahead: Vec::new(), slots };
         builder.integer(0);
         builder
     }
@@ -355,12 +359,51 @@ impl<'a> Builder<'a> {
         let (view, displacement) = self.locate(source);
         let dtype = self.facts[view.0].dtype;
         if guard.is_some() || displacement != Self::ZERO {
-            let guard = self.guard(guard);
-            self.apply(memory::gather(dtype), dtype.widened(), &[view, displacement, guard])
+            let (guard, zero) = (self.guard(guard), self.constant(Scalar { dtype: DType::F32, bits: 0 }));
+            let screened = if displacement == Self::ZERO { self.screen([guard, view, zero]) } else { None };
+            screened.unwrap_or_else(|| {
+                self.apply(memory::gather(dtype), dtype.widened(), &[view, displacement, guard])
+            })
         } else if self.is_like_register(view) {
             view
         } else {
             self.apply(memory::read(self.simd, dtype, dtype), dtype.widened(), &[view])
+        }
+    }
+
+    /// A choice between whole rows of `source` and `fill`, if it is one. It is free where the guard holds throughout.
+    pub(super) fn screen(&mut self, [guard, source, fill]: [Slot; 3]) -> Option<Slot> {
+        let Facts { dtype, span, place, .. } = self.facts[source.0];
+        let is_by_row =
+            |slot: Slot| self.facts[slot.0].span.width == 1 && self.facts[slot.0].span.rows <= span.rows;
+        if dtype != DType::F32 || place.lane != 4 || !is_by_row(guard) || !is_by_row(fill) {
+            return None;
+        }
+        let (spare, out) =
+            (self.register(dtype, span), self.slot(dtype, span, Place { home: Home::Elsewhere, ..place }));
+        [source, spare].into_iter().for_each(|slot| self.facts[slot.0].kept = true);
+        self.push(Step::Screen {
+            run: self.simd.compiled::<ScreenRows>(),
+            out,
+            spare,
+            inputs: [source, guard, fill],
+        });
+        Some(out)
+    }
+
+    /// Has the last sequence fetch what an access will touch `distance` further along `axis`, if that is a
+    /// whole tile of contiguous `f32`.
+    pub fn prefetch(&mut self, access: &Access<i64>, axis: usize, distance: usize) {
+        let (_, [_, lane], span) = self.affine(&access.index);
+        let is_plain =
+            self.kernel.buffers[access.buffer].dtype == DType::F32 && access.index.values().next().is_none();
+        if let Some(stride) =
+            access.index.stride(axis).filter(|_| is_plain && lane == 1 && span == self.tile())
+        {
+            let mut ahead = access.clone();
+            ahead.index.offset += stride * distance as i64;
+            let (view, _) = self.locate(&ahead);
+            self.ahead.push((view, span));
         }
     }
 

@@ -9,7 +9,7 @@ use std::mem::MaybeUninit;
 use fusegraph_codegen::ir::{BinaryOp, UnaryOp};
 
 use super::{Slot, View};
-use crate::backend::cpu::simd::{Routine, Vector, math};
+use crate::backend::cpu::simd::{CACHE_LINE, Routine, Vector, math, prefetch};
 
 /// The most links of a chain.
 pub(super) const LONGEST: usize = 48;
@@ -17,12 +17,12 @@ pub(super) const LONGEST: usize = 48;
 /// An operation, and the slot of its other operand if it has one.
 pub(super) type Link = (Operation, Slot);
 
-/// A link, ready for one row.
+/// A link with its view.
 #[derive(Clone, Copy)]
 struct Ready {
     operation: Operation,
     is_uniform: bool,
-    row: *mut f32,
+    view: View,
 }
 
 /// Defines the operations, each by its effect on the accumulator `$a`, given an operand `$b`.
@@ -31,6 +31,8 @@ macro_rules! operations {
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub(super) enum Operation {
             Store,
+            /// Starts to fetch the operand, which need not be valid memory.
+            Prefetch,
             $($unary,)*
             $($binary,)*
         }
@@ -38,23 +40,33 @@ macro_rules! operations {
         /// Runs the links on `VECTORS` vectors from `lane` on. If there is one vector, it has `count` lanes.
         #[inline(always)]
         #[allow(unused_variables, reason = "a load does not read the accumulator")]
-        unsafe fn run_links<V: Vector, const VECTORS: usize>(links: &[Ready], lane: usize, count: usize) {
+        unsafe fn run_links<V: Vector, const VECTORS: usize>(links: &[Ready], row: usize, lane: usize, count: usize) {
             // SAFETY: the caller promises that each link's row covers these lanes, or one if it is uniform.
             unsafe {
                 let mut values = [V::splat(0.0); VECTORS];
                 for link in links {
-                    let place = link.row.wrapping_add(lane);
+                    let first = link.view.at::<f32>(row, 0);
+                    let place = first.wrapping_add(lane);
                     match link.operation {
+                        Operation::Prefetch => for line in 0..(VECTORS * size_of::<V>()).div_ceil(CACHE_LINE) {
+                            prefetch(place.cast::<u8>().wrapping_add(line * CACHE_LINE));
+                        },
                         Operation::Store if VECTORS == 1 => values[0].store_first(place, count),
                         Operation::Store => for vector in 0..VECTORS {
                             values[vector].store(place.add(vector * V::LANES));
                         },
+                        Operation::DivByUniform if (1.0..1e30).contains(&*first) => {
+                            let (divisor, reciprocal) = (V::splat(*first), V::splat(1.0 / *first));
+                            for vector in 0..VECTORS {
+                                values[vector] = values[vector].quotient(divisor, reciprocal);
+                            }
+                        }
                         $(Operation::$unary => for vector in 0..VECTORS {
                             let $a = values[vector];
                             values[vector] = $function;
                         },)*
                         $(Operation::$binary => if link.is_uniform || VECTORS == 1 {
-                            let $b = if link.is_uniform { V::splat(*link.row) } else { V::load_first(place, count) };
+                            let $b = if link.is_uniform { V::splat(*first) } else { V::load_first(place, count) };
                             for vector in 0..VECTORS {
                                 let $a = values[vector];
                                 values[vector] = $result;
@@ -96,6 +108,7 @@ operations! {
         SubFrom => b - a,
         Mul => a * b,
         Div => a / b,
+        DivByUniform => a / b,
         DivInto => b / a,
         Max => a.max(b),
         Min => a.min(b),
@@ -151,11 +164,21 @@ impl Operation {
         })
     }
 
+    /// Roughly its time, in that of an addition.
+    pub fn cost(self) -> usize {
+        match self {
+            Self::Exp | Self::Sigmoid | Self::Tanh | Self::Erf => 12,
+            Self::Div | Self::DivInto | Self::Sqrt => 6,
+            Self::DivByUniform => 3,
+            _ => 1,
+        }
+    }
+
     /// The operation that gives the same result with the accumulator and the operand exchanged.
     pub fn mirrored(self) -> Self {
         match self {
             Self::Sub => Self::SubFrom,
-            Self::Div => Self::DivInto,
+            Self::Div | Self::DivByUniform => Self::DivInto,
             Self::Less => Self::Greater,
             Self::LessEqual => Self::GreaterEqual,
             Self::AtLeast => Self::Max,
@@ -182,7 +205,7 @@ impl Routine for Chain {
         unsafe {
             let (links, view) = (&*links, |slot: Slot| *views.add(slot.0));
             // Rows that follow one another in every view are run as one.
-            let is_column = width == 1;
+            let is_column = width == 1 && links.iter().all(|&(_, slot)| view(slot).lane == 0);
             let follows = |view: View| {
                 if is_column { matches!(view.row, 0 | 4) } else { view.row == view.lane * width as isize }
             };
@@ -191,24 +214,27 @@ impl Routine for Chain {
                 (rows, width) = (1, rows * width);
             }
             let mut ready = [MaybeUninit::<Ready>::uninit(); LONGEST];
+            for (ready, &(operation, slot)) in ready.iter_mut().zip(links) {
+                let view = view(slot);
+                ready.write(Ready {
+                    operation,
+                    is_uniform: if is_flat { view.row == 0 } else { view.lane == 0 },
+                    view,
+                });
+            }
+            let ready = std::slice::from_raw_parts(ready.as_ptr().cast(), links.len().min(ready.len()));
             for row in 0..rows {
-                for (ready, &(operation, slot)) in ready.iter_mut().zip(links) {
-                    let view = view(slot);
-                    let is_uniform = if is_flat { view.row == 0 } else { view.lane == 0 };
-                    ready.write(Ready { operation, is_uniform, row: view.at(row, 0) });
-                }
-                let ready = std::slice::from_raw_parts(ready.as_ptr().cast(), links.len().min(LONGEST));
                 let mut lane = 0;
                 while lane + 8 * V::LANES <= width {
-                    run_links::<V, 8>(ready, lane, V::LANES);
+                    run_links::<V, 8>(ready, row, lane, V::LANES);
                     lane += 8 * V::LANES;
                 }
                 if lane + 4 * V::LANES <= width {
-                    run_links::<V, 4>(ready, lane, V::LANES);
+                    run_links::<V, 4>(ready, row, lane, V::LANES);
                     lane += 4 * V::LANES;
                 }
                 while lane < width {
-                    run_links::<V, 1>(ready, lane, V::LANES.min(width - lane));
+                    run_links::<V, 1>(ready, row, lane, V::LANES.min(width - lane));
                     lane += V::LANES;
                 }
             }

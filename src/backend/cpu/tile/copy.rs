@@ -1,8 +1,9 @@
-//! The loop that copies a tile of `f32` between views with any strides, transposing in registers where it can.
+//! SIMD loops that copy tiles of `f32`.
 
 use super::{Operands, View};
 use crate::backend::cpu::simd::{MAX_LANES, Routine, Vector};
 
+/// The loop that copies between views with any strides, transposing in registers where it can.
 pub(super) struct CopyFloats;
 
 impl Routine for CopyFloats {
@@ -85,5 +86,28 @@ fn swap_corners<V: Vector, const SIZE: usize>(block: &mut [V; MAX_LANES]) {
         let (a, b) = (block[upper], block[upper + SIZE]);
         block[upper] = is_left.select(a, b.exchange(SIZE));
         block[upper + SIZE] = is_left.select(a.exchange(SIZE), b);
+    }
+}
+
+/// The loop that copies the rows of its first input in which the second is set, and fills the others
+/// with the third. The first has contiguous lanes, and the others uniform ones.
+pub(super) struct ScreenRows;
+
+impl Routine for ScreenRows {
+    type Arguments = Operands;
+
+    #[inline(always)]
+    unsafe fn run<V: Vector>(&Operands { out, inputs: [source, guard, fill], rows, width }: &Operands) {
+        for row in 0..rows {
+            // SAFETY: the caller's promise, which covers the source only where the guard is set.
+            unsafe {
+                let (is_open, fill) = (*guard.at::<u32>(row, 0) != 0, V::splat(*fill.at(row, 0)));
+                for lane in (0..width).step_by(V::LANES) {
+                    let count = V::LANES.min(width - lane);
+                    let values = if is_open { V::load_first(source.at(row, lane), count) } else { fill };
+                    values.store_first(out.at(row, lane), count);
+                }
+            }
+        }
     }
 }

@@ -66,6 +66,14 @@ pub(super) enum Step {
         origin: Origin,
         shift: Slot,
     },
+    /// Points `out` at `source` if `guard`, which is uniform along the lanes, is set in every row.
+    /// Otherwise it is pointed at `spare`, which gets the rows of `source` or else `fill`.
+    Screen {
+        run: Loop,
+        out: Slot,
+        spare: Slot,
+        inputs: [Slot; 3],
+    },
     /// Sets a uniform integer.
     Evaluate {
         out: Slot,
@@ -84,6 +92,7 @@ impl Step {
         match *self {
             Self::Chain { ref links, .. } => links.iter().map(|&(_, slot)| slot).collect(),
             Self::Compute { out, inputs: [a, b, c], .. } => [out, a, b, c].into(),
+            Self::Screen { out, spare, inputs: [a, b, c], .. } => [out, spare, a, b, c][..].into(),
             Self::Locate { out, shift, .. } => [out, shift][..].into(),
             Self::Evaluate { out: slot, .. } | Self::Check { faults: slot, .. } => [slot][..].into(),
         }
@@ -129,9 +138,11 @@ impl Program {
         const START: usize = 256;
         let points = |span: &Span| span.rows.min(rows) * span.width.min(width);
         let cost = |step: &Step| match step {
-            Step::Chain { links, span } => links.len() * points(span),
+            Step::Chain { links, span } => {
+                links.iter().map(|link| link.0.cost()).sum::<usize>() * points(span)
+            }
             Step::Compute { span, .. } | Step::Check { span, .. } => 8 * points(span),
-            Step::Locate { .. } | Step::Evaluate { .. } => 0,
+            Step::Locate { .. } | Step::Evaluate { .. } | Step::Screen { .. } => 0,
         };
         self.sequences.iter().flatten().map(|step| START + cost(step)).sum()
     }
@@ -205,6 +216,18 @@ impl<'a> Frame<'a> {
                 Step::Evaluate { out, ref origin } => unsafe {
                     *views[out.0].at(0, 0) = origin.at(&self.position)
                 },
+                Step::Screen { run, out, spare, inputs } => {
+                    let inputs @ [source, guard, _] = inputs.map(|slot| views[slot.0]);
+                    let rows = if views[spare.0].row == 0 { 1 } else { self.rows };
+                    // SAFETY: the builder made `guard` a mask, and chose the loop for these slots.
+                    unsafe {
+                        let is_open = (0..rows).all(|row| *guard.at::<u32>(row, 0) != 0);
+                        views[out.0] = if is_open { source } else { views[spare.0] };
+                        if !is_open {
+                            run(&Operands { out: views[spare.0], inputs, rows, width: self.width });
+                        }
+                    }
+                }
                 Step::Check { faults, span } => {
                     let (rows, width) = (self.rows.min(span.rows), self.width.min(span.width));
                     // SAFETY: the builder made `faults` a mask with this span.
