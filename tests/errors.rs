@@ -22,7 +22,8 @@ fn the_first_error_points_at_the_users_line() {
 
 #[test]
 fn bad_ops_are_refused() {
-    let cases: [(fn(Node<'_>) -> Node<'_>, &str); 14] = [
+    type Op = fn(Node<'_>) -> Node<'_>;
+    let cases: [(Op, &str); 14] = [
         (|x| x + x.cast(DType::I32), "differ in type"),
         (|x| x.cast(DType::I32).exp(), "takes floats"),
         (|x| x.cast(DType::U8) + 300, "300 is not a value of type u8"),

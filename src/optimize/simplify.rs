@@ -10,6 +10,10 @@ use crate::tensor::{DType, Dim, Number, Shape};
 
 /// Makes one node of those that have the same op and operands, and drops dead nodes.
 pub(super) fn share(dag: &Dag) -> Result<Dag> {
+    #[expect(
+        clippy::mutable_key_type,
+        reason = "a constant is hashed by its address or its bytes, which never change"
+    )]
     let mut seen = FxHashMap::default();
     rewrite(dag, |rewriter, id| {
         let (node, operands) = (&dag[id], rewriter.operands(id));

@@ -401,7 +401,7 @@ impl<T: Into<Dim>> Sub<T> for Dim {
     type Output = Self;
 
     fn sub(self, other: T) -> Self {
-        self + other.into().neg()
+        self.add(-other.into())
     }
 }
 

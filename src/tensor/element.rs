@@ -109,5 +109,6 @@ macro_rules! elements {
 elements!(bool: Bool; |x| Number::Integer(x.into()); |x| x != 0; |x| x != 0.0);
 elements!(u8: U8, u16: U16, u32: U32, u64: U64, i8: I8, i16: I16, i32: I32, i64: I64;
     |x| Number::Integer(x.into()); |x| x as Self; |x| x as Self);
-elements!(f32: F32, f64: F64; |x| Number::Float(x.into()); |x| x as Self; |x| x as Self);
+elements!(f32: F32; |x| Number::Float(x.into()); |x| x as Self; |x| x as Self);
+elements!(f64: F64; |x| Number::Float(x); |x| x as Self; |x| x);
 elements!(f16: F16, bf16: BF16; |x| Number::Float(x.into()); |x| Self::from_f64(x as f64); |x| Self::from_f64(x));
