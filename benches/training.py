@@ -60,7 +60,11 @@ class Transformer(nn.Module):
         return self.head((x + self.narrow(functional.gelu(self.widen(self.norm1(x))))).mean(1))
 
 
-MODELS = {"conv_net": (ConvNet, (32, 1, 8, 8)), "lstm": (Lstm, (16, 32, 64)), "transformer": (Transformer, (8, 64, 256))}
+MODELS: dict[str, tuple[type[nn.Module], tuple[int, ...]]] = {
+    "conv_net": (ConvNet, (32, 1, 8, 8)),
+    "lstm": (Lstm, (16, 32, 64)),
+    "transformer": (Transformer, (8, 64, 256)),
+}
 
 
 def train(model: nn.Module, x: Tensor, labels: Tensor, steps: int) -> tuple[list[float], float]:
