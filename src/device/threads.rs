@@ -53,6 +53,7 @@ struct Seat {
     state: AtomicUsize,
     asleep: AtomicBool,
     job: AtomicPtr<()>,
+    caller_core: AtomicUsize,
     /// The next of this thread's own tasks.
     next: AtomicUsize,
 }
@@ -67,6 +68,7 @@ static SEATS: [Seat; MOST] = [const {
         state: AtomicUsize::new(IDLE),
         asleep: AtomicBool::new(false),
         job: AtomicPtr::new(std::ptr::null_mut()),
+        caller_core: AtomicUsize::new(usize::MAX),
         next: AtomicUsize::new(0),
     }
 }; MOST];
@@ -114,6 +116,7 @@ fn share(helpers: &mut Vec<Thread>, job: Job<'_>) {
     seats.iter().enumerate().for_each(|(thread, seat)| seat.next.store(job.first_task(thread), Relaxed));
     for (seat, helper) in seats[1..].iter().zip(helpers) {
         seat.job.store(std::ptr::from_ref(&job).cast_mut().cast(), Relaxed);
+        seat.caller_core.store(placement::core(), Relaxed);
         seat.state.store(INVITED, SeqCst);
         if seat.asleep.load(SeqCst) {
             helper.unpark();
@@ -143,6 +146,9 @@ fn help(thread: usize) {
             }
             seat.asleep.store(false, SeqCst);
         }
+        if thread < available() {
+            placement::leave(seat.caller_core.load(Relaxed));
+        }
         if seat.state.compare_exchange(INVITED, WORKING, Acquire, Relaxed).is_ok() {
             // SAFETY: the caller keeps the job alive until this seat is idle again.
             unsafe { &*seat.job.load(Relaxed).cast::<Job<'_>>() }.work(thread);
@@ -166,6 +172,45 @@ fn spin_until(condition: impl Fn() -> bool) -> bool {
             return false;
         }
     }
+}
+
+/// In a virtual machine, Linux may wake a helper on its caller's core and leave both there while another
+/// core is idle, which makes a run slower than on one thread. So a helper that finds itself there moves.
+#[cfg(target_os = "linux")]
+mod placement {
+    /// The core that this thread is on, or a number that is no core's.
+    pub fn core() -> usize {
+        // SAFETY: the call has no preconditions.
+        unsafe { libc::sched_getcpu() as usize }
+    }
+
+    /// Moves this thread elsewhere if it is on `taken` and may run on another core. Its affinity ends as it began.
+    pub fn leave(taken: usize) {
+        const BYTES: usize = size_of::<libc::cpu_set_t>();
+        if core() != taken || taken >= 8 * BYTES {
+            return;
+        }
+        // SAFETY: zeros are a valid set, each set has `BYTES` bytes, and `taken` is within it.
+        unsafe {
+            let mut allowed: libc::cpu_set_t = std::mem::zeroed();
+            if libc::sched_getaffinity(0, BYTES, &mut allowed) == 0 {
+                let mut others = allowed;
+                libc::CPU_CLR(taken, &mut others);
+                if libc::sched_setaffinity(0, BYTES, &others) == 0 {
+                    libc::sched_setaffinity(0, BYTES, &allowed);
+                }
+            }
+        }
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+mod placement {
+    pub fn core() -> usize {
+        usize::MAX
+    }
+
+    pub fn leave(_taken: usize) {}
 }
 
 #[cfg(test)]

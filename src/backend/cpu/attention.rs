@@ -120,7 +120,7 @@ impl Attention {
 
         // Each task packs its keys and values, so heads are cut only if threads would otherwise go short.
         let heads = query.batch.count();
-        let blocks = if heads % threads == 0 { 1 } else { (4 * threads).div_ceil(heads) };
+        let blocks = if heads.is_multiple_of(threads) { 1 } else { (4 * threads).div_ceil(heads) };
         let rounds = rounding != DType::F32;
         Self {
             keys: packed(&key, [depth, key_axis]),

@@ -79,8 +79,9 @@ impl Direct {
         // Tasks are cut smaller until the threads get nearly equal shares.
         let is_balanced = |blocks: usize, groups: usize| {
             let tasks = rhs_batch.count() * blocks * groups;
-            let is_even =
-                tasks % machine.threads == 0 && panels % groups == 0 && (groups == 1 || columns % panel == 0);
+            let is_even = tasks.is_multiple_of(machine.threads)
+                && panels % groups == 0
+                && (groups == 1 || columns % panel == 0);
             machine.threads == 1 || tasks >= 8 * machine.threads || (is_even && tasks >= 2 * machine.threads)
         };
         while !is_balanced(blocks, groups) && rows / blocks * (columns / groups) * depth > TASK_WORK {

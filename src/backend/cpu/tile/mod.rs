@@ -6,6 +6,7 @@
 //! A value that does not vary along the lanes or the rows is computed once along them, and one that
 //! lies contiguously in memory is used where it is.
 
+mod access;
 mod arithmetic;
 mod assemble;
 mod builder;
@@ -14,6 +15,7 @@ mod copy;
 mod fold;
 mod memory;
 mod program;
+mod reduce;
 mod scalar;
 
 pub(super) use builder::{Builder, Tiling};

@@ -1,0 +1,195 @@
+//! The steps that evaluate indices, and that load and store.
+
+use fusegraph_codegen::ir::{Access, Atom, BinaryOp, Index, Scalar, Skeleton, Store, Value};
+
+use super::builder::{Facts, Instruction};
+use super::copy::ScreenRows;
+use super::program::{Home, Origin, Place, Slot, Span, Step};
+use super::scalar::pointwise;
+use super::{Builder, Loop, Operands, memory, scalar};
+use crate::DType;
+
+impl Builder<'_> {
+    /// The part of an index that is affine in the axes: at the tile's first point, and its strides over the tile.
+    fn affine(&self, index: &Index<i64>) -> (Origin, [i64; 2], Span) {
+        let strides = index.terms.iter().filter_map(|&(atom, stride)| match atom {
+            Atom::Axis(axis) => Some((axis, stride)),
+            Atom::Value(_) => None,
+        });
+        let along = |axis: Option<usize>, most: usize| match axis.and_then(|axis| index.stride(axis)) {
+            Some(stride) if most > 1 && stride != 0 => (stride, most),
+            _ => (0, 1),
+        };
+        let (row, rows) = along(self.tiling.row_axis, self.tiling.rows);
+        let (lane, width) = along(self.tiling.lane_axis, self.tiling.width);
+        (Origin { offset: index.offset, strides: strides.collect() }, [row, lane], Span { rows, width })
+    }
+
+    /// The part of an index that comes from computed values.
+    fn displacement(&mut self, index: &Index<i64>) -> Slot {
+        let mut sum = Self::ZERO;
+        for &(atom, stride) in &index.terms {
+            let Atom::Value(value) = atom else { continue };
+            let mut term = self.value(value);
+            if stride != 1 {
+                let stride = self.integer(stride);
+                term = self.binary(BinaryOp::Mul, term, stride);
+            }
+            sum = if sum == Self::ZERO { term } else { self.binary(BinaryOp::Add, sum, term) };
+        }
+        sum
+    }
+
+    pub(super) fn position(&mut self, index: &Index<i64>) -> Slot {
+        let (origin, strides, span) = self.affine(index);
+        let mut position = self.register(DType::I64, Span::POINT);
+        self.push(Step::Evaluate { out: position, origin });
+        if span != Span::POINT {
+            let [row, lane] = strides.map(|stride| self.integer(stride));
+            position = self.apply_over(span, scalar::count, DType::I64, &[position, row, lane]);
+        }
+        match self.displacement(index) {
+            Self::ZERO => position,
+            displacement => self.binary(BinaryOp::Add, position, displacement),
+        }
+    }
+
+    pub(super) fn within(&mut self, position: Slot, size: i64) -> Slot {
+        let size = self.integer(size.max(0));
+        self.apply(scalar::binary(BinaryOp::Less, DType::U64), DType::Bool, &[position, size])
+    }
+
+    fn guard(&mut self, guard: Option<Value>) -> Slot {
+        match guard {
+            Some(guard) => self.value(guard),
+            None => self.constant(Scalar { dtype: DType::Bool, bits: 1 }),
+        }
+    }
+
+    pub(super) fn lookup(&mut self, position: Value, size: i64, guard: Option<Value>) -> Slot {
+        let (position, count, guard) = (self.value(position), self.integer(size), self.guard(guard));
+        let from_start = pointwise!(|x: i64, size: i64| if x < 0 { x + size } else { x });
+        let position = self.apply(from_start, DType::I64, &[position, count]);
+        let valid = self.within(position, size);
+        let faults =
+            self.apply(pointwise!(|valid: u32, guard: u32| guard & !valid), DType::Bool, &[valid, guard]);
+        let span = self.facts[faults.0].span;
+        self.push(Step::Check { faults, span });
+        self.select([valid, position, Self::ZERO])
+    }
+
+    /// A view of a buffer, and the elements that each point is yet to be displaced by.
+    fn locate(&mut self, access: &Access<i64>) -> (Slot, Slot) {
+        let (origin, strides, span) = self.affine(&access.index);
+        let (buffer, dtype) = (access.buffer, self.kernel.buffers[access.buffer].dtype);
+        let [row, lane] = strides.map(|stride| (stride as isize).wrapping_mul(dtype.size() as isize));
+        let displacement = self.displacement(&access.index);
+        let (shift, rest) = match self.facts[displacement.0].span {
+            Span::POINT => (displacement, Self::ZERO),
+            _ => (Self::ZERO, displacement),
+        };
+        let out = self.slot(dtype, span, Place { home: Home::Elsewhere, row, lane });
+        self.push(Step::Locate { out, buffer, size: dtype.size(), origin, shift });
+        (out, rest)
+    }
+
+    /// Whether a view of a buffer can stand in for a register.
+    fn is_like_register(&self, view: Slot) -> bool {
+        let Facts { dtype, place, .. } = self.facts[view.0];
+        matches!(dtype, DType::F32 | DType::F64 | DType::I64 | DType::U64)
+            && (place.lane == 0 || place.lane == dtype.size() as isize)
+    }
+
+    pub(super) fn load(&mut self, source: &Access<i64>, guard: Option<Value>) -> Slot {
+        let (view, displacement) = self.locate(source);
+        let dtype = self.facts[view.0].dtype;
+        if guard.is_some() || displacement != Self::ZERO {
+            let (guard, zero) = (self.guard(guard), self.constant(Scalar { dtype: DType::F32, bits: 0 }));
+            let screened = if displacement == Self::ZERO { self.screen([guard, view, zero]) } else { None };
+            screened.unwrap_or_else(|| {
+                self.apply(memory::gather(dtype), dtype.widened(), &[view, displacement, guard])
+            })
+        } else if self.is_like_register(view) {
+            view
+        } else {
+            self.apply(memory::read(self.simd, dtype, dtype), dtype.widened(), &[view])
+        }
+    }
+
+    /// A choice between whole rows of `source` and `fill`, if it is one. It is free where the guard holds throughout.
+    pub(super) fn screen(&mut self, [guard, source, fill]: [Slot; 3]) -> Option<Slot> {
+        let Facts { dtype, span, place, .. } = self.facts[source.0];
+        let is_by_row =
+            |slot: Slot| self.facts[slot.0].span.width == 1 && self.facts[slot.0].span.rows <= span.rows;
+        if dtype != DType::F32 || place.lane != 4 || !is_by_row(guard) || !is_by_row(fill) {
+            return None;
+        }
+        let (spare, out) =
+            (self.register(dtype, span), self.slot(dtype, span, Place { home: Home::Elsewhere, ..place }));
+        [source, spare].into_iter().for_each(|slot| self.facts[slot.0].kept = true);
+        self.push(Step::Screen {
+            run: self.simd.compiled::<ScreenRows>(),
+            out,
+            spare,
+            inputs: [source, guard, fill],
+        });
+        Some(out)
+    }
+
+    /// Has the last sequence fetch what an access will touch `distance` further along `axis`, if that is a
+    /// whole tile of contiguous `f32`.
+    pub fn prefetch(&mut self, access: &Access<i64>, axis: usize, distance: usize) {
+        let (_, [_, lane], span) = self.affine(&access.index);
+        let is_plain =
+            self.kernel.buffers[access.buffer].dtype == DType::F32 && access.index.values().next().is_none();
+        if let Some(stride) =
+            access.index.stride(axis).filter(|_| is_plain && lane == 1 && span == self.tile())
+        {
+            let mut ahead = access.clone();
+            ahead.index.offset += stride * distance as i64;
+            let (view, _) = self.locate(&ahead);
+            self.ahead.push((view, span));
+        }
+    }
+
+    /// Computes a value and stores it as the kernel's skeleton says.
+    pub fn store(&mut self, store: &Store<i64>) {
+        let mut value = self.value(store.value);
+        let mut span = if store.per_row { self.outer() } else { self.tile() };
+        if let Skeleton::Sweep(sweep) = self.kernel.skeleton {
+            (value, span) = self.sweep(sweep, value);
+        }
+        let (target, displacement) = self.locate(&store.target);
+        let dtype = self.facts[target.0].dtype;
+        if let Skeleton::Scatter(combiner) = self.kernel.skeleton {
+            if let Some(op) = combiner {
+                let always = self.guard(None);
+                let old = self.apply(memory::gather(dtype), dtype.widened(), &[target, displacement, always]);
+                value = self.binary(op, old, value);
+            }
+            self.emit(memory::scatter(dtype), target, &[value, displacement], span);
+        } else if !self.is_like_register(target) {
+            self.emit(memory::write(self.simd, dtype), target, &[value], span);
+        } else if !self.compute_in_place(value, target, span) {
+            self.copy_into(target, value, span);
+        }
+    }
+
+    /// Makes the steps that fill a register write to the target just located instead, if they can.
+    fn compute_in_place(&mut self, value: Slot, target: Slot, span: Span) -> bool {
+        let Facts { place, span: own, .. } = self.facts[value.0];
+        let is_scratch = matches!(place.home, Home::Register(_)) && own == span;
+        let earlier = &self.sequences[..self.sequences.len() - 1];
+        if !is_scratch || earlier.iter().flatten().any(|step| step.slots().contains(&value)) {
+            return false;
+        }
+        self.facts[value.0].place = self.facts[target.0].place;
+        let steps = self.steps();
+        let Some(Instruction::Step(Step::Locate { buffer, size, origin, shift, .. })) = steps.pop() else {
+            unreachable!("the target has just been located")
+        };
+        let first = steps.iter().position(|step| step.slots().contains(&value)).unwrap_or(0);
+        steps.insert(first, Instruction::Step(Step::Locate { out: value, buffer, size, origin, shift }));
+        true
+    }
+}
