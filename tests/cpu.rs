@@ -219,7 +219,8 @@ fn fast_functions_are_within_their_stated_errors() {
     let positive = (0..87_f32.to_bits()).step_by(1021).map(f32::from_bits).filter(|x| *x > 1e-30);
     let xs: Vec<f32> = positive.flat_map(|x| [x, -x]).collect();
     let case = Case::new([vector(&xs)], |[x]| vec![x.exp(), x.sigmoid(), x.tanh(), x.erf()]);
-    let functions: [(fn(f64) -> f64, f64); 4] =
+    type Exact = fn(f64) -> f64;
+    let functions: [(Exact, f64); 4] =
         [(f64::exp, 1.5e-7), (|x| 1.0 / (1.0 + (-x).exp()), 2.5e-7), (f64::tanh, 5e-7), (libm::erf, 5e-7)];
     for (got, (exact, bound)) in case.run(Device::cpu(), Options::new()).iter().zip(functions) {
         let errors = xs.iter().zip(doubles(got)).map(|(&x, got)| (got / exact(x.into()) - 1.0).abs());
