@@ -83,7 +83,8 @@ fn a_gpu_describes_itself() {
     let memory = gpu.memory().unwrap();
     assert!(0 < memory.free && memory.free <= memory.total);
     assert_eq!(Device::cuda(999).unwrap_err().kind(), ErrorKind::Unavailable);
-    assert_eq!("cuda:first".parse::<Device>().unwrap_err().kind(), ErrorKind::Input);
+    assert_eq!("cuda:no such model".parse::<Device>().unwrap_err().kind(), ErrorKind::Unavailable);
+    assert_eq!("cuda:-1".parse::<Device>().unwrap_err().kind(), ErrorKind::Input);
 }
 
 #[test]

@@ -64,6 +64,7 @@ impl CudaExecutable {
         let binding = match take(&mut bindings) {
             Some(binding) => binding,
             None => {
+                let _span = tracing::debug_span!("bind", %sizes).entered();
                 // Runs at other sizes go on while this one waits for the compiler.
                 let fresh = parking_lot::MutexGuard::unlocked(&mut bindings, || Binding::new(self, sizes))?;
                 take(&mut bindings).unwrap_or_else(|| Arc::new(fresh))
