@@ -63,7 +63,7 @@ fn elementwise() {
         -x, x.abs(), (x + 2.0).sqrt(), x.exp(), x.expm1(), (x + 2.0).log(), (x * 0.5).log1p(), x.sigmoid(), x.erf(),
         x.sin(), x.cos(), x.tan(), (x * 0.5).asin(), (x * 0.5).acos(), x.atan(), x.sinh(), x.cosh(), x.tanh(),
         x.asinh(), (x + 3.0).acosh(), (x * 0.5).atanh(), x * x.floor() + x.sign(), x.relu(), x.clamp(-0.3, 0.3),
-        x.leaky_relu(0.1), x.swish(), x.gelu(), x.gelu_tanh(), x.softplus(),
+        x.cast(DType::F64).exp().cast(x.dtype()), x.leaky_relu(0.1), x.swish(), x.gelu(), x.gelu_tanh(), x.softplus(),
         x - x.flip(1) * x, x / (x.flip(0) + 2.0), (x * 9.0) % (x.flip(1) + 2.0), (x + 2.0).pow(x.flip(1)),
         x.maximum(x.flip(0)), x.minimum(x.flip(0)), x.less(0.1).select(x * x, x.exp()),
     );

@@ -201,7 +201,15 @@ fn scatter<'g>(
             let share = g / kept.scatter_add(along, positions, taken);
             if of_data { kept * share } else { taken * reached(share) }
         }
-        (Some(op), _) => bail!(Unsupported, "a scatter that combines by {op:?} has no gradient"),
+        (Some(BinaryOp::Mul), true) => g.scatter_with(combiner, along, positions, updates)?,
+        // The product of the others, as in a reduction.
+        (Some(BinaryOp::Mul), false) => {
+            let (is_zero, nonzero) = (updates.equal(0).cast(DType::I64), updates.equal(0).select(1, updates));
+            let zeros = g.graph.full(DType::I64, y.shape(), 0).scatter_add(along, positions, is_zero);
+            let product = data.scatter_with(combiner, along, positions, nonzero)?;
+            reached(zeros).equal(is_zero).select(reached(g * product) / nonzero, 0)
+        }
+        (Some(op), _) => bail!(Internal, "no scatter of floats combines by {op:?}"),
     })
 }
 
@@ -232,4 +240,35 @@ fn conv_weight<'g>(conv: &Convolution, input: Node<'g>, filter: &Shape, g: Node<
     let op = Op::Conv(Convolution { axes: axes.collect(), groups: conv.groups });
     let swapped = filter.with(0, filter[1]).with(1, filter[0]);
     Ok(g.graph.push(op, &[image, g.transpose(0, 1)], g.dtype(), swapped)?.transpose(0, 1))
+}
+
+#[cfg(test)]
+mod tests {
+    use ndarray::array;
+
+    use super::*;
+    use crate::{Device, Graph, Options};
+
+    /// Only ONNX offers these scatters, so the tests of the public API cannot reach their rules.
+    #[test]
+    fn combining_scatters_match_central_differences() {
+        for combiner in [BinaryOp::Mul, BinaryOp::Max, BinaryOp::Min] {
+            let graph = Graph::new();
+            let x = graph.input("x", DType::F64, [7]);
+            let y = x.slice(0, ..3).scatter_with(Some(combiner), 0, array![2_i64, 0, 2, 0], x.slice(0, 3..));
+            let loss = (y.unwrap() * array![1.0, 2.0, 3.0]).sum(0);
+            graph.output("loss", loss);
+            graph.output("gradient", graph.grad(loss, x));
+            let program = graph.compile(&Device::cpu(), Options::new()).unwrap();
+            let run = |at: usize, step: f64, output: &str| {
+                let mut point = array![0.5, -0.7, 0.9, 0.0, 1.3, -0.4, 0.2];
+                point[at] += step;
+                program.run([("x", &point)]).unwrap().get(output).unwrap().to_vec::<f64>().unwrap()
+            };
+            for (at, slope) in run(0, 0.0, "gradient").into_iter().enumerate() {
+                let difference = (run(at, 1e-6, "loss")[0] - run(at, -1e-6, "loss")[0]) / 2e-6;
+                assert!((slope - difference).abs() < 1e-6, "{combiner:?}[{at}]: {slope}, not {difference}");
+            }
+        }
+    }
 }
