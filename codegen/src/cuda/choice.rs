@@ -32,12 +32,14 @@ pub(super) enum Strategy {
     Tiles(Tile),
 }
 
-/// How a kernel is launched. Grids and blocks have one dimension, and shared memory is static.
+/// How a kernel is launched. Grids and blocks have one dimension.
 #[derive(Clone, Debug)]
 pub struct Geometry {
     /// With none, the launch is left out.
     pub blocks: Count,
     pub threads: u32,
+    /// The dynamic shared memory of each block. Above 48 KiB, the function must be allowed it first.
+    pub shared_bytes: u32,
     /// How many times in a row the kernel is launched.
     pub passes: u32,
     /// The bytes of scratch memory that each block needs from the first pass to the last.
@@ -64,7 +66,8 @@ pub struct Factor {
 
 impl Choice {
     pub(super) fn new(strategy: Strategy, blocks: Count, threads: i64) -> Self {
-        let geometry = Geometry { blocks, threads: threads as u32, passes: 1, scratch_per_block: 0 };
+        let geometry =
+            Geometry { blocks, threads: threads as u32, shared_bytes: 0, passes: 1, scratch_per_block: 0 };
         Self { limits: Vec::new(), geometry, strategy }
     }
 

@@ -3,7 +3,7 @@
 //! A [`Recipe`] lists the few ways to run one kernel, each with the sizes that it suits and its
 //! launch geometry, as plain data over the kernel's parameters. Printing one gives a signature,
 //! index arithmetic and the body; the hard parts are templates in `include/`, which need no header
-//! of the toolkit. The source is the same for every GPU.
+//! of the toolkit. GPUs of one [`Target`] get the same source.
 //!
 //! A kernel's arguments are, in order: its buffers; its parameters, as `i32`, or `i64` in a
 //! [wide](Variant::wide) variant; if it [can fail](Kernel::can_fail), a pointer to a `u32` that it
@@ -21,6 +21,7 @@ mod reach;
 mod reduction;
 mod row;
 mod sweep;
+mod target;
 mod tile;
 mod vector;
 mod window;
@@ -29,6 +30,7 @@ use choice::Strategy;
 pub use choice::{Choice, Count, Factor, Geometry, Limit};
 pub use packing::{PackedAxis, Packing};
 use printer::Printer;
+pub use target::Target;
 
 use crate::ir::{Kernel, Skeleton};
 
@@ -56,6 +58,8 @@ pub struct Recipe {
     kernel: Kernel,
     /// A Contract kernel as a Row kernel, for shapes that tiles would be wasted on.
     reduction: Option<Kernel>,
+    /// The GPUs that the choices are for.
+    pub target: Target,
     /// How to rearrange the kernel's packable buffer, if it has one.
     pub packing: Option<Packing>,
     /// The first whose limits hold is used. The last has none.
@@ -72,7 +76,7 @@ pub struct Variant {
 }
 
 impl Recipe {
-    pub fn new(kernel: &Kernel) -> Self {
+    pub fn new(kernel: &Kernel, target: Target) -> Self {
         let mut kernel = kernel.clone();
         let packing = packing::pack(&mut kernel);
         let mut reduction = None;
@@ -85,7 +89,7 @@ impl Recipe {
                 contract::choices(&kernel, reduction.insert(reduction::lower(&kernel, contract)))
             }
         };
-        Self { kernel, reduction, packing, choices: choice::reachable(choices) }
+        Self { kernel, reduction, target, packing, choices: choice::reachable(choices) }
     }
 
     /// The variant for these values of the kernel's parameters.
@@ -142,14 +146,15 @@ mod tests {
         let index = Index { offset: Size::Fixed(0), terms: vec![(Atom::Axis(0), Size::Fixed(1))] };
         let access = |buffer| Access { buffer, index: index.clone() };
         let buffer = |written| Buffer { dtype: DType::F32, written, alignment, packable: false };
-        Recipe::new(&Kernel {
+        let kernel = Kernel {
             axes: vec![Axis { extent: Size::Param(0), role: Role::Outer }],
             buffers: vec![buffer(false), buffer(true)],
             params: vec![Param { multiple_of }],
             body: vec![Inst { op: Op::Load { source: access(0), guard: None }, ty: Type::Data(DType::F32) }],
             stores: vec![Store { target: access(1), value: Value(0), per_row: false }],
             skeleton: Skeleton::Map,
-        })
+        };
+        Recipe::new(&kernel, Target::Portable)
     }
 
     #[test]

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use fusegraph_codegen::cuda::{Recipe, Variant, translation_unit};
+use fusegraph_codegen::cuda::{Recipe, Target, Variant, translation_unit};
 use parking_lot::{Mutex, RwLock};
 
 use crate::device::cuda::{Binary, Function, Gpu, Module, Nvrtc, compile_cached};
@@ -35,11 +35,11 @@ pub(super) struct Kernels {
 }
 
 impl Kernels {
-    pub fn new(work: &Work) -> Self {
+    pub fn new(work: &Work, target: Target) -> Self {
         let mut labels: Vec<_> =
             work.kernels.iter().map(|kernel| (kernel.skeleton.name(), Vec::new())).collect();
         work.launches.iter().rev().for_each(|launch| labels[launch.kernel].1.clone_from(&launch.notes.ops));
-        Self { recipes: work.kernels.iter().map(Recipe::new).collect(), labels }
+        Self { recipes: work.kernels.iter().map(|kernel| Recipe::new(kernel, target)).collect(), labels }
     }
 
     /// One for each launch.
@@ -137,7 +137,8 @@ impl Functions {
         for (forms, binary) in kernels.compile(wanted, nvrtc, architecture)? {
             let module = Module::load(self.gpu, &binary)?;
             for form in forms {
-                functions.push((form, module.function(&kernels.name(form))?));
+                let geometry = &kernels.recipes[form.kernel].choices[form.variant.choice].geometry;
+                functions.push((form, module.function(&kernels.name(form), geometry.shared_bytes)?));
             }
         }
         self.loaded.write().extend(functions);

@@ -12,6 +12,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use binding::Binding;
+use fusegraph_codegen::cuda::Target;
 use kernels::{Functions, Kernels};
 use parking_lot::Mutex;
 use runner::Runner;
@@ -42,7 +43,7 @@ struct CudaExecutable {
 /// by the first run.
 pub(crate) fn compile(mut plan: Plan, gpu: &Gpu) -> Result<Box<dyn Executable>> {
     let functions = Functions::new(*gpu)?;
-    let kernels = Kernels::new(&plan.work);
+    let kernels = Kernels::new(&plan.work, Target::of(gpu.compiler()?.1));
     let weights = Weights::upload(&mut plan.work, &kernels, *gpu)?;
     let (bindings, idle) = Default::default();
     let executable = CudaExecutable { gpu: *gpu, plan, kernels, functions, weights, bindings, idle };
@@ -111,7 +112,7 @@ pub(crate) fn inspect(plan: &Plan, target: &str, sizes: &Sizes) -> Result<Vec<Ke
     let architecture =
         nvrtc.architectures()[names.iter().position(|name| name == target).ok_or_else(unknown)?];
 
-    let kernels = Kernels::new(&plan.work);
+    let kernels = Kernels::new(&plan.work, Target::of(architecture));
     let uses = kernels.uses(&plan.work, sizes)?;
     let binaries = kernels.compile(uses.iter().map(|used| used.form).collect(), nvrtc, architecture)?;
     let code = |form| {

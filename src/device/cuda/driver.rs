@@ -6,6 +6,7 @@ use std::sync::LazyLock;
 
 use cudarc::driver::result::{self, DriverError};
 use cudarc::driver::sys::{self, CUdevice_attribute, CUresult};
+use fusegraph_codegen::cuda::Target;
 use parking_lot::Mutex;
 
 use super::Nvrtc;
@@ -20,7 +21,8 @@ const OLDEST_CAPABILITY: (u32, u32) = (7, 5);
 /// Every function of the driver that is called. cudarc panics on one that is missing.
 const FUNCTIONS: &str = "cuCtxSetCurrent cuDeviceGet cuDeviceGetAttribute cuDeviceGetCount cuDeviceGetName \
     cuDevicePrimaryCtxRetain cuDeviceTotalMem_v2 cuDriverGetVersion cuEventCreate cuEventDestroy_v2 \
-    cuEventRecord cuGetErrorName cuGraphDestroy cuGraphExecDestroy cuGraphInstantiateWithFlags cuGraphLaunch \
+    cuEventRecord cuFuncSetAttribute cuGetErrorName cuGraphDestroy cuGraphExecDestroy \
+    cuGraphInstantiateWithFlags cuGraphLaunch \
     cuInit cuLaunchKernel cuMemAlloc_v2 cuMemHostAlloc cuMemFree_v2 cuMemGetInfo_v2 cuMemcpyDtoDAsync_v2 \
     cuMemcpyDtoHAsync_v2 cuMemcpyDtoH_v2 cuMemcpyHtoDAsync_v2 cuMemsetD8Async \
     cuModuleGetFunction cuModuleLoadData cuModuleUnload cuStreamBeginCapture_v2 cuStreamCreate \
@@ -188,9 +190,10 @@ impl Gpu {
             "NVRTC {major}.{minor} is newer than the NVIDIA driver, which is for CUDA {driver}: \
              update the driver, or set FUSEGRAPH_NVRTC to an NVRTC {driver}"
         );
-        // For a GPU that is newer than NVRTC, the driver compiles the PTX of an older one.
+        // For a GPU that is newer than NVRTC, the driver compiles the PTX of an older one, but not Hopper's.
         let own = 10 * self.0.capability.0 + self.0.capability.1;
-        let architecture = nvrtc.architectures().iter().copied().filter(|&known| known <= own).max();
+        let runs = |&known: &u32| known == own || known < own && Target::of(known) != Target::Hopper;
+        let architecture = nvrtc.architectures().iter().copied().filter(runs).max();
         let unknown = || error!(Unavailable, "NVRTC {major}.{minor} cannot compile for the {}", self.name());
         Ok((nvrtc, architecture.ok_or_else(unknown)?))
     }

@@ -4,11 +4,14 @@ use std::ffi::CString;
 use std::sync::Arc;
 
 use cudarc::driver::result::{self, DriverError};
-use cudarc::driver::sys::{self, CUresult};
+use cudarc::driver::sys::{self, CUfunction_attribute, CUresult};
 
 use super::driver::While;
 use super::{Binary, Gpu};
 use crate::error::{Result, error};
+
+/// The most shared memory that a kernel may have without asking for more.
+const DEFAULT_SHARED_BYTES: u32 = 48 * 1024;
 
 pub(crate) struct Module {
     gpu: Gpu,
@@ -20,6 +23,8 @@ pub(crate) struct Module {
 pub(crate) struct Function {
     _module: Arc<Module>,
     pub(super) handle: sys::CUfunction,
+    /// The dynamic shared memory that each of its blocks is launched with.
+    pub(super) shared_bytes: u32,
 }
 
 // SAFETY: modules and functions belong to a context, and any thread may use them.
@@ -47,12 +52,18 @@ impl Module {
         Ok(Arc::new(Self { gpu, handle: handle.when("loading kernels")? }))
     }
 
-    pub fn function(self: &Arc<Self>, name: &str) -> Result<Function> {
+    pub fn function(self: &Arc<Self>, name: &str, shared_bytes: u32) -> Result<Function> {
         let name =
             CString::new(name).map_err(|why| error!(Internal, "a kernel's name is not valid: {why}"))?;
         // SAFETY: the module is loaded.
         let handle = unsafe { result::module::get_function(self.handle, name) }.when("finding a kernel")?;
-        Ok(Function { _module: self.clone(), handle })
+        if shared_bytes > DEFAULT_SHARED_BYTES {
+            let limit = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+            // SAFETY: the driver gave this function just now.
+            unsafe { result::function::set_function_attribute(handle, limit, shared_bytes as i32) }
+                .when("giving a kernel its shared memory")?;
+        }
+        Ok(Function { _module: self.clone(), handle, shared_bytes })
     }
 }
 

@@ -7,6 +7,7 @@ use std::path::Path;
 use std::ptr::{null, null_mut};
 use std::sync::LazyLock;
 
+use fusegraph_codegen::cuda::Target;
 use libloading::Library;
 
 use super::{driver, locate};
@@ -129,7 +130,7 @@ impl Nvrtc {
 
     pub(super) fn compile(&self, source: &str, architecture: u32) -> Result<Binary> {
         let text = |text: &str| CString::new(text).map_err(|why| error!(Internal, "CUDA source has a {why}"));
-        let target = format!("--gpu-architecture=sm_{architecture}");
+        let target = format!("--gpu-architecture=sm_{architecture}{}", Target::of(architecture).suffix());
         // Newer versions have a cache of their own, which would repeat ours and skip the run of `ptxas`.
         let uncached = (self.version >= (12, 9)).then_some("--no-cache");
         let options =

@@ -93,9 +93,10 @@ impl Stream {
     ) -> Result<()> {
         let mut pointers: SmallVec<[*mut c_void; 32]> =
             arguments.iter().map(|word| std::ptr::from_ref(word).cast_mut().cast()).collect();
+        let (grid, block) = ((blocks, 1, 1), (threads, 1, 1));
         // SAFETY: the caller's promise. The driver only reads the arguments, before it returns.
         unsafe {
-            result::launch_kernel(function.handle, (blocks, 1, 1), (threads, 1, 1), 0, self.1, &mut pointers)
+            result::launch_kernel(function.handle, grid, block, function.shared_bytes, self.1, &mut pointers)
         }
         .when("launching a kernel")
     }
