@@ -195,6 +195,11 @@ fn bench_seeds_its_inputs_and_reports_times() {
     let times = ["min_ms", "median_ms", "max_ms"].map(|key| report[key].as_f64().unwrap());
     assert!(times.is_sorted() && report["compile_ms"].is_f64(), "{report}");
 
+    let report = folder.run("bench model.onnx --dim n=100 --device cpu --profile --json").json();
+    let kernel = &report["profile"]["kernels"][0];
+    let [bytes, time_ms, rate] = ["bytes", "time_ms", "gb_per_s"].map(|key| kernel[key].as_f64().unwrap());
+    assert!(bytes == 1200.0 && (rate * time_ms * 1e6 - bytes).abs() < 1e-6, "{report}");
+
     let unpinned = folder.run("bench model.onnx");
     assert!(unpinned.output().starts_with("median ") && unpinned.log.contains("\"n\" to be 1"));
 }
@@ -218,6 +223,29 @@ fn explain_lists_the_fused_kernels() {
     assert_eq!(on_cpu["ops"], serde_json::json!(["Relu", "Sqrt"]));
     assert!(on_cpu["name"].is_string() && on_cpu.get("registers").is_none());
     assert!(for_gpu["registers"].as_u64().unwrap() > 0 && for_gpu["spill_bytes"] == 0);
+}
+
+#[test]
+fn explain_takes_its_sizes_from_the_inputs_and_writes_a_page() {
+    let folder = Folder::new();
+    let report = folder.run("explain model.onnx --input input.npz --json").json();
+    assert_eq!((&report["sizes"]["n"], &report["memory"]["peak"]), (&3.into(), &36.into()));
+
+    assert_eq!(folder.run("explain model.onnx --html page.html").output(), "");
+    assert!(fs::read_to_string(folder.0.path().join("page.html")).unwrap().contains("Gather node"));
+    folder.run("explain model.onnx --html absent/page.html").assert_fails(1, "absent/page.html");
+    folder.run("explain model.onnx --html page.html --json").assert_fails(2, "--json");
+}
+
+#[test]
+fn the_log_is_silent_until_it_is_asked_for() {
+    let folder = Folder::new();
+    let run = |filter| Done::of(folder.command("run model.onnx -i input.npz").env("FUSEGRAPH_LOG", filter));
+    assert_eq!(run("").log, "");
+    let done = run("fusegraph::optimize=debug");
+    assert_eq!(done.output(), SUMMARY);
+    assert!(done.log.contains("fold constants") && !done.log.contains("fusegraph::fuse"), "{}", done.log);
+    run("fusegraph=loud").assert_fails(1, "FUSEGRAPH_LOG");
 }
 
 #[test]

@@ -4,6 +4,9 @@ pub(crate) mod cpu;
 pub(crate) mod cuda;
 pub(crate) mod reference;
 
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
 use crate::device::Memory;
 use crate::error::Result;
 use crate::tensor::{Location, Sizes};
@@ -14,12 +17,37 @@ pub(crate) trait Executable: Send + Sync {
     ///
     /// The caller has checked `sizes` against the graph's constraints, and each input and output
     /// has exactly the bytes that its type and shape call for. Those of a CPU program are on the
-    /// host; those of a CUDA program are on the host or on its device.
-    fn run(&self, sizes: &Sizes, inputs: &[Location<'_>], outputs: &mut [Destination<'_>]) -> Result<()>;
+    /// host; those of a CUDA program are on the host or on its device. With a `stopwatch`, each launch is timed.
+    fn run(
+        &self,
+        sizes: &Sizes,
+        inputs: &[Location<'_>],
+        outputs: &mut [Destination<'_>],
+        stopwatch: Option<&Stopwatch>,
+    ) -> Result<()>;
 
     /// The rounds of compilation to machine code so far, whether or not a disk cache served them.
     fn compilations(&self) -> usize {
         0
+    }
+}
+
+/// The time that each of a plan's launches has taken, summed over the steps of its loops.
+pub(crate) struct Stopwatch {
+    nanoseconds: Vec<AtomicU64>,
+}
+
+impl Stopwatch {
+    pub fn new(launches: usize) -> Self {
+        Self { nanoseconds: (0..launches).map(|_| AtomicU64::new(0)).collect() }
+    }
+
+    pub fn add(&self, launch: usize, time: Duration) {
+        self.nanoseconds[launch].fetch_add(time.as_nanos() as u64, Ordering::Relaxed);
+    }
+
+    pub fn total(&self, launch: usize) -> Duration {
+        Duration::from_nanos(self.nanoseconds[launch].load(Ordering::Relaxed))
     }
 }
 

@@ -28,6 +28,7 @@ use crate::graph::{Dag, Op};
 
 /// Turns a graph that has no dead nodes into kernels. Without `fuse`, each op is a kernel of its own.
 pub(crate) fn fuse(dag: &Dag, precision: Precision, fuse: bool) -> Work {
+    let _stage = tracing::info_span!("fusing").entered();
     let mut storage = storage::Storage::new(dag);
     let mut products = FxHashMap::default();
     for id in dag.ids() {
@@ -50,6 +51,7 @@ pub(crate) fn fuse(dag: &Dag, precision: Precision, fuse: bool) -> Work {
         let stored = || lowered.stored.iter().map(|&id| &dag[id]);
         let notes = Notes {
             ops: lowered.origins.iter().map(|origin| origin.op.clone()).collect(),
+            origins: lowered.origins.clone(),
             results: stored().map(|node| format!("{}{}", node.dtype, node.shape)).collect(),
             originals: stored().filter_map(|node| node.original).collect(),
             cut: cuts[number],

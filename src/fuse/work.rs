@@ -5,7 +5,7 @@ use std::sync::Arc;
 use fusegraph_codegen::ir::Kernel;
 use smallvec::SmallVec;
 
-use crate::graph::NodeId;
+use crate::graph::{NodeId, Origin};
 use crate::tensor::{DType, Dim, Tensor};
 
 /// A graph as kernels, in no particular order.
@@ -67,6 +67,8 @@ pub(crate) struct Launch {
 pub(crate) struct Notes {
     /// The user's ops that it computes, in order.
     pub ops: Vec<Arc<str>>,
+    /// Where the user wrote each of them.
+    pub origins: Vec<Arc<Origin>>,
     /// The type and shape of each value that it stores.
     pub results: Vec<String>,
     /// Those of the values that are nodes of the user's graph, by their number there.

@@ -75,6 +75,7 @@ impl Onnx {
     }
 
     fn import(&self, bytes: Bytes, folder: Option<&Path>) -> Result<Graph> {
+        let _stage = tracing::info_span!("importing the model").entered();
         let mut model =
             proto::Model::decode(bytes).map_err(|why| error!(Format, "not an ONNX model: {why}"))?;
         functions::inline(&mut model)?;

@@ -18,6 +18,7 @@ type Pass<'a> = (&'static str, &'a dyn Fn(&Dag) -> Result<Dag>);
 
 /// Runs the passes. Those that merge ops are left out without `fuse`. The result has no dead nodes.
 pub(crate) fn optimize(mut dag: Dag, fuse: bool, evaluate: Evaluate<'_>) -> Result<Dag> {
+    let _stage = tracing::info_span!("optimising").entered();
     dag.ids().for_each(|id| dag.set_original(id, id));
     let fold = |dag: &Dag| fold::fold_constants(dag, evaluate);
     let tidy: [Pass<'_>; 5] = [
@@ -37,6 +38,7 @@ pub(crate) fn optimize(mut dag: Dag, fuse: bool, evaluate: Evaluate<'_>) -> Resu
         dag.ids().any(|id| matches!(dag[id].op, crate::graph::Op::MatMul | crate::graph::Op::Conv(_)));
     for (name, pass) in tidy.iter().chain(merge.iter().chain(&tidy).filter(|_| fuse && has_products)) {
         dag = pass(&dag)?;
+        tracing::debug!(nodes = dag.len(), "{name}");
         tracing::trace!("after {name}:\n{dag:?}");
     }
     Ok(dag)

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::explain::describe;
+use super::explain::{Unfused, describe};
 use super::signature::Signature;
 use super::{Compiled, Explanation, Inputs, KernelInfo, Options, Outputs, Program};
 use crate::backend::{Executable, cpu, cuda, reference};
@@ -79,17 +79,20 @@ impl Program {
         if *device == Device::reference() {
             return Ok(Self::from(Compiled::new(device, signature, reference::compile(dag)?)));
         }
+        let unfused = Unfused::of(&dag);
         let work = kernels(dag, options)?;
         let for_target = options.targets.first().map(|target| {
             let plan = schedule(work.clone(), Concurrency::Streams(CUDA_STREAMS))?;
-            Explanation::for_target(&plan, target, &signature.nominal_sizes())
+            Explanation::for_target(&plan, &unfused, target, &signature.nominal_sizes())
         });
         let plan = schedule(work, concurrency(device))?;
-        let explanation = for_target.unwrap_or_else(|| Ok(Explanation::of(&plan, device.to_string())))?;
+        let is_cuda = matches!(device.0, DeviceKind::Cuda(_));
+        let explanation = Explanation::of(&plan, &unfused, device.to_string(), is_cuda);
         let in_place = plan.work.in_place.clone();
         Ok(Self::from(Compiled {
             in_place,
             explanation,
+            for_target: for_target.transpose()?,
             ..Compiled::new(device, signature, prepare(plan, device, options)?)
         }))
     }
@@ -101,8 +104,16 @@ impl Program {
 
 impl Compiled {
     fn new(device: &Device, signature: Signature, executable: Box<dyn Executable>) -> Self {
-        let explanation = Explanation { target: device.to_string(), kernels: Vec::new() };
-        Self { device: device.clone(), signature, executable, explanation, in_place: Vec::new() }
+        let mut explanation = Explanation::default();
+        explanation.target = device.to_string();
+        Self {
+            device: device.clone(),
+            signature,
+            executable,
+            explanation,
+            for_target: None,
+            in_place: Vec::new(),
+        }
     }
 }
 
@@ -142,8 +153,8 @@ pub(super) fn stored_values(
     options: &Options,
 ) -> Result<Vec<(NodeId, KernelInfo)>> {
     let plan = schedule(kernels(dag.clone(), options)?, concurrency(device))?;
-    let stored = describe(&plan).into_iter().flat_map(|(launch, kernel)| {
-        plan.work.launches[launch].notes.originals.iter().map(move |&id| (id, kernel.clone()))
+    let stored = describe(&plan, false).into_iter().flat_map(|kernel| {
+        plan.work.launches[kernel.launch].notes.originals.iter().map(move |&id| (id, kernel.clone()))
     });
     Ok(stored.filter(|(id, _)| dag[*id].scopes.is_empty()).collect())
 }

@@ -4,6 +4,7 @@ mod buffers;
 mod compile;
 mod explain;
 mod options;
+mod profile;
 mod run;
 mod session;
 mod signature;
@@ -14,7 +15,7 @@ use std::fmt;
 use std::sync::Arc;
 
 pub use buffers::Buffers;
-pub use explain::{Explanation, KernelInfo};
+pub use explain::{Explanation, KernelInfo, MemoryUse, Totals};
 pub use options::Options;
 pub use session::{Pending, Session};
 use signature::Signature;
@@ -47,7 +48,10 @@ struct Compiled {
     device: Device,
     signature: Signature,
     executable: Box<dyn Executable>,
+    /// Of the kernels on the device.
     explanation: Explanation,
+    /// Of the kernels for the first target, if the options name one.
+    for_target: Option<Explanation>,
     /// The outputs of the executable that are states updated in place.
     in_place: Vec<usize>,
 }
@@ -81,9 +85,9 @@ impl Program {
         &self.0.device
     }
 
-    /// Its kernels, and the ops that were fused into each.
+    /// Its kernels, the ops that were fused into each, and what they cost.
     pub fn explain(&self) -> &Explanation {
-        &self.0.explanation
+        self.0.for_target.as_ref().unwrap_or(&self.0.explanation)
     }
 
     /// How many times it has had to compile kernels for a GPU, from the disk cache or with NVRTC.

@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use super::buffers::{Buffers, Lent};
 use super::values::Given;
 use super::{Compiled, Inputs, Outputs};
-use crate::backend::Destination;
+use crate::backend::{Destination, Stopwatch};
 use crate::device::Memory;
 use crate::error::{Error, Result, ensure};
 use crate::graph::Port;
@@ -27,6 +27,17 @@ impl Compiled {
         inputs: Inputs<'_>,
         buffers: Option<Buffers<'_>>,
         states: &mut States,
+    ) -> Result<Outputs> {
+        self.run_timed(inputs, buffers, states, None)
+    }
+
+    /// As [`Self::run`], with each kernel's time added to `stopwatch`, if there is one.
+    pub(super) fn run_timed(
+        &self,
+        inputs: Inputs<'_>,
+        buffers: Option<Buffers<'_>>,
+        states: &mut States,
+        stopwatch: Option<&Stopwatch>,
     ) -> Result<Outputs> {
         let signature = &self.signature;
         let (mut values, sizes) = signature.bind(inputs, states, &self.device)?;
@@ -71,8 +82,12 @@ impl Compiled {
             memory => Destination::Device(memory),
         });
         let destinations = lent.iter_mut().flatten().map(Lent::destination).chain(owned);
-        let outcome =
-            self.executable.run(&sizes, &locations, &mut destinations.collect::<SmallVec<[_; 2]>>());
+        let outcome = self.executable.run(
+            &sizes,
+            &locations,
+            &mut destinations.collect::<SmallVec<[_; 2]>>(),
+            stopwatch,
+        );
 
         let mut tensors =
             results.into_iter().map(|(memory, dtype, shape)| Tensor::from_memory(dtype, &shape, memory));

@@ -15,6 +15,7 @@ use crate::error::Result;
 use crate::fuse::Work;
 
 pub(crate) fn schedule(work: Work, concurrency: Concurrency) -> Result<Plan> {
+    let _stage = tracing::info_span!("scheduling").entered();
     let (tasks, clocks) = streams::assign(order::order(&work), concurrency);
     let slots = memory::assign(&work, &tasks, &clocks);
     let streams = tasks.iter().map(|task| task.stream + 1).max().unwrap_or(1);

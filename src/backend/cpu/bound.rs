@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Instant;
 
 use fusegraph_codegen::ir::{Atom, Index, Kernel, Op, Skeleton};
 use rustc_hash::FxHashMap;
@@ -11,6 +12,7 @@ use super::attention::Attention;
 use super::contract::{self, Layout};
 use super::nest::{self, Nest};
 use super::{Context, Machine, Needs, Runnable, Scratch, Weights};
+use crate::backend::Stopwatch;
 use crate::error::{Error, Result};
 use crate::fuse::{Home, Motion};
 use crate::schedule::{Plan, Step, Task};
@@ -29,7 +31,8 @@ pub(super) struct Bound {
 }
 
 enum Action {
-    Launch(Arc<dyn Runnable>, Vec<Pointer>),
+    /// With its number in the plan.
+    Launch(usize, Arc<dyn Runnable>, Vec<Pointer>),
     Loop {
         scope: usize,
         steps: usize,
@@ -58,11 +61,12 @@ unsafe impl Send for Base {}
 // SAFETY: as above.
 unsafe impl Sync for Base {}
 
-/// Where one run's tensors are.
+/// Where one run's tensors are, and where its times go.
 struct Addresses<'a> {
     inputs: &'a [*mut u8],
     outputs: &'a [*mut u8],
     workspace: *mut u8,
+    stopwatch: Option<&'a Stopwatch>,
 }
 
 // SAFETY: the plan lets tasks run side by side only if neither writes what the other touches.
@@ -107,8 +111,14 @@ impl Bound {
     /// # Safety
     /// The inputs and outputs have the sizes that the plan was bound to, and its weights are alive.
     /// The workspace is large enough, and starts on a cache line.
-    pub unsafe fn run(&self, inputs: &[*mut u8], outputs: &[*mut u8], workspace: &mut [u8]) -> Result<()> {
-        let addresses = Addresses { inputs, outputs, workspace: workspace.as_mut_ptr() };
+    pub unsafe fn run(
+        &self,
+        inputs: &[*mut u8],
+        outputs: &[*mut u8],
+        workspace: &mut [u8],
+        stopwatch: Option<&Stopwatch>,
+    ) -> Result<()> {
+        let addresses = Addresses { inputs, outputs, workspace: workspace.as_mut_ptr(), stopwatch };
         let shared = addresses.workspace.wrapping_add(self.buffer_bytes);
         let context = Context {
             buffers: &[],
@@ -149,7 +159,7 @@ impl Action {
     /// Of a loop, the needs of one step.
     fn needs(&self) -> Needs {
         match self {
-            Self::Launch(kernel, _) => kernel.needs(),
+            Self::Launch(_, kernel, _) => kernel.needs(),
             Self::Loop { body, .. } => total_needs(body),
             Self::Together(loops) => {
                 let Needs { scratch, shared, work } = total_needs(loops);
@@ -162,11 +172,15 @@ impl Action {
     /// As [`Bound::run`].
     unsafe fn run(&self, addresses: &Addresses<'_>, context: &Context<'_>, at: &mut Steps) {
         match self {
-            Self::Launch(kernel, pointers) => {
+            Self::Launch(launch, kernel, pointers) => {
+                let started = addresses.stopwatch.map(|stopwatch| (stopwatch, Instant::now()));
                 let buffers: SmallVec<[_; 16]> =
                     pointers.iter().map(|pointer| pointer.get(addresses, at)).collect();
                 // SAFETY: the caller's promise; the plan gives each kernel the buffers that it was lowered for.
-                unsafe { kernel.run(&Context { buffers: &buffers, ..*context }) }
+                unsafe { kernel.run(&Context { buffers: &buffers, ..*context }) };
+                if let Some((stopwatch, start)) = started {
+                    stopwatch.add(*launch, start.elapsed());
+                }
             }
             Self::Loop { scope, steps, body } => {
                 for step in 0..*steps {
@@ -257,7 +271,7 @@ impl Binder<'_> {
             });
             pointers.push(Pointer { base, cursors: cursors.collect::<Result<_>>()? });
         }
-        Ok(Some(Action::Launch(kernel, pointers)))
+        Ok(Some(Action::Launch(index, kernel, pointers)))
     }
 }
 

@@ -21,7 +21,7 @@ use self::bound::Bound;
 use self::context::{Context, Needs, Runnable, Scratch};
 use self::simd::Simd;
 use self::weights::Weights;
-use super::{Destination, Executable};
+use super::{Destination, Executable, Stopwatch};
 use crate::device::{HostMemory, Memory, threads};
 use crate::error::{Result, bail};
 use crate::schedule::Plan;
@@ -47,6 +47,7 @@ struct Machine {
 }
 
 pub(crate) fn compile(mut plan: Plan, options: Settings) -> Result<Box<dyn Executable>> {
+    let _stage = tracing::info_span!("packing weights").entered();
     let threads = options.threads.unwrap_or_else(threads::available).clamp(1, threads::MOST);
     let machine = Machine { simd: Simd::chosen()?, threads };
     let weights = Weights::take(&mut plan.work, machine, options.winograd)?;
@@ -83,7 +84,13 @@ impl CpuProgram {
 }
 
 impl Executable for CpuProgram {
-    fn run(&self, sizes: &Sizes, inputs: &[Location<'_>], outputs: &mut [Destination<'_>]) -> Result<()> {
+    fn run(
+        &self,
+        sizes: &Sizes,
+        inputs: &[Location<'_>],
+        outputs: &mut [Destination<'_>],
+        stopwatch: Option<&Stopwatch>,
+    ) -> Result<()> {
         let bound = self.bound(sizes)?;
         let mut addresses = SmallVec::<[*mut u8; 16]>::new();
         for input in inputs {
@@ -103,7 +110,7 @@ impl Executable for CpuProgram {
         let (inputs, outputs) = addresses.split_at(inputs.len());
         // SAFETY: the caller has checked the inputs and outputs against these sizes, and the constants
         // and weights that the bound plan points at belong to `self`.
-        let result = unsafe { bound.run(inputs, outputs, workspace.bytes_mut()) };
+        let result = unsafe { bound.run(inputs, outputs, workspace.bytes_mut(), stopwatch) };
         self.workspaces.lock().push(workspace);
         result
     }

@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 use runner::Runner;
 use weights::Weights;
 
-use super::{Destination, Executable};
+use super::{Destination, Executable, Stopwatch};
 use crate::device::cuda::{Gpu, Nvrtc};
 use crate::error::{Result, error};
 use crate::schedule::Plan;
@@ -80,7 +80,13 @@ impl CudaExecutable {
 }
 
 impl Executable for CudaExecutable {
-    fn run(&self, sizes: &Sizes, inputs: &[Location<'_>], outputs: &mut [Destination<'_>]) -> Result<()> {
+    fn run(
+        &self,
+        sizes: &Sizes,
+        inputs: &[Location<'_>],
+        outputs: &mut [Destination<'_>],
+        _: Option<&Stopwatch>,
+    ) -> Result<()> {
         let binding = self.bind(sizes)?;
         self.gpu.enter()?;
         let idle = self.idle.lock().pop();

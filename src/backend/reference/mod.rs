@@ -12,7 +12,7 @@ mod views;
 
 use rustc_hash::FxHashMap;
 
-use super::{Destination, Executable};
+use super::{Destination, Executable, Stopwatch};
 use crate::error::{Result, bail};
 use crate::graph::{Dag, NodeData, NodeId, Op, ScanId};
 use crate::tensor::{Location, Number, Sizes, Tensor};
@@ -55,7 +55,13 @@ struct Reference {
 }
 
 impl Executable for Reference {
-    fn run(&self, sizes: &Sizes, inputs: &[Location<'_>], outputs: &mut [Destination<'_>]) -> Result<()> {
+    fn run(
+        &self,
+        sizes: &Sizes,
+        inputs: &[Location<'_>],
+        outputs: &mut [Destination<'_>],
+        _: Option<&Stopwatch>,
+    ) -> Result<()> {
         let mut run = Run { program: self, sizes, inputs, values: vec![Vec::new(); self.dag.len()] };
         run.body(None, 0, &[])?;
         for (&(_, id), destination) in self.dag.outputs.iter().zip(outputs) {

@@ -32,11 +32,14 @@ pub enum Command {
         /// How many runs to time
         #[arg(long, value_name = "N", default_value = "20")]
         runs: NonZeroUsize,
+        /// Then time each kernel, and give the rate that it reached
+        #[arg(long)]
+        profile: bool,
         /// Print JSON
         #[arg(long)]
         json: bool,
     },
-    /// List the kernels, and the ops fused into each
+    /// List the kernels, the ops fused into each, and what they cost
     Explain {
         #[command(flatten)]
         model: Model,
@@ -46,6 +49,9 @@ pub enum Command {
         /// Print JSON
         #[arg(long)]
         json: bool,
+        /// Write a web page that draws the kernels and shows their source
+        #[arg(long, value_name = "FILE", conflicts_with = "json")]
+        html: Option<PathBuf>,
     },
     /// Compare with the reference back end, and name the first kernel that differs
     Verify {

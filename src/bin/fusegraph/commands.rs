@@ -5,11 +5,11 @@ use std::path::Path;
 use std::process::ExitCode;
 use std::time::Instant;
 
-use fusegraph::{DType, Device, Graph, Inputs, KernelInfo, Onnx, Program, Tensor, Tensors};
+use fusegraph::{DType, Device, Graph, Inputs, Onnx, Program, Tensor, Tensors};
 use serde_json::json;
 
 use crate::arguments::Model;
-use crate::{Result, inputs, print};
+use crate::{Result, inputs, json, print};
 
 /// The runs that `bench` makes before it starts timing, the first included.
 const WARM_UP_RUNS: usize = 3;
@@ -90,7 +90,7 @@ fn first_elements<T: fusegraph::Element>(tensor: &Tensor) -> Result<String> {
     Ok(shown.map(|element| format!("{element:?}")).collect::<Vec<_>>().join(", "))
 }
 
-pub fn bench(model: &Model, runs: NonZeroUsize, json: bool) -> Result<ExitCode> {
+pub fn bench(model: &Model, runs: NonZeroUsize, profile: bool, json: bool) -> Result<ExitCode> {
     let (job, load_ms) = timed(|| Job::load_or_seed(model))?;
     let (program, compile_ms) = timed(|| Ok(job.graph.compile(&job.device, model.options())?))?;
     let time_runs =
@@ -102,13 +102,19 @@ pub fn bench(model: &Model, runs: NonZeroUsize, json: bool) -> Result<ExitCode> 
     let (min_ms, median_ms, max_ms) =
         (times[0], times[last / 2].midpoint(times[last.div_ceil(2)]), times[last]);
     let (device, precision, kernels) = (&job.device, model.precision, program.explain().kernels.len());
+    let profile = profile.then(|| program.profile(job.inputs(), runs.get())).transpose()?;
     if json {
-        print(json!({
+        let mut report = json!({
             "device": device.to_string(), "precision": precision.to_string(), "kernels": kernels, "runs": runs,
             "median_ms": median_ms, "min_ms": min_ms, "max_ms": max_ms,
             "load_ms": load_ms, "compile_ms": compile_ms, "first_run_ms": first_run_ms,
-        }))?;
+        });
+        if let Some(profile) = profile {
+            report["profile"] = json::explanation(&profile);
+        }
+        print(report)?;
     } else {
+        profile.map(print).transpose()?;
         print(format_args!(
             "median {median_ms:.3} ms, min {min_ms:.3} ms, max {max_ms:.3} ms over {runs} runs on {device} in {precision}\n\
              load {load_ms:.1} ms, compile {compile_ms:.1} ms, first run {first_run_ms:.1} ms, kernels {kernels}"
@@ -123,29 +129,17 @@ fn timed<T>(work: impl FnOnce() -> Result<T>) -> Result<(T, f64)> {
     Ok((work()?, start.elapsed().as_secs_f64() * 1e3))
 }
 
-pub fn explain(model: &Model, target: Option<String>, json: bool) -> Result<ExitCode> {
+pub fn explain(model: &Model, target: Option<String>, json: bool, html: Option<&Path>) -> Result<ExitCode> {
     let job = Job::load(model)?;
     let program = job.graph.compile(&job.device, model.options().targets(target))?;
-    let explanation = program.explain();
-    if json {
-        let kernels: Vec<_> = explanation.kernels.iter().map(kernel_json).collect();
-        print(format_args!("{:#}", json!({ "target": explanation.target, "kernels": kernels })))?;
-    } else {
-        print(explanation)?;
+    let explanation = program.explain().at(inputs::sizes(&job.inputs, &program))?;
+    match html {
+        Some(path) => std::fs::write(path, explanation.to_html())
+            .map_err(|why| format!("cannot write {}: {why}", path.display()))?,
+        None if json => print(format_args!("{:#}", json::explanation(&explanation)))?,
+        None => print(explanation)?,
     }
     Ok(ExitCode::SUCCESS)
-}
-
-fn kernel_json(kernel: &KernelInfo) -> serde_json::Value {
-    let KernelInfo { name, kind, ops, results, stream, loop_depth, cut, .. } = kernel;
-    let mut entry = json!({
-        "name": name, "kind": kind, "ops": ops, "results": results,
-        "stream": stream, "loop_depth": loop_depth, "cut": cut,
-    });
-    if let (Some(registers), Some(spill_bytes)) = (kernel.registers, kernel.spill_bytes) {
-        (entry["registers"], entry["spill_bytes"]) = (registers.into(), spill_bytes.into());
-    }
-    entry
 }
 
 pub fn verify(model: &Model) -> Result<ExitCode> {

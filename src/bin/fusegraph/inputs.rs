@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use fusegraph::{DType, Graph, Port, Tensor, Tensors};
+use fusegraph::{DType, Graph, Port, Program, Tensor, Tensors};
 
 use crate::arguments::InputFile;
 use crate::{Result, log};
@@ -46,6 +46,14 @@ fn cast(name: &str, tensor: &Tensor, dtype: DType) -> Result<Tensor> {
     }
     log(format_args!("note: converted the input {name:?} from {given} to {dtype}"));
     Ok(cast)
+}
+
+/// The values that these inputs give to the program's named sizes.
+pub fn sizes(inputs: &Tensors, program: &Program) -> Vec<(String, usize)> {
+    let given = program.inputs().iter().filter_map(|port| Some((port, inputs.get(port.name()).ok()?)));
+    let axes = given.flat_map(|(port, tensor)| port.shape().iter().zip(tensor.shape()));
+    let is_named = |name: &String| program.explain().sizes.iter().any(|known| known.0 == *name);
+    axes.map(|(dim, &size)| (dim.to_string(), size)).filter(|(name, _)| is_named(name)).collect()
 }
 
 /// Inputs that are the same every time: floats from -1 to 1, and otherwise 0 and 1, which suit

@@ -5,6 +5,8 @@
 mod arguments;
 mod commands;
 mod inputs;
+mod json;
+mod report;
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -20,13 +22,16 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 const UNSUPPORTED: u8 = 3;
 
 fn main() -> ExitCode {
-    let done = match Command::parse() {
+    let command = Command::parse();
+    let done = report::start().and_then(|()| match command {
         Command::Run { model, output } => commands::run(&model, output.as_deref()),
-        Command::Bench { model, runs, json } => commands::bench(&model, runs, json),
-        Command::Explain { model, target, json } => commands::explain(&model, target, json),
+        Command::Bench { model, runs, profile, json } => commands::bench(&model, runs, profile, json),
+        Command::Explain { model, target, json, html } => {
+            commands::explain(&model, target, json, html.as_deref())
+        }
         Command::Verify { model } => commands::verify(&model),
         Command::Devices => commands::devices(),
-    };
+    });
     done.unwrap_or_else(|error| {
         log(format_args!("error: {error}"));
         match error.downcast_ref().map(fusegraph::Error::kind) {

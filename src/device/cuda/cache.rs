@@ -40,10 +40,18 @@ pub(crate) fn compile_cached(nvrtc: &Nvrtc, sources: &[String], architecture: u3
         Ok(binary)
     };
 
-    let next = AtomicUsize::new(0);
+    let _stage = tracing::info_span!("compiling kernels").entered();
+    let (next, done) = (AtomicUsize::new(0), AtomicUsize::new(0));
+    let count = |_: &_| {
+        let done = done.fetch_add(1, Ordering::Relaxed) + 1;
+        tracing::info!("{done} of {} translation units are ready", sources.len());
+    };
     let work = || {
         let claims = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
-        claims.map_while(|number| Some((number, obtain(sources.get(number)?)))).collect::<Vec<_>>()
+        claims
+            .map_while(|number| Some((number, obtain(sources.get(number)?))))
+            .inspect(count)
+            .collect::<Vec<_>>()
     };
     let mut results: Vec<(usize, Result<Binary>)> = thread::scope(|scope| {
         let count = thread::available_parallelism().map_or(1, usize::from).min(sources.len());

@@ -1,0 +1,80 @@
+//! An explanation as a web page. This gathers the data; `page.js` lays it out and draws it.
+
+use rustc_hash::FxHashMap;
+use serde_json::{Value, json};
+
+use super::text::{bytes, flops, speed};
+use super::{Explanation, KernelInfo};
+
+impl Explanation {
+    /// One web page that needs no other file. It draws the kernels with their ops and streams and the
+    /// flow of data between them, and shows a kernel's figures and source when it is clicked.
+    pub fn to_html(&self) -> String {
+        // Equal kernels share their source.
+        let (mut sources, mut numbers) = (Vec::new(), FxHashMap::default());
+        let kernels = self.kernels.iter().map(|kernel| {
+            let source = kernel.source.as_deref().map(|source| {
+                *numbers.entry(source).or_insert_with(|| {
+                    sources.push(source);
+                    sources.len() - 1
+                })
+            });
+            let KernelInfo { name, ops, places, results, stream, loop_depth, .. } = kernel;
+            json!({
+                "name": name, "ops": ops, "places": places, "results": results, "stream": stream,
+                "loopDepth": loop_depth, "facts": facts(kernel), "source": source,
+            })
+        });
+        let terminals =
+            self.formulas.terminals.iter().map(|it| json!({ "name": *it.name, "results": [it.layout] }));
+        let nodes: Vec<Value> = kernels.chain(terminals).collect();
+        let data = json!({
+            "target": self.target, "summary": self.summary(), "nodes": nodes, "edges": self.edges(),
+            "sources": sources,
+        });
+        // The user's names are all in here. With no `<`, none can end the element that holds them.
+        let data = data.to_string().replace('<', "\\u003c");
+        let (style, script) = (include_str!("page.css"), include_str!("page.js"));
+        format!(include_str!("page.html"), style = style, data = data, script = script)
+    }
+
+    /// Which node reads what another wrote, apart from what a scan carries back to an earlier kernel.
+    /// The nodes are the kernels and then the terminals.
+    fn edges(&self) -> Vec<[usize; 2]> {
+        let terminals = || self.formulas.terminals.iter().zip(self.kernels.len()..);
+        let mut writers: FxHashMap<usize, Vec<usize>> =
+            terminals().filter(|(it, _)| !it.is_output).map(|(it, node)| (it.buffer, vec![node])).collect();
+        let kernels = self.kernels.iter().zip(0..);
+        let accesses =
+            kernels.flat_map(|(kernel, node)| kernel.buffers.iter().map(move |&access| (access, node)));
+        let outputs = terminals().filter(|(it, _)| it.is_output).map(|(it, node)| ((it.buffer, false), node));
+        let mut edges = Vec::new();
+        for ((buffer, is_written), node) in accesses.chain(outputs) {
+            let writers = writers.entry(buffer).or_default();
+            if is_written {
+                writers.push(node);
+            } else {
+                edges.extend(writers.iter().filter(|&&writer| writer != node).map(|&writer| [writer, node]));
+            }
+        }
+        edges.sort_unstable();
+        edges.dedup();
+        edges
+    }
+}
+
+/// What the page lists for a kernel, each with its label.
+fn facts(kernel: &KernelInfo) -> Vec<(&'static str, String)> {
+    let mut facts = vec![
+        ("stores", kernel.results.join(", ")),
+        ("loops", kernel.extents.clone()),
+        ("work", format!("{} moved, {}", bytes(kernel.bytes), flops(kernel.flops))),
+    ];
+    facts.extend((kernel.loop_depth > 0).then(|| ("launches", kernel.launches.to_string())));
+    facts.extend(kernel.time.map(|time| ("time", speed(time, kernel.bytes, kernel.flops).join(", "))));
+    if let Some((registers, spilled)) = kernel.registers.zip(kernel.spill_bytes) {
+        facts.push(("registers", format!("{registers}, with {spilled} bytes spilled")));
+    }
+    facts.push(("fusion stopped", kernel.cut.to_owned()));
+    facts
+}
