@@ -3,6 +3,7 @@
 use std::ops::Mul;
 
 use super::row::Team;
+use super::target::Family;
 use super::tile::Tile;
 use super::vector::Vector;
 use crate::ir::{Kernel, Role, Size};
@@ -54,11 +55,11 @@ pub struct Limit {
 }
 
 /// A product of factors.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Count(pub Vec<Factor>);
 
 /// The product of some extents, divided by a number and rounded up.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Factor {
     pub extents: Vec<Size>,
     pub divisor: i64,
@@ -69,6 +70,17 @@ impl Choice {
         let geometry =
             Geometry { blocks, threads: threads as u32, shared_bytes: 0, passes: 1, scratch_per_block: 0 };
         Self { limits: Vec::new(), geometry, strategy }
+    }
+
+    pub fn family(&self) -> Family {
+        if let Strategy::Tiles(tile) = self.strategy { tile.family } else { Family::Plain }
+    }
+
+    /// Whether this choice suits all the sizes that `other` does, as far as their limits show it.
+    fn covers(&self, other: &Self) -> bool {
+        let follows =
+            |limit: &Limit| other.limits.iter().any(|it| it.count == limit.count && it.most <= limit.most);
+        self.limits.iter().all(follows)
     }
 
     /// This choice, only for sizes at which `count` is at most `most`.
@@ -84,16 +96,14 @@ impl Choice {
 
 /// Settles the limits that no parameter affects, and drops the choices that can never be made.
 pub(super) fn reachable(choices: Vec<Choice>) -> Vec<Choice> {
-    let mut kept = Vec::new();
+    let mut kept: Vec<Choice> = Vec::new();
     for mut choice in choices {
         if choice.limits.iter().any(|limit| limit.count.least() > limit.most) {
             continue;
         }
         choice.limits.retain(|limit| limit.count.fixed().is_none());
-        let is_last = choice.limits.is_empty();
-        kept.push(choice);
-        if is_last {
-            break;
+        if !kept.iter().any(|earlier| earlier.covers(&choice)) {
+            kept.push(choice);
         }
     }
     kept

@@ -3,57 +3,154 @@
 
 use super::body::Part;
 use super::choice::{Choice, Count};
+use super::operand::Operand;
 use super::printer::{Printer, emit};
 use super::row;
-use super::tile::{Operand, Tile, is_downward};
-use super::vector::{Vector, width};
+use super::target::{Family, Target};
+use super::tile::{Outlet, Tile, columns_needed, element_bytes};
+use super::vector::Vector;
 use crate::ir::{Contract, Kernel, Role};
 
 const SUMMED: &[Role] = &[Role::Tap, Role::Depth];
 
 /// With fewer blocks than this, smaller tiles keep more of a GPU's multiprocessors busy.
 const FEW_BLOCKS: i64 = 100;
+/// The most blocks that splitting the depth makes: about two for each multiprocessor.
+const SPLIT_BLOCKS: i64 = 256;
+/// The numbers of parts that a depth may be split into, each with how many times the least depth
+/// that is split at all it needs.
+const SPLITS: [(i64, i64); 3] = [(64, 8), (16, 2), (4, 1)];
 
 /// Whether most of any tile would be empty, as in a depthwise conv.
 pub(super) fn is_narrow(kernel: &Kernel) -> bool {
     Count::points(kernel, &[Role::Column]).fixed().is_some_and(|columns| columns < 8)
 }
 
-pub(super) fn choices(kernel: &Kernel, reduction: &Kernel) -> Vec<Choice> {
+fn operands<'k>(kernel: &'k Kernel, contract: &'k Contract) -> [Operand<'k>; 2] {
+    let &Contract { ref lhs, ref rhs, ref windows, precision: format } = contract;
+    let lhs =
+        Operand { name: "lhs", kernel, access: lhs, lines: &[Role::Row], depth: SUMMED, windows, format };
+    [lhs, Operand { name: "rhs", access: rhs, lines: &[Role::Column], windows: &[], ..lhs }]
+}
+
+/// The tiles of one family that can run a kernel.
+pub(super) struct Tiles<'k> {
+    kernel: &'k Kernel,
+    contract: &'k Contract,
+    /// From the smallest to the largest.
+    tiles: Vec<Tile>,
+}
+
+impl<'k> Tiles<'k> {
+    pub fn new(kernel: &'k Kernel, contract: &'k Contract, target: Target, family: Family) -> Self {
+        let element = element_bytes(contract.precision);
+        let is_shallow = Count::groups(kernel, SUMMED, 64 / element).fixed().is_some_and(|steps| steps <= 1);
+        let tile = |rows, most, warps, step_bytes: i64, stages| {
+            let step = if is_shallow { 64 } else { step_bytes } / element;
+            Tile { family, rows, columns: columns_needed(kernel, most), warps, step, stages, parts: 1 }
+        };
+        // Two blocks of any tile but the widest fit on a multiprocessor, so that one multiplies while
+        // the other starts or ends.
+        let mut tiles = if family == Family::Wgmma {
+            let stages = if columns_needed(kernel, 128) < 128 { 4 } else { 3 };
+            vec![tile(64, 64, [4, 1], 128, 5), tile(128, 128, [8, 1], 128, stages)]
+        } else {
+            let widest = columns_needed(kernel, if target == Target::Turing { 64 } else { 128 });
+            let warps = [2, if widest == 128 { 4 } else { 2 }];
+            vec![tile(32, 32, [2, 2], 128, 4), tile(64, 64, [2, 2], 128, 3), tile(128, widest, warps, 64, 4)]
+        };
+        // Its sums leave no registers for operands to pass through.
+        let are_copied = operands(kernel, contract).iter().all(|operand| operand.is_copied(family));
+        if family == Family::Wgmma && are_copied && columns_needed(kernel, 256) == 256 {
+            tiles.push(tile(128, 256, [8, 1], 128, 4));
+        }
+        Self { kernel, contract, tiles }
+    }
+
+    fn choice(&self, tile: Tile) -> Choice {
+        let lines = tile.rows + tile.columns;
+        tile.choice(self.kernel, tile.pipeline_bytes(self.kernel, SUMMED, lines, self.contract.precision))
+    }
+
+    fn split(&self, parts: i64) -> Choice {
+        self.choice(Tile { parts, ..self.tiles[0] })
+    }
+
+    /// Every tile, whole and split. A split is left out where its scratch memory would be vast, and a
+    /// narrow product has none, as its weights may be packed for a thread to each output.
+    pub fn legal(&self) -> Vec<Choice> {
+        if is_narrow(self.kernel) {
+            return Vec::new();
+        }
+        let splits = SPLITS.map(|(parts, _)| self.split(parts));
+        let splits = splits.map(|split| split.clone().up_to(&split.geometry.blocks, 8 * SPLIT_BLOCKS));
+        self.tiles.iter().rev().map(|&tile| self.choice(tile)).chain(splits.into_iter().rev()).collect()
+    }
+
+    /// The largest tile that makes enough blocks. Where none does, a long depth is split.
+    fn preferred(&self) -> Vec<Choice> {
+        let (kernel, smallest) = (self.kernel, self.tiles[0]);
+        let (rows, depth) = (Count::points(kernel, &[Role::Row]), Count::points(kernel, SUMMED));
+        let blocks = smallest.blocks(kernel);
+        // A second launch costs about as much as summing over this depth.
+        let long = if smallest.family == Family::Plain { 512 } else { 2048 };
+        let mut choices =
+            vec![self.choice(smallest).up_to(&blocks, SPLIT_BLOCKS / 4).up_to(&depth, long - 1)];
+        let split = |parts| self.split(parts).up_to(&blocks, SPLIT_BLOCKS / parts);
+        for pair in SPLITS.windows(2).rev() {
+            choices.push(split(pair[1].0).up_to(&depth, long * pair[0].1 - 1));
+        }
+        choices.extend(SPLITS.map(|(parts, _)| split(parts)));
+
+        for pair in self.tiles.windows(2) {
+            let (choice, next) = (self.choice(pair[0]), pair[1]);
+            if next.rows > pair[0].rows {
+                choices.push(choice.clone().up_to(&rows, pair[0].rows));
+                choices.push(choice.up_to(&next.blocks(kernel), FEW_BLOCKS));
+            } else {
+                // The widest tile has a multiprocessor to itself, so it needs a long main loop to hide its
+                // epilogue, two full waves of blocks, and columns that fill it.
+                let columns = Count::points(kernel, &[Role::Column]).fixed();
+                if columns.is_some_and(|columns| columns < 1024 && (1..=128).contains(&(columns % 256))) {
+                    choices.push(choice.clone());
+                }
+                choices.push(choice.clone().up_to(&depth, 1023));
+                choices.push(choice.up_to(&next.blocks(kernel), 255));
+            }
+        }
+        choices.extend(self.tiles.last().map(|&largest| self.choice(largest)));
+        choices
+    }
+}
+
+pub(super) fn choices(tiles: &Tiles<'_>, reduction: &Kernel) -> Vec<Choice> {
     let reductions = row::choices(reduction);
-    if is_narrow(kernel) {
+    if is_narrow(tiles.kernel) {
         return reductions;
     }
-    let rows = Count::points(kernel, &[Role::Row]);
-    let mut choices: Vec<Choice> = reductions.into_iter().map(|choice| choice.up_to(&rows, 2)).collect();
-    let [small, medium, large] = [32, 64, 128].map(|side| Tile::new(kernel, side, side));
-    for (tile, next) in [(small, medium), (medium, large)] {
-        choices.push(tile.choice(kernel).up_to(&rows, tile.rows));
-        choices.push(tile.choice(kernel).up_to(&next.blocks(kernel), FEW_BLOCKS));
-    }
-    choices.push(large.choice(kernel));
-    choices
+    let rows = Count::points(tiles.kernel, &[Role::Row]);
+    reductions.into_iter().map(|choice| choice.up_to(&rows, 2)).chain(tiles.preferred()).collect()
 }
 
 pub(super) fn print(printer: &mut Printer<'_>, contract: &Contract, tile: Tile) {
     let kernel = printer.kernel;
-    let &Contract { ref lhs, ref rhs, ref windows, precision: format } = contract;
-    tile.introduce(printer);
-    let lhs =
-        Operand { name: "lhs", access: lhs, lines: Role::Row, depth: SUMMED, windows }.print(printer, format);
-    let rhs = Operand { name: "rhs", access: rhs, lines: Role::Column, depth: SUMMED, windows: &[] }
-        .print(printer, format);
+    tile.introduce(printer, contract.precision);
+    for (operand, lines) in operands(kernel, contract).iter().zip([tile.rows, tile.columns]) {
+        operand.print(printer, tile.family, lines, tile.step);
+    }
 
-    let downward = kernel.stores.iter().all(|store| is_downward(kernel, &store.target));
-    let column = kernel.axes_with(Role::Column).last().filter(|_| !downward);
-    let vector = column.and_then(|axis| Vector::along(kernel, axis, 4));
-    let run = width(vector);
-    printer.lambda("finish", &format!("Index row, Index column, Pack<f32, {run}> products"), |printer| {
-        printer.unravel("row", &[Role::Row], None);
-        printer.unravel("column", &[Role::Column], None);
-        let given = printer.products(if vector.is_some() { "products[lane]" } else { "products[0]" });
-        printer.evaluate(Part { vector, stores: kernel.stores.iter().collect(), given, ..Part::default() });
+    let targets = kernel.stores.iter().map(|store| &store.target);
+    let outlet = Outlet::new(kernel, targets, |axis, most| Vector::along(kernel, axis, most));
+    outlet.print(printer, |printer| {
+        let (vector, stores) = (outlet.vector, printer.kernel.stores.iter().collect());
+        let given = printer.products(if vector.is_some() { "sums[lane]" } else { "sums[0]" });
+        printer.evaluate(Part { vector, stores, given, ..Part::default() });
     });
-    emit!(printer, "contract<{}, {lhs}, {rhs}, {run}, {downward}, Index>(", tile.arguments(format));
-    emit!(printer, "    rows, columns, {}, lhs, rhs, finish);", printer.points(SUMMED));
+
+    let shape = format!("Sums, {}, {}, Exit", tile.step, tile.stages);
+    let arguments = format!("region, Index({}), lhs, rhs, finish", printer.points(SUMMED));
+    match tile.parts {
+        1 => emit!(printer, "contract<{shape}>({arguments});"),
+        parts => emit!(printer, "contract_in_parts<{shape}, {parts}>({arguments}, partials, pass);"),
+    }
 }

@@ -15,6 +15,7 @@ mod body;
 mod choice;
 mod contract;
 mod map;
+mod operand;
 mod packing;
 mod printer;
 mod reach;
@@ -28,27 +29,33 @@ mod window;
 
 use choice::Strategy;
 pub use choice::{Choice, Count, Factor, Geometry, Limit};
+use contract::Tiles;
 pub use packing::{PackedAxis, Packing};
 use printer::Printer;
-pub use target::Target;
+pub use target::{Family, Target};
 
 use crate::ir::{Kernel, Skeleton};
 
 /// The templates that kernels use. Each needs only those before it.
-const HEADERS: [&str; 8] = [
+const HEADERS: &[&str] = &[
     include_str!("include/scalar.cuh"),
     include_str!("include/access.cuh"),
     include_str!("include/team.cuh"),
     include_str!("include/sweep.cuh"),
     include_str!("include/instructions.cuh"),
+    include_str!("include/warpgroup.cuh"),
+    include_str!("include/slice.cuh"),
     include_str!("include/operand.cuh"),
     include_str!("include/tile.cuh"),
+    include_str!("include/pipeline.cuh"),
+    include_str!("include/outlet.cuh"),
+    include_str!("include/contract.cuh"),
     include_str!("include/attention.cuh"),
 ];
 
 /// A whole C++17 translation unit that defines these kernels.
 pub fn translation_unit<'a>(kernels: impl IntoIterator<Item = &'a str>) -> String {
-    HEADERS.into_iter().chain(kernels).collect::<Vec<_>>().join("\n")
+    HEADERS.iter().copied().chain(kernels).collect::<Vec<_>>().join("\n")
 }
 
 /// The ways to run one kernel.
@@ -79,17 +86,67 @@ impl Recipe {
     pub fn new(kernel: &Kernel, target: Target) -> Self {
         let mut kernel = kernel.clone();
         let packing = packing::pack(&mut kernel);
-        let mut reduction = None;
-        let choices = match &kernel.skeleton {
-            Skeleton::Map | Skeleton::Scatter(_) => map::choices(&kernel),
-            Skeleton::Row => row::choices(&kernel),
-            Skeleton::Sweep(_) => sweep::choices(&kernel),
-            Skeleton::Attention(attention) => attention::choices(&kernel, attention),
-            Skeleton::Contract(contract) => {
-                contract::choices(&kernel, reduction.insert(reduction::lower(&kernel, contract)))
-            }
+        let reduction = match &kernel.skeleton {
+            Skeleton::Contract(contract) => Some(reduction::lower(&kernel, contract)),
+            _ => None,
         };
-        Self { kernel, reduction, target, packing, choices: choice::reachable(choices) }
+        Self { kernel, reduction, target, packing, choices: Vec::new() }.limited_to(Family::Wgmma)
+    }
+
+    /// This recipe with the choices that are preferred when no family faster than `family` may be used.
+    /// The packing stays the same.
+    pub fn limited_to(mut self, family: Family) -> Self {
+        self.choices = choice::reachable(self.preferred(family.min(self.fastest_family())));
+        self
+    }
+
+    /// This recipe with one of its [legal](Self::legal) choices, for the sizes at which that is legal.
+    pub fn only(self, choice: &Choice) -> Self {
+        Self { choices: vec![Choice { limits: Vec::new(), ..choice.clone() }], ..self }
+    }
+
+    /// Every choice that gives the right result at these values of the parameters, in order of
+    /// preference: family by family, from the fastest, and in each what its rule would choose first.
+    pub fn legal(&self, params: &[i64]) -> Vec<Choice> {
+        let mut legal: Vec<Choice> = Vec::new();
+        for family in self.fastest_family().and_slower() {
+            let tiles = match &self.kernel.skeleton {
+                Skeleton::Contract(contract) => {
+                    Tiles::new(&self.kernel, contract, self.target, family).legal()
+                }
+                Skeleton::Attention(it) => attention::legal(&self.kernel, it, self.target, family).into(),
+                _ => Vec::new(),
+            };
+            for choice in self.preferred(family).into_iter().chain(tiles) {
+                if choice.suits(params) && legal.iter().all(|other| other.strategy != choice.strategy) {
+                    legal.push(choice);
+                }
+            }
+        }
+        legal
+    }
+
+    fn fastest_family(&self) -> Family {
+        match &self.kernel.skeleton {
+            Skeleton::Contract(contract) => self.target.family(contract.precision),
+            Skeleton::Attention(attention) => self.target.family(attention.precision),
+            _ => Family::Plain,
+        }
+    }
+
+    /// The rule: the first choice whose limits hold is expected to be the fastest that `family` allows.
+    fn preferred(&self, family: Family) -> Vec<Choice> {
+        let Self { kernel, target, .. } = self;
+        match &kernel.skeleton {
+            Skeleton::Map | Skeleton::Scatter(_) => map::choices(kernel),
+            Skeleton::Row => row::choices(kernel),
+            Skeleton::Sweep(_) => sweep::choices(kernel),
+            Skeleton::Attention(attention) => attention::choices(kernel, attention, *target, family),
+            Skeleton::Contract(contract) => {
+                let reduction = self.reduction.as_ref().expect("a product has a reduction");
+                contract::choices(&Tiles::new(kernel, contract, *target, family), reduction)
+            }
+        }
     }
 
     /// The variant for these values of the kernel's parameters.

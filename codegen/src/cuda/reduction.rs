@@ -5,7 +5,7 @@
 
 use std::cmp::Reverse;
 
-use super::tile::window_terms;
+use super::operand::window_terms;
 use crate::DType;
 use crate::ir::{
     Access, Atom, Axis, BinaryOp, Contract, Index, Inst, Kernel, Op, ReduceOp, Role, Size, Skeleton, Store,

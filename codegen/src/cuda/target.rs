@@ -1,4 +1,36 @@
-//! The classes of GPU that get different kernels.
+//! The classes of GPU that get different kernels, and the instructions that they multiply with.
+
+use std::fmt;
+
+use crate::Precision;
+
+/// The instructions that a kernel multiplies with, from the slowest to the fastest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Family {
+    /// No tensor cores.
+    Plain,
+    /// `mma.sync`, a warp at a time.
+    Mma,
+    /// `wgmma`, four warps at a time and asynchronously.
+    Wgmma,
+}
+
+impl Family {
+    /// This family and then each slower one. A GPU that has a family for some precision has those too.
+    pub fn and_slower(self) -> impl Iterator<Item = Self> {
+        [Self::Wgmma, Self::Mma, Self::Plain].into_iter().filter(move |&family| family <= self)
+    }
+}
+
+impl fmt::Display for Family {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Plain => "plain",
+            Self::Mma => "mma.sync",
+            Self::Wgmma => "wgmma",
+        })
+    }
+}
 
 /// What kernels may assume of the GPU that runs them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -24,6 +56,15 @@ impl Target {
     /// What follows the architecture's number when a compiler is asked for it, as in `sm_90a`.
     pub fn suffix(self) -> &'static str {
         if self == Self::Hopper { "a" } else { "" }
+    }
+
+    /// The fastest family for a precision. `wgmma` would truncate to TensorFloat-32 instead of rounding.
+    pub fn family(self, precision: Precision) -> Family {
+        match (self, precision) {
+            (_, Precision::F32) | (Self::Turing, Precision::TF32 | Precision::BF16) => Family::Plain,
+            (Self::Hopper, Precision::F16 | Precision::BF16) => Family::Wgmma,
+            _ => Family::Mma,
+        }
     }
 
     /// The most shared memory that a block can have on every GPU of the class.

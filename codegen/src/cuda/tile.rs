@@ -1,129 +1,117 @@
-//! What Contract and Attention kernels share: a block's tile of the result, and tiled operands.
+//! What Contract and Attention kernels share: a block's tile of the result, and how it leaves the block.
 
 use super::choice::{Choice, Count, Strategy};
-use super::printer::{Printer, emit, index, size};
-use super::vector::{VECTOR_BYTES, Vector, is_contiguous};
+use super::printer::{Printer, emit};
+use super::target::Family;
+use super::vector::{Vector, is_contiguous, width};
 use crate::Precision;
-use crate::ir::{Access, Atom, Index, Kernel, Role, Size, Window};
+use crate::ir::{Access, Kernel, Role};
 
-/// The part of a product that one block computes. Each side is 32, 64 or 128.
+/// The part of a product that one block computes, and the pipeline that feeds it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Tile {
+    pub family: Family,
+    /// Each side is a power of two.
     pub rows: i64,
     pub columns: i64,
+    /// The grid of the block's warps: how many down, and how many across.
+    pub warps: [i64; 2],
+    /// The depths, or in attention the keys, that each stage of the pipeline holds.
+    pub step: i64,
+    pub stages: i64,
+    /// The blocks that share the tile, each of which sums over a part of the depth.
+    pub parts: i64,
 }
 
 impl Tile {
-    /// A tile that is at most `columns` wide, and no wider than the kernel needs.
-    pub fn new(kernel: &Kernel, rows: i64, columns: i64) -> Self {
-        let needed = Count::points(kernel, &[Role::Column]).fixed().unwrap_or(columns).clamp(32, columns);
-        Self { rows, columns: (needed as u64).next_power_of_two() as i64 }
-    }
-
-    fn threads(self) -> i64 {
-        if self.rows * self.columns == 128 * 128 { 256 } else { 128 }
-    }
-
     pub fn blocks(self, kernel: &Kernel) -> Count {
         Count::points(kernel, &[Role::Batch])
             * Count::groups(kernel, &[Role::Row], self.rows)
             * Count::groups(kernel, &[Role::Column], self.columns)
+            * self.parts.into()
     }
 
-    pub fn choice(self, kernel: &Kernel) -> Choice {
-        Choice::new(Strategy::Tiles(self), self.blocks(kernel), self.threads())
+    /// The bytes of the stages that it takes to pass over the axes of `roles`, if each step has `lines`.
+    pub fn pipeline_bytes(self, kernel: &Kernel, roles: &[Role], lines: i64, format: Precision) -> i64 {
+        let steps = Count::groups(kernel, roles, self.step).fixed().unwrap_or(self.stages);
+        steps.min(self.stages) * self.step * lines * element_bytes(format)
     }
 
-    /// Defines this block's `rows` and `columns`, and its `Batch` axes.
-    pub fn introduce(self, printer: &mut Printer<'_>) {
-        printer.line("Index block = blockIdx.x;");
-        for (name, role, side) in [("columns", Role::Column, self.columns), ("rows", Role::Row, self.rows)] {
-            emit!(
-                printer,
-                "const auto {name} = take_span<{side}, Index>(block, {});",
-                printer.points(&[role])
-            );
+    /// The bytes of the sums as `Outlet` in `outlet.cuh` pads them, whichever way they leave.
+    pub fn outlet_bytes(self) -> i64 {
+        4 * (self.rows * self.columns + (8 * self.rows).max(4 * self.columns))
+    }
+
+    /// The choice of this tile, whose operands take `operand_bytes` of shared memory until its sums do.
+    pub fn choice(self, kernel: &Kernel, operand_bytes: i64) -> Choice {
+        let threads = 32 * self.warps[0] * self.warps[1];
+        let mut choice = Choice::new(Strategy::Tiles(self), self.blocks(kernel), threads);
+        choice.geometry.shared_bytes = operand_bytes.max(self.outlet_bytes()) as u32;
+        if self.parts > 1 {
+            choice.geometry.passes = 2;
+            choice.geometry.scratch_per_block = self.outlet_bytes() as usize;
         }
+        choice
+    }
+
+    /// Defines the type `Sums`, and this block's `region` and `Batch` axes.
+    pub fn introduce(self, printer: &mut Printer<'_>, format: Precision) {
+        let Self { family, rows, columns, warps: [down, across], parts, .. } = self;
+        emit!(
+            printer,
+            "using Sums = Tile<Family::{family:?}, {format}, {rows}, {columns}, {down}, {across}>;"
+        );
+        emit!(
+            printer,
+            "Index block = blockIdx.x{};",
+            if parts > 1 { format!(" / {parts}") } else { "".into() }
+        );
+        let [rows, columns] = [Role::Row, Role::Column].map(|role| printer.points(&[role]));
+        emit!(printer, "const auto region = take_tile<Sums, Index>(block, {rows}, {columns});");
         printer.unravel("block", &[Role::Batch], None);
     }
+}
 
-    /// The first arguments of the templates `contract` and `attend`.
-    pub fn arguments(self, format: Precision) -> String {
-        format!("{format}, {}, {}, {}", self.rows, self.columns, self.threads())
+pub(super) fn element_bytes(format: Precision) -> i64 {
+    format.storage().size() as i64
+}
+
+/// The width of a tile that is at most `most` wide, and no wider than the kernel needs.
+pub(super) fn columns_needed(kernel: &Kernel, most: i64) -> i64 {
+    let needed = Count::points(kernel, &[Role::Column]).fixed().unwrap_or(most).clamp(32, most);
+    (needed as u64).next_power_of_two() as i64
+}
+
+/// How a tile's results are dealt to threads to be finished and stored.
+#[derive(Clone, Copy)]
+pub(super) struct Outlet {
+    /// Neighbouring threads take neighbouring rows, and not neighbouring columns.
+    downward: bool,
+    pub vector: Option<Vector>,
+}
+
+impl Outlet {
+    /// The way that suits `targets`. `widest(axis, most)` is the vector to use along an axis.
+    pub fn new<'a>(
+        kernel: &Kernel,
+        mut targets: impl Iterator<Item = &'a Access>,
+        widest: impl FnOnce(usize, i64) -> Option<Vector>,
+    ) -> Self {
+        let runs_along = |target, role| kernel.axes_with(role).any(|axis| is_contiguous(target, axis));
+        let downward =
+            targets.all(|target| runs_along(target, Role::Row) && !runs_along(target, Role::Column));
+        let (role, most) = if downward { (Role::Row, 4) } else { (Role::Column, 8) };
+        Self { downward, vector: kernel.axes_with(role).last().and_then(|axis| widest(axis, most)) }
     }
-}
 
-/// Whether a tile's results are best stored by threads that are neighbours down its columns.
-pub(super) fn is_downward(kernel: &Kernel, target: &Access) -> bool {
-    let runs_along = |role| kernel.axes_with(role).any(|axis| is_contiguous(target, axis));
-    runs_along(Role::Row) && !runs_along(Role::Column)
-}
-
-/// One side of a product: lines along the axes of one role, each running along those of others.
-pub(super) struct Operand<'k> {
-    pub name: &'static str,
-    pub access: &'k Access,
-    pub lines: Role,
-    pub depth: &'static [Role],
-    pub windows: &'k [Window],
-}
-
-impl Operand<'_> {
-    /// Defines the function that locates an element, and returns how the operand is best fetched.
-    pub fn print(&self, printer: &mut Printer<'_>, format: Precision) -> &'static str {
-        let kernel = printer.kernel;
-        let buffer = kernel.buffers[self.access.buffer];
-        printer.lambda(self.name, "Index line", |printer| {
-            printer.unravel("line", &[self.lines], None);
-            printer.enclose("return [=](Index depth)", "};", |printer| self.locate(printer));
+    /// Defines the type `Exit`, and the function `finish`, in which `inside` handles a run of `sums`.
+    pub fn print(self, printer: &mut Printer<'_>, inside: impl FnOnce(&mut Printer<'_>)) {
+        let run = width(self.vector);
+        emit!(printer, "using Exit = Outlet<Sums, {run}, {}>;", self.downward);
+        printer.lambda("finish", &format!("Index row, Index column, Pack<f32, {run}> sums"), |printer| {
+            printer.unravel("row", &[Role::Row], None);
+            printer.unravel("column", &[Role::Column], None);
+            inside(printer);
         });
-
-        let fastest = self.depth.iter().flat_map(|&role| kernel.axes_with(role)).last();
-        let chunk = fastest.map(|axis| Vector { axis, width: (VECTOR_BYTES / buffer.dtype.size()) as i64 });
-        let has_chunks = chunk.is_some_and(|chunk| {
-            chunk.covers(kernel, self.access)
-                && self.windows.iter().all(|window| chunk.divides(kernel, window.step))
-        });
-        if buffer.dtype == format.storage() && (has_chunks || buffer.packable) {
-            "Fetch::Chunks"
-        } else if fastest.is_some_and(|axis| is_contiguous(self.access, axis)) {
-            "Fetch::AlongDepth"
-        } else {
-            "Fetch::AcrossLines"
-        }
     }
-
-    fn locate(&self, printer: &mut Printer<'_>) {
-        let kernel = printer.kernel;
-        let buffer = kernel.buffers[self.access.buffer];
-        let mut start = self.access.index.clone();
-        let (mut terms, mut conditions) = (Vec::new(), Vec::new());
-        if buffer.packable {
-            // A packed line is one run, with zeros after it up to a whole chunk.
-            start.terms.retain(
-                |term| !matches!(term.0, Atom::Axis(axis) if self.depth.contains(&kernel.axes[axis].role)),
-            );
-            terms.push("depth".to_owned());
-        } else {
-            printer.unravel("depth", self.depth, None);
-        }
-        for (number, window) in self.windows.iter().enumerate() {
-            let slide = index(&Index { offset: Size::Fixed(0), terms: window_terms(window) }, None);
-            emit!(printer, "const Index at{number} = {slide} - {};", size(window.padding));
-            terms.push(format!("at{number} * {}", size(window.step)));
-            conditions.push(format!("within<Index>(at{number}, {})", size(window.size)));
-        }
-        terms.insert(0, index(&start, None));
-        let present = if conditions.is_empty() { "true".into() } else { conditions.join(" && ") };
-        let address = format!("&{}[{}]", printer.buffer(self.access.buffer), terms.join(" + "));
-        emit!(printer, "return Element<{}>{{{address}, {present}}};", buffer.dtype);
-    }
-}
-
-/// A window's position before its padding is taken off.
-pub(super) fn window_terms(window: &Window) -> Vec<(Atom, Size)> {
-    vec![
-        (Atom::Axis(window.row), Size::Fixed(window.stride)),
-        (Atom::Axis(window.tap), Size::Fixed(window.dilation)),
-    ]
 }

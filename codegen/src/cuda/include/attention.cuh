@@ -1,106 +1,157 @@
-// Attention with an online softmax: the scores of 64 keys at a time exist, in shared memory only.
+// Attention with an online softmax. The queries stay in shared memory while the keys and values stream
+// past, and a warp keeps the scores of its 16 queries in registers.
 
-// What a query has seen so far. Its weights are `exp(score - highest)`.
+DEVICE f32 minus_infinity() { return __uint_as_float(0xff800000); }
+
+// What a query has seen so far. Its weights are `exp(score - highest)`. Four neighbouring threads share
+// the query, and each has the total of its own weights.
 struct Softmax {
-    f32 highest, total;
-    // What the latest keys multiplied all earlier weights by.
-    f32 rescale;
+    f32 highest = minus_infinity(), total = 0;
 
-    // Turns scores into weights. LANES neighbouring threads hold a run of the query's scores each.
-    template <int LANES, int RUN> DEVICE void absorb(Pack<f32, RUN>& scores) {
-        const Softmax earlier = *this;
-        f32 most = earlier.highest, sum = 0;
+    // Turns this thread's row number `i` of scores into weights. Returns what that multiplies all
+    // earlier weights by. A NaN is not the highest score, but it spreads through the total.
+    template <class Scores> DEVICE f32 absorb(Scores& scores, int i) {
+        const auto exp = [](f32 x) { return Scores::FAMILY == Family::Plain ? expf(x) : approximate_exp(x); };
+        const auto score = [&](int key) -> f32& { return scores.sums[0][key / 2][2 * i + key % 2]; };
+        const f32 earlier = highest;
 #pragma unroll
-        for (f32 score : scores.items) most = op::max(most, score);
-        most = reduce_lanes<LANES, op::max<f32>>(most);
+        for (int key = 0; key < 2 * Scores::ACROSS; ++key) highest = fmaxf(highest, score(key));
+        highest = fmaxf(highest, __shfl_xor_sync(WHOLE_WARP, highest, 1));
+        highest = fmaxf(highest, __shfl_xor_sync(WHOLE_WARP, highest, 2));
         // While every key is masked, each weight is 0 and not NaN.
-        const f32 shift = most == minus_infinity() ? 0 : most;
+        const f32 shift = highest == minus_infinity() ? 0 : highest, factor = exp(earlier - shift);
+        total *= factor;
 #pragma unroll
-        for (f32& score : scores.items) sum += score = expf(score - shift);
-        sum = reduce_lanes<LANES, op::add<f32>>(sum);
-        const f32 factor = expf(earlier.highest - shift);
-        __syncwarp();
-        if (threadIdx.x % LANES == 0) *this = {most, fmaf(earlier.total, factor, sum), factor};
+        for (int key = 0; key < 2 * Scores::ACROSS; ++key) total += score(key) = exp(score(key) - shift);
+        return factor;
     }
-
-    static DEVICE f32 minus_infinity() { return __uint_as_float(0xff800000); }
 };
 
-// One tile of the output. `score(row, key, product)` adjusts a query times a key.
-template <class Format, int ROWS, int COLUMNS, int THREADS, Fetch QUERY, Fetch KEY, Fetch VALUE, int RUN,
-          bool DOWNWARD, bool ZERO_NAN_ROWS, class Index, class Query, class Key, class Value, class Score,
-          class Finish>
-DEVICE void attend(Span<Index> rows, Span<Index> columns, Index keys, Index depth, Query query, Key key,
-                   Value value, Score score, Finish finish) {
-    constexpr int KEYS = 64, PITCH = KEYS + 8, LANES = KEYS / 4;
-    using Products = Tile<Format, ROWS, KEYS, THREADS>;
-    using Output = Tile<Format, ROWS, COLUMNS, THREADS>;
-    constexpr int DEPTH = Output::DEPTH, CHUNK = DEPTH / 4, SLICES = KEYS / DEPTH;
-    __shared__ union {
-        typename Products::Stage stages[3];
-        f32 products[ROWS * PITCH];
-        typename Output::Right values[SLICES];
-        f32 band[Output::BAND_SIZE];
-    } shared;
-    // A row of weights is written across several slices at once, which the gaps put in different banks.
-    __shared__ struct {
-        typename Output::Left slice;
-        u8 gap[64];
-    } weights[SLICES];
-    __shared__ Softmax softmax[ROWS];
+// A warp's weights as the left operand of a product, in place of a `Slice`.
+template <class Scores> struct Weights {
+    using Format = typename Scores::Format;
+    static constexpr bool TRANSPOSED = false, IS_IN_REGISTERS = true;
+    static constexpr int CHUNK = 16 / sizeof(Format), STEPS = Scores::COLUMNS / CHUNK / 2;
 
-    if (threadIdx.x < ROWS) softmax[threadIdx.x] = {Softmax::minus_infinity(), 0, 0};
-    const auto load_queries = make_loader<Format, ROWS, THREADS, QUERY>(query, rows, depth);
-    const auto load_values = make_loader<Format, COLUMNS, THREADS, VALUE>(value, columns, keys);
-    Output output;
-    for (Index first_key = 0; first_key < keys; first_key += KEYS) {
-        Products products;
-        const auto load_keys =
-            make_loader<Format, KEYS, THREADS, KEY>(key, Span<Index>{first_key, keys}, depth);
-        products.accumulate(shared.stages, load_queries, load_keys, depth);
-        products.for_each_pair([&](int row, int column, f32 sum, f32 next) {
-            store_shared(shared.products + row * PITCH + column, Pack<f32, 2>{{sum, next}});
-        });
-        __syncthreads();
+    const Scores& scores;
+    Fragment fragments[STEPS];
 
-#pragma unroll 1
-        for (int row = threadIdx.x / LANES; row < ROWS; row += THREADS / LANES) {
-            const int column = threadIdx.x % LANES * 4;
-            auto scores = load<4>(shared.products + row * PITCH + column);
+    // Two patches of sums are laid out as a fragment of a 16-bit format is. Other formats need shuffles.
+    DEVICE Weights(const Scores& scores) : scores(scores) {
+        if constexpr (Scores::FAMILY != Family::Plain) {
 #pragma unroll
-            for (int lane = 0; lane < 4; ++lane) {
-                const Index at = first_key + column + lane;
-                const bool exists = rows.first + row < rows.end && at < keys;
-                scores[lane] = exists ? score(rows.first + row, at, scores[lane]) : Softmax::minus_infinity();
+            for (int block = 0; block < 4 * STEPS; ++block) {
+                u32& word = fragments[block / 4][block % 4];
+                if constexpr (sizeof(Format) == 2) {
+                    const f32* pair = &scores.sums[0][block / 2][block % 2 * 2];
+                    word = narrow_pair<Format>(pair[0], pair[1]);
+                } else {
+                    const u32 holder = block / 2 % 2 * 2 + lane_number() % 4 / 2;
+                    const f32 even = take(block % 2, block / 4, holder, 0);
+                    const f32 odd = take(block % 2, block / 4, holder, 1);
+                    word = round_to_tf32(lane_number() % 2 ? odd : even);
+                }
+                if constexpr (Scores::IS_ASYNCHRONOUS) pin(word);
             }
-            softmax[row].template absorb<LANES>(scores);
-            Format* chunk = weights[column / DEPTH].slice.at(row, column % DEPTH / CHUNK);
-            store_shared(chunk + column % CHUNK, narrow_all<Format>(scores));
         }
-        __syncthreads();
-
-#pragma unroll
-        for (int slice = 0; slice < SLICES; ++slice) {
-            load_values(shared.values[slice], first_key + slice * DEPTH);
-        }
-        commit_copies();
-        output.for_each_pair([&](int row, int, f32& sum, f32& next) {
-            sum *= softmax[row].rescale;
-            next *= softmax[row].rescale;
-        });
-        wait_for_copies<0>();
-        __syncthreads();
-#pragma unroll 1
-        for (int slice = 0; slice < SLICES; ++slice) output.add(weights[slice].slice, shared.values[slice]);
     }
 
-    __syncthreads();
-    const auto normalise = [&](Index row, Index column, Pack<f32, RUN> sums) {
-        const f32 total = softmax[row - rows.first].total;
-        const bool is_zero = keys == 0 || (ZERO_NAN_ROWS && !(total > 0));
+    // One of the pair that a `holder` among the query's four threads has in row `i` and patch `j`.
+    DEVICE f32 take(int i, int j, u32 holder, int which) const {
+        return __shfl_sync(WHOLE_WARP, scores.sums[0][j][2 * i + which], holder, 4);
+    }
+
+    DEVICE Pack<Format, CHUNK> read(u32, int below, int chunk) const {
+        Pack<f32, CHUNK> weights;
 #pragma unroll
-        for (f32& sum : sums.items) sum = is_zero ? 0 : sum / total;
-        finish(row, column, sums);
+        for (int k = 0; k < CHUNK; ++k) {
+            const int key = chunk * CHUNK + k;
+            weights[k] = take(below / 8, key / 8, key % 8 / 2, key % 2);
+        }
+        return narrow_all<Format>(weights);
+    }
+
+    template <Side> DEVICE Fragment fragment(u32, int, int step) const { return fragments[step]; }
+    DEVICE Fragment for_warpgroup(u32, int step) const { return fragments[step]; }
+};
+
+// Replaces each product of a query and a key with `score(row, key, product)`. Rows past the last
+// repeat it. Only in the LAST step can there be keys past the last.
+template <bool LAST, class Scores, class Index, class Score>
+DEVICE void adjust(Scores& scores, Region<Index> region, Index first_key, Index keys, Score score) {
+    scores.for_each_pair([&](int i, int j, f32* pair) {
+        const Index row = op::min<Index>(region.top + Index(scores.row(i)), region.rows - 1);
+#pragma unroll
+        for (int which = 0; which < 2; ++which) {
+            const Index key = first_key + Index(scores.column_in_patch()) + (8 * j + which);
+            const f32 adjusted = score(row, LAST ? op::min<Index>(key, keys - 1) : key, pair[which]);
+            pair[which] = !LAST || key < keys ? adjusted : minus_infinity();
+        }
+    });
+}
+
+// One tile of the output, through KEYS keys in each step. Queries and keys are padded to FEATURES.
+template <class Output, int KEYS, int STAGES, class Exit, int FEATURES, bool ZERO_NAN_ROWS, class Index,
+          class Query, class Key, class Value, class Score, class Finish>
+DEVICE void attend(Region<Index> region, Index keys, Query query, Key key, Value value, Score score,
+                   Finish finish) {
+    using Format = typename Output::Format;
+    using Scores = typename Output::template WithColumns<KEYS>;
+    using Queries = Loader<Format, Output::ROWS, FEATURES, Output::THREADS, Query>;
+    using Keys = Loader<Format, KEYS, FEATURES, Output::THREADS, Key>;
+    using Values = Loader<Format, Output::COLUMNS, KEYS, Output::THREADS, Value>;
+    static_assert(Output::DOWN == 1 && 8 * Output::ACROSS == Output::COLUMNS);
+    constexpr int KEY_BYTES = Keys::Target::BYTES;
+
+    const typename Queries::Target queries{shared_memory()};
+    const Queries query_loader{query};
+    query_loader.fill(queries, query_loader.lines(region.top), query_loader.depths(Index(0)));
+
+    const Keys key_loader{key};
+    const Values value_loader{value};
+    const auto features = key_loader.depths(Index(0));
+    const auto columns = value_loader.lines(region.left);
+    const auto load = [=](u32 stage, Index first_key) {
+        key_loader.fill({stage}, key_loader.lines(first_key), features);
+        value_loader.fill({stage + KEY_BYTES}, columns, value_loader.depths(first_key));
     };
-    output.template drain<RUN, DOWNWARD>(shared.band, rows, columns, normalise);
+    Pipeline<Output, STAGES, KEY_BYTES + Values::Target::BYTES, KEYS,
+             Queries::COPIES && Keys::COPIES && Values::COPIES, Index, decltype(load)>
+        pipeline{queries.address + queries.BYTES, 0, keys, load};
+    pipeline.start();
+
+    const u32 warp = warp_number();
+    Output output(warp);
+    output.clear();
+    Softmax softmax[2];
+#pragma unroll 1
+    for (Index first_key = 0; first_key < keys; first_key += KEYS) {
+        Scores scores(warp);
+        const u32 stage = pipeline.advance(
+            [&](u32 stage) { scores.template add<true>(queries, typename Keys::Target{stage}); });
+        scores.template wait<0>();
+        output.settle();
+        if (keys % KEYS == 0 || first_key + KEYS <= keys) adjust<false>(scores, region, first_key, keys, score);
+        else adjust<true>(scores, region, first_key, keys, score);
+
+        const f32 factors[] = {softmax[0].absorb(scores, 0), softmax[1].absorb(scores, 1)};
+        output.for_each_pair([&](int i, int, f32* pair) { pair[0] *= factors[i], pair[1] *= factors[i]; });
+        output.settle();
+        output.add(Weights<Scores>(scores), typename Values::Target{stage + KEY_BYTES});
+    }
+    pipeline.finish(output);
+
+    f32 scales[2];
+    bool is_zero[2];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+        const f32 total = reduce_lanes<4, op::add<f32>>(softmax[i].total);
+        scales[i] = 1 / total;
+        is_zero[i] = keys == 0 || (ZERO_NAN_ROWS && !(total > 0));
+    }
+    output.for_each_pair([&](int i, int, f32* pair) {
+        pair[0] = is_zero[i] ? 0 : pair[0] * scales[i];
+        pair[1] = is_zero[i] ? 0 : pair[1] * scales[i];
+    });
+    Exit::drain(output, region, finish);
 }

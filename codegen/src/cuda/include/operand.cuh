@@ -1,78 +1,114 @@
 // Brings the operands of a product into shared memory, a slice at a time.
-//
-// An operand is a set of lines (the left one's rows, or the right one's columns) that run along the
-// depth. A kernel describes it as a function: `operand(line)(depth)` is an `Element`.
 
-// An element that is not `present`, such as one in a conv's padding, is zero and is never read.
-template <class T> struct Element {
-    const T* address;
-    bool present;
-};
-
-// The part of an axis that a block works on starts at `first`. The whole axis ends at `end`.
-template <class Index> struct Span { Index first, end; };
-
-// Takes the fastest axis off the number of a block, in a grid of tiles that are SIDE long.
-template <int SIDE, class Index> DEVICE Span<Index> take_span(Index& block, Index end) {
-    return {peel(block, op::max<Index>((end + SIDE - 1) / SIDE, 1)) * SIDE, end};
-}
-
-// 64 bytes of each of LINES lines, as four chunks. The chunks of a line are permuted, so that the
-// same chunk of eight neighbouring lines covers every bank once. Lines 8 apart are permuted alike.
-template <class Format, int LINES> struct alignas(16) Slice {
-    static constexpr int CHUNK = 16 / sizeof(Format), DEPTH = 4 * CHUNK;
-    Format elements[LINES * DEPTH];
-
-    DEVICE Format* at(int line, int chunk) {
-        return elements + line * DEPTH + (chunk ^ (line >> 1 & 3)) * CHUNK;
-    }
+// What a line, or a depth, contributes to finding an element. The element is at the sum of the two
+// offsets, and the sums of the slides are its positions in a conv's windows. Where either place does
+// not exist, or a position is in the padding, the element is zero and is never read.
+template <class Index, int WINDOWS> struct Place {
+    bool exists;
+    Index offset;
+    Index slides[WINDOWS ? WINDOWS : 1];
 };
 
 enum class Fetch {
-    // Whole chunks are contiguous, aligned and in the right format: they are copied asynchronously.
-    Chunks,
-    // Elements are read and converted one by one, by threads that are neighbours along the depth,
+    // Neighbouring threads read neighbouring elements of a line,
     AlongDepth,
-    // or by threads that take neighbouring lines.
+    // or the same element of neighbouring lines,
     AcrossLines,
+    // or runs of neighbouring lines, which stay transposed in shared memory.
+    Transposed,
 };
+
+// `line` and `depth` each give the `Place` of a position. One instruction can read GRAIN elements.
+template <Fetch FETCH_, int GRAIN_, int WINDOWS_, class T, class Line, class Depth, class Index> struct Operand {
+    static constexpr Fetch FETCH = FETCH_;
+    static constexpr int GRAIN = GRAIN_, WINDOWS = WINDOWS_;
+    using Element = T;
+
+    const T* base;
+    Line line;
+    Depth depth;
+    Index window_sizes[WINDOWS ? WINDOWS : 1];
+};
+
+template <Fetch FETCH, int GRAIN, class Index, class T, class Line, class Depth, class... Size>
+DEVICE auto make_operand(const T* base, Line line, Depth depth, Size... window_sizes) {
+    return Operand<FETCH, GRAIN, sizeof...(Size), T, Line, Depth, Index>{
+        base, line, depth, {Index(window_sizes)...}};
+}
 
 template <class T, int COUNT> struct Array { T items[COUNT]; };
 
-// `{make(0), make(1), ...}`, for a type with no default value.
-template <int COUNT, class Make, class... Made> DEVICE auto make_array(Make make, Made... made) {
-    if constexpr (sizeof...(made) == COUNT) return Array<decltype(make(0)), COUNT>{{made...}};
-    else return make_array<COUNT>(make, made..., make(int(sizeof...(made))));
-}
+// Fills slices of an operand. Each thread keeps to one chunk of each panel, in a few rows. Its lines
+// and its depths are located apart, so that those that stay the same from slice to slice are located once.
+template <class Format, int LINES, int DEPTH, int THREADS, class Source> struct Loader {
+    static constexpr bool TRANSPOSED = Source::FETCH == Fetch::Transposed;
+    using Target = Slice<Format, LINES, DEPTH, TRANSPOSED>;
+    static constexpr int CHUNK = Target::CHUNK, CHUNKS = Target::CHUNKS, GRAIN = Source::GRAIN;
+    static constexpr int SPACING = THREADS / CHUNKS < Target::ROWS ? THREADS / CHUNKS : Target::ROWS;
+    static constexpr int ROWS = Target::ROWS / SPACING, GRAINS = CHUNK / GRAIN;
+    static_assert(Target::ROWS % SPACING == 0);
+    // Whole chunks are contiguous, aligned and in the right format, so they are copied asynchronously.
+    using Stored = typename Source::Element;
+    static constexpr bool COPIES = GRAINS == 1 && (is_same<Stored, Format> || sizeof(Stored) == 4);
 
-// Gives a function that fills a slice from some depth on. Each thread keeps to one chunk of a few
-// lines, which it locates once. Lines past the end repeat the last, and depths past it are zero.
-template <class Format, int LINES, int THREADS, Fetch FETCH, class Operand, class Index>
-DEVICE auto make_loader(Operand operand, Span<Index> span, Index depth) {
-    constexpr int CHUNK = Slice<Format, LINES>::CHUNK, SPACING = THREADS / 4, COUNT = LINES / SPACING;
-    const int chunk = FETCH == Fetch::AcrossLines ? threadIdx.x / SPACING : threadIdx.x % 4;
-    const int first = FETCH == Fetch::AcrossLines ? threadIdx.x % SPACING : threadIdx.x / 4;
-    const auto lines = make_array<COUNT>(
-        [&](int i) { return operand(op::min<Index>(span.first + first + i * SPACING, span.end - 1)); });
+    Source source;
 
-    return [=](Slice<Format, LINES>& slice, Index start) {
-        const Index k = start + chunk * CHUNK;
+    static constexpr bool ACROSS = Source::FETCH == Fetch::AcrossLines;
+    static DEVICE u32 row() { return ACROSS ? threadIdx.x % SPACING : threadIdx.x / CHUNKS; }
+    static DEVICE u32 chunk() { return ACROSS ? threadIdx.x / SPACING : threadIdx.x % CHUNKS; }
+
+    // The places of this thread's rows, or of its grains along a row.
+    template <bool OF_ROWS, class Locate, class Index> static DEVICE auto places(Locate locate, Index first) {
+        constexpr int COUNT = OF_ROWS ? ROWS : Target::PANELS * GRAINS;
+        first += OF_ROWS ? row() : chunk() * CHUNK;
+        Array<decltype(locate(first)), COUNT> places;
 #pragma unroll
         for (int i = 0; i < COUNT; ++i) {
-            Format* target = slice.at(first, chunk) + i * SPACING * slice.DEPTH;
-            if constexpr (FETCH == Fetch::Chunks) {
-                const auto element = lines.items[i](k);
-                start_copy(target, element.address, element.present & (k < depth));
-            } else {
-                Pack<Format, CHUNK> pack;
-#pragma unroll
-                for (int lane = 0; lane < CHUNK; ++lane) {
-                    const auto element = lines.items[i](k + lane);
-                    const bool present = element.present & (k + lane < depth);
-                    pack[lane] = narrow<Format>(widen(load<1>(element.address, present)[0]));
-                }
-                store(target, pack);
-            }
+            places.items[i] =
+                locate(first + (OF_ROWS ? i * SPACING : i / GRAINS * CHUNKS * CHUNK + i % GRAINS * GRAIN));
         }
-    };
-}
+        return places;
+    }
+
+    template <class Index> DEVICE auto lines(Index first) const { return places<!TRANSPOSED>(source.line, first); }
+    template <class Index> DEVICE auto depths(Index first) const { return places<TRANSPOSED>(source.depth, first); }
+
+    template <class At> DEVICE bool is_present(const At& line, const At& depth) const {
+        bool present = line.exists & depth.exists;
+#pragma unroll
+        for (int i = 0; i < Source::WINDOWS; ++i) {
+            present &= within(line.slides[i] + depth.slides[i], source.window_sizes[i]);
+        }
+        return present;
+    }
+
+    template <class Lines, class Depths>
+    DEVICE void fill(Target slice, const Lines& lines, const Depths& depths) const {
+        if (SPACING * CHUNKS < THREADS && threadIdx.x >= SPACING * CHUNKS) return;
+#pragma unroll
+        for (int item = 0; item < ROWS * Target::PANELS; ++item) {
+            const int i = item / Target::PANELS, panel = item % Target::PANELS;
+            const u32 target = slice.at(row(), i * SPACING, chunk() % CHUNKS) + panel * Target::PANEL_BYTES;
+            Pack<Format, CHUNK> pack;
+#pragma unroll
+            for (int grain = 0; grain < GRAINS; ++grain) {
+                const int j = panel * GRAINS + grain;
+                const auto &line = lines.items[TRANSPOSED ? j : i], &depth = depths.items[TRANSPOSED ? i : j];
+                const auto* address = source.base + line.offset + depth.offset;
+                if constexpr (COPIES) {
+                    start_copy(target, address, is_present(line, depth));
+                } else {
+                    const auto read = load<GRAIN>(address, is_present(line, depth));
+#pragma unroll
+                    for (int k = 0; k < GRAIN; ++k) pack[grain * GRAIN + k] = convert(read[k]);
+                }
+            }
+            if constexpr (!COPIES) store_shared(target, pack);
+        }
+    }
+
+    template <class T> static DEVICE Format convert(T element) {
+        if constexpr (is_same<T, Format>) return element;
+        else return narrow<Format>(widen(element));
+    }
+};

@@ -1,150 +1,116 @@
 // A block's tile of a matrix product, held in registers.
 
-// The warps stand in two rows. In each 16 by 8 patch of its warp's part, a thread holds two
-// neighbouring columns of two rows that are 8 apart, as tensor cores want it.
-template <class Format, int ROWS, int COLUMNS, int THREADS> struct Tile {
-    using Left = Slice<Format, ROWS>;
-    using Right = Slice<Format, COLUMNS>;
-    struct Stage {
-        Left lhs;
-        Right rhs;
-    };
+// The instructions that multiply.
+enum class Family { Plain, Mma, Wgmma };
 
-    static constexpr int WARPS_ACROSS = THREADS / 64, HEIGHT = ROWS / 2, WIDTH = COLUMNS / WARPS_ACROSS;
-    static constexpr int DOWN = HEIGHT / 16, ACROSS = WIDTH / 8, DEPTH = Left::DEPTH;
-    // A large tile leaves through shared memory in two halves, with room for padding.
-    static constexpr int BAND = ROWS * COLUMNS > 64 * 64 ? HEIGHT : ROWS, BAND_SIZE = BAND * (COLUMNS + 8);
+// The compiler knows that this is the same in every lane, and keeps what follows from it in uniform registers.
+DEVICE u32 warp_number() { return __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0); }
 
-    f32 sums[DOWN][ACROSS][4] = {};
+// The warps stand in a grid. In each 16 by 8 patch of its warp's part, a thread holds two
+// neighbouring columns of two rows that are 8 apart. Every family keeps that layout.
+template <Family FAMILY_, class Format_, int ROWS_, int COLUMNS_, int WARPS_DOWN, int WARPS_ACROSS> struct Tile {
+    using Format = Format_;
+    static constexpr Family FAMILY = FAMILY_;
+    static constexpr int ROWS = ROWS_, COLUMNS = COLUMNS_, THREADS = 32 * WARPS_DOWN * WARPS_ACROSS;
+    static constexpr int DOWN = ROWS / WARPS_DOWN / 16, ACROSS = COLUMNS / WARPS_ACROSS / 8;
+    // A product goes on after `add` returns, until `wait`.
+    static constexpr bool IS_ASYNCHRONOUS = FAMILY == Family::Wgmma;
+    static_assert(!IS_ASYNCHRONOUS || (DOWN == 1 && WARPS_ACROSS == 1 && WARPS_DOWN % 4 == 0));
+    template <int WIDTH> using WithColumns = Tile<FAMILY, Format, ROWS, WIDTH, WARPS_DOWN, WARPS_ACROSS>;
 
-    static DEVICE int lane() { return threadIdx.x % 32; }
-    static DEVICE int top() { return threadIdx.x / 32 / WARPS_ACROSS * HEIGHT; }
-    static DEVICE int left() { return threadIdx.x / 32 % WARPS_ACROSS * WIDTH; }
+    // Where this warp's part starts.
+    u32 top, left;
+    f32 sums[DOWN][ACROSS][4];
 
-    DEVICE void add_with_tensor_cores(Left& lhs, Right& rhs) {
+    DEVICE Tile(u32 warp) : top(warp / WARPS_ACROSS * 16 * DOWN), left(warp % WARPS_ACROSS * 8 * ACROSS) {}
+
+    // Calls `visit(i, j, pair)` for the two sums in this thread's row number `i` and patch number `j`.
+    template <class Visit> DEVICE void for_each_pair(Visit visit) {
 #pragma unroll
-        for (int chunk = 0; chunk < 4; chunk += 2) {
-            const Format* rows = lhs.at(top() + lane() % 16, chunk + lane() / 16);
-            const Format* columns = rhs.at(left() + lane() % 16, chunk + lane() / 16);
-            Fragment right[ACROSS / 2];
+        for (int i = 0; i < 2 * DOWN; ++i) {
 #pragma unroll
-            for (int j = 0; j < ACROSS / 2; ++j) right[j] = load_fragment(columns + 16 * j * DEPTH);
+            for (int j = 0; j < ACROSS; ++j) visit(i, j, &sums[i / 2][j][i % 2 * 2]);
+        }
+    }
+
+    DEVICE u32 row(int i) const { return top + lane_number() / 4 + 8 * i; }
+    DEVICE u32 patch_start(int j) const { return left + 8 * j; }
+    static DEVICE u32 column_in_patch() { return lane_number() % 4 * 2; }
+
+    // Ends a stretch of work on the sums that a product follows, or begins one that follows a wait.
+    DEVICE void settle() {
+        if constexpr (IS_ASYNCHRONOUS) for_each_pair([](int, int, f32* pair) { pin(pair[0]), pin(pair[1]); });
+    }
+
+    DEVICE void clear() {
+        for_each_pair([](int, int, f32* pair) { pair[0] = pair[1] = 0; });
+        settle();
+    }
+
+    // Waits for all products of this warp, on any tile, but the last PENDING.
+    template <int PENDING> DEVICE void wait() {
+        if constexpr (IS_ASYNCHRONOUS) wait_for_products<PENDING>();
+        if constexpr (PENDING == 0) settle();
+    }
+
+    // Adds the product of two slices or, if it STARTS the sums, replaces them with it.
+    template <bool STARTS = false, class Lhs, class Rhs> DEVICE void add(const Lhs& lhs, Rhs rhs) {
+        if constexpr (STARTS && !IS_ASYNCHRONOUS) clear();
+        if constexpr (FAMILY == Family::Wgmma) add_with_wgmma<STARTS>(lhs, rhs);
+        else if constexpr (FAMILY == Family::Mma) add_with_mma(lhs, rhs);
+        else add_with_fma(lhs, rhs);
+    }
+
+    template <bool STARTS, class Lhs, class Rhs> DEVICE void add_with_wgmma(const Lhs& lhs, Rhs rhs) {
+        const u32 first = top / 64 * 64;
+        begin_products();
+        start_product<Format, !STARTS, Lhs::TRANSPOSED, Rhs::TRANSPOSED>(
+            sums[0], lhs.for_warpgroup(first, 0), rhs.for_warpgroup(0, 0));
 #pragma unroll
-            for (int i = 0; i < DOWN; ++i) {
-                const Fragment row = load_fragment(rows + 16 * i * DEPTH);
+        for (int step = 1; step < Rhs::DEPTH / 16; ++step) {
+            start_product<Format, true, Lhs::TRANSPOSED, Rhs::TRANSPOSED>(
+                sums[0], lhs.for_warpgroup(first, step), rhs.for_warpgroup(0, step));
+        }
+        commit_products();
+    }
+
+    template <class Lhs, class Rhs> DEVICE void add_with_mma(const Lhs& lhs, Rhs rhs) {
 #pragma unroll
-                for (int j = 0; j < ACROSS; ++j) {
-                    multiply_fragments<Format>(sums[i][j], row, right[j / 2], j % 2);
+        for (int step = 0; step < Rhs::DEPTH / Rhs::CHUNK / 2; ++step) {
+            Fragment rows[DOWN];
+#pragma unroll
+            for (int i = 0; i < DOWN; ++i) rows[i] = lhs.template fragment<Side::Left>(top, 16 * i, step);
+#pragma unroll
+            for (int j = 0; j < ACROSS; j += 2) {
+                const Fragment columns = rhs.template fragment<Side::Right>(left, 8 * j, step);
+#pragma unroll
+                for (int i = 0; i < DOWN; ++i) {
+                    multiply_fragments<Format>(sums[i][j], rows[i], columns[0], columns[1]);
+                    multiply_fragments<Format>(sums[i][j + 1], rows[i], columns[2], columns[3]);
                 }
             }
         }
     }
 
-    DEVICE void add_with_fma(Left& lhs, Right& rhs) {
-        constexpr int CHUNK = Left::CHUNK;
-#pragma unroll(DOWN * ACROSS > 4 ? 1 : 4)
-        for (int chunk = 0; chunk < 4; ++chunk) {
-            const Format* rows = lhs.at(top() + lane() / 4, chunk);
-            const Format* columns = rhs.at(left() + lane() % 4 * 2, chunk);
-            Pack<Format, CHUNK> right[2 * ACROSS];
+    template <class Lhs, class Rhs> DEVICE void add_with_fma(const Lhs& lhs, Rhs rhs) {
+        constexpr int CHUNK = Rhs::CHUNK, CHUNKS = Rhs::DEPTH / CHUNK;
+#pragma unroll(Lhs::IS_IN_REGISTERS ? CHUNKS : DOWN * ACROSS > 4 ? 1 : 4)
+        for (int chunk = 0; chunk < CHUNKS; ++chunk) {
+            Pack<Format, CHUNK> rows[2 * DOWN];
+#pragma unroll
+            for (int i = 0; i < 2 * DOWN; ++i) rows[i] = lhs.read(row(0), 8 * i, chunk);
 #pragma unroll
             for (int j = 0; j < 2 * ACROSS; ++j) {
-                right[j] = load<CHUNK>(columns + (j / 2 * 8 + j % 2) * DEPTH);
-            }
-#pragma unroll
-            for (int i = 0; i < 2 * DOWN; ++i) {
-                const auto row = load<CHUNK>(rows + 8 * i * DEPTH);
+                const auto column = rhs.read(left + column_in_patch(), j / 2 * 8 + j % 2, chunk);
 #pragma unroll
                 for (int k = 0; k < CHUNK; ++k) {
 #pragma unroll
-                    for (int j = 0; j < 2 * ACROSS; ++j) {
+                    for (int i = 0; i < 2 * DOWN; ++i) {
                         f32& sum = sums[i / 2][j / 2][i % 2 * 2 + j % 2];
-                        sum = fmaf(widen(row[k]), widen(right[j][k]), sum);
+                        sum = fmaf(widen(rows[i][k]), widen(column[k]), sum);
                     }
                 }
             }
         }
     }
-
-    // Adds the product of two slices.
-    DEVICE void add(Left& lhs, Right& rhs) {
-        if constexpr (has_tensor_cores<Format>) add_with_tensor_cores(lhs, rhs);
-        else add_with_fma(lhs, rhs);
-    }
-
-    // Adds the product over the whole depth, loading STAGES - 1 slices ahead of the one in use.
-    template <int STAGES, class LoadLeft, class LoadRight, class Index>
-    DEVICE void accumulate(Stage (&stages)[STAGES], LoadLeft load_left, LoadRight load_right, Index depth) {
-        constexpr int LEAD = (STAGES - 1) * DEPTH;
-        int stage = 0;
-#pragma unroll 1
-        for (Index ahead = 0; ahead < depth + LEAD; ahead += DEPTH) {
-            wait_for_copies<STAGES - 2>();
-            __syncthreads();
-            if (ahead < depth) {
-                load_left(stages[stage].lhs, ahead);
-                load_right(stages[stage].rhs, ahead);
-            }
-            commit_copies();
-            stage = stage + 1 == STAGES ? 0 : stage + 1;
-            if (ahead >= LEAD) add(stages[stage].lhs, stages[stage].rhs);
-        }
-        __syncthreads();
-    }
-
-    // Calls `visit(row, column, sum, next)` for each pair of neighbours that this thread holds.
-    template <class Visit> DEVICE void for_each_pair(Visit visit) {
-#pragma unroll
-        for (int i = 0; i < 2 * DOWN; ++i) {
-#pragma unroll
-            for (int j = 0; j < ACROSS; ++j) {
-                f32* pair = &sums[i / 2][j][i % 2 * 2];
-                visit(top() + 8 * i + lane() / 4, left() + 8 * j + lane() % 4 * 2, pair[0], pair[1]);
-            }
-        }
-    }
-
-    // Calls `finish(row, column, products)` for each run of RUN columns. The sums pass through
-    // `band`, so that neighbouring threads get neighbouring runs or, if DOWNWARD, neighbouring rows.
-    template <int RUN, bool DOWNWARD, class Index, class Finish>
-    DEVICE void drain(f32* band, Span<Index> rows, Span<Index> columns, Finish finish) {
-        constexpr int PITCH = COLUMNS + (DOWNWARD ? 1 : 8), RUNS = COLUMNS / RUN;
-#pragma unroll 1
-        for (int first = 0; first < ROWS; first += BAND) {
-            if (first > 0) __syncthreads();
-            if (top() / BAND * BAND == first) {
-                for_each_pair([&](int row, int column, f32 sum, f32 next) {
-                    f32* target = band + (row - first) * PITCH + column;
-                    if constexpr (DOWNWARD) target[0] = sum, target[1] = next;
-                    else store_shared(target, Pack<f32, 2>{{sum, next}});
-                });
-            }
-            __syncthreads();
-#pragma unroll 2
-            for (u32 run = threadIdx.x; run < BAND * RUNS; run += THREADS) {
-                const int down = DOWNWARD ? run % BAND : run / RUNS;
-                const int across = (DOWNWARD ? run / BAND : run % RUNS) * RUN;
-                const Index row = rows.first + first + down, column = columns.first + across;
-                if (row < rows.end && column < columns.end) {
-                    finish(row, column, load<RUN>(band + down * PITCH + across));
-                }
-            }
-        }
-    }
 };
-
-// One tile of a matmul or of a conv, which is a matmul whose left operand is read through windows.
-template <class Format, int ROWS, int COLUMNS, int THREADS, Fetch LHS, Fetch RHS, int RUN, bool DOWNWARD,
-          class Index, class Lhs, class Rhs, class Finish>
-DEVICE void contract(Span<Index> rows, Span<Index> columns, Index depth, Lhs lhs, Rhs rhs, Finish finish) {
-    using Sums = Tile<Format, ROWS, COLUMNS, THREADS>;
-    __shared__ union {
-        typename Sums::Stage stages[ROWS + COLUMNS > 128 ? 3 : 4];
-        f32 band[Sums::BAND_SIZE];
-    } shared;
-
-    Sums sums;
-    sums.accumulate(shared.stages, make_loader<Format, ROWS, THREADS, LHS>(lhs, rows, depth),
-                    make_loader<Format, COLUMNS, THREADS, RHS>(rhs, columns, depth), depth);
-    sums.template drain<RUN, DOWNWARD>(shared.band, rows, columns, finish);
-}
