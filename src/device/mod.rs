@@ -1,6 +1,7 @@
 //! Devices, and the memory and threads that belong to them.
 
 pub(crate) mod cuda;
+mod file;
 mod host;
 mod ledger;
 mod pending;
@@ -10,6 +11,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use cuda::{Gpu, GpuMemory};
+pub(crate) use file::FileMemory;
 pub(crate) use host::HostMemory;
 pub use ledger::PoolStats;
 pub(crate) use pending::InFlight;
@@ -177,12 +179,14 @@ impl fmt::Display for Device {
 pub(crate) enum Memory {
     Host(HostMemory),
     Cuda(GpuMemory),
+    /// Counts as the CPU's, but has to be read before it is used.
+    File(FileMemory),
 }
 
 impl Memory {
     pub fn device(&self) -> Device {
         match self {
-            Self::Host(_) => Device::cpu(),
+            Self::Host(_) | Self::File(_) => Device::cpu(),
             Self::Cuda(memory) => Device(DeviceKind::Cuda(memory.gpu())),
         }
     }
@@ -191,7 +195,7 @@ impl Memory {
     pub fn host(&self) -> Option<&[u8]> {
         match self {
             Self::Host(memory) => Some(memory.bytes()),
-            Self::Cuda(_) => None,
+            Self::Cuda(_) | Self::File(_) => None,
         }
     }
 
@@ -200,6 +204,7 @@ impl Memory {
         match self {
             Self::Host(memory) => target.copy_from_slice(&memory.bytes()[offset..][..target.len()]),
             Self::Cuda(memory) => memory.read(offset, target)?,
+            Self::File(memory) => memory.read(offset as u64, target)?,
         }
         Ok(())
     }
@@ -209,6 +214,7 @@ impl Memory {
         match self {
             Self::Host(memory) => memory.bytes_mut()[..source.len()].copy_from_slice(source),
             Self::Cuda(memory) => memory.write(0, source)?,
+            Self::File(_) => bail!(Internal, "a model's file was to be written"),
         }
         Ok(())
     }

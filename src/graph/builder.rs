@@ -276,7 +276,8 @@ impl Graph {
     }
 
     pub(crate) fn tensor(&self, tensor: &Tensor) -> Result<Node<'_>> {
-        self.push(Op::Constant(Constant(tensor.to_host()?)), &[], tensor.dtype(), tensor.shape().into())
+        let value = if tensor.is_in_file() { tensor.clone() } else { tensor.to_host()? };
+        self.push(Op::Constant(Constant(value)), &[], tensor.dtype(), tensor.shape().into())
     }
 
     /// Needs `smaller <= larger`: proved now, refused now, or else checked at each run.

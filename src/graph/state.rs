@@ -68,7 +68,7 @@ impl Graph {
                     && tensor.dtype().is_float()
                     && choose(&name)
                 {
-                    let input = self.add_state(&name, tensor)?;
+                    let input = self.add_state(&name, tensor.to_host()?)?;
                     self.store().dag.make_input(id, input);
                     states.push(self.at(id));
                 }

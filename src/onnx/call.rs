@@ -1,7 +1,6 @@
 //! `Call`: one node of a model as its operator's builder sees it, with its inputs and attributes.
 
 use std::cell::RefCell;
-use std::path::Path;
 
 use super::algebra::Item;
 use super::evaluate::{Lack, Pin, evaluate};
@@ -14,7 +13,7 @@ use crate::tensor::{DType, Dim, Number, Tensor};
 pub struct Context<'m, 'g> {
     pub graph: &'g Graph,
     pub opset: Option<i64>,
-    pub folder: Option<&'m Path>,
+    pub files: &'m tensors::Files<'m>,
     /// What would have to be pinned for the nodes so far to be built.
     pub lacking: RefCell<Vec<Pin>>,
 }
@@ -104,7 +103,7 @@ impl<'m, 'g> Call<'_, 'm, 'g> {
 
     pub fn tensor(&self, name: &str) -> Result<Option<Tensor>> {
         let stored = self.node.attribute(name).and_then(|attribute| attribute.tensor.as_deref());
-        stored.map(|stored| tensors::decode(stored, self.context.folder)).transpose()
+        stored.map(|stored| tensors::decode(stored, self.context.files)).transpose()
     }
 
     /// A list of integers that older opsets give as an attribute, and newer ones as an input.

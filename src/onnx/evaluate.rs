@@ -112,7 +112,8 @@ fn primitive(
     };
     match &node.op {
         Op::Constant(constant) => {
-            ArrayD::from_shape_vec(shape, constant.0.numbers().ok()?.map(Item::Number).collect()).ok()
+            let items = constant.0.to_host().ok()?.numbers().ok()?.map(Item::Number).collect();
+            ArrayD::from_shape_vec(shape, items).ok()
         }
         Op::Literal(scalar) => each(&|_| item(*scalar)),
         Op::Size(size) => each(&|_| Some(Item::from(*size))),

@@ -1,7 +1,6 @@
 //! The walk over a model: its inputs, initializers, nodes and outputs, and the list of what is refused.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -16,7 +15,7 @@ use crate::tensor::{Dim, Shape, Tensor};
 type Scope<'m, 'g> = FxHashMap<&'m str, Option<Node<'g>>>;
 
 /// Imports `model` again and again, each time with more pinned, until nothing more would help.
-pub fn import(model: &proto::Model, folder: Option<&Path>, options: &Onnx) -> Result<Graph> {
+pub fn import(model: &proto::Model, files: &tensors::Files<'_>, options: &Onnx) -> Result<Graph> {
     let Some(main) = &model.graph else { bail!(Format, "not an ONNX model: it has no graph") };
     // A model of functions alone may leave it to them to import the standard's operators.
     let version = |opsets: &[proto::Opset]| {
@@ -28,7 +27,7 @@ pub fn import(model: &proto::Model, folder: Option<&Path>, options: &Onnx) -> Re
     let mut weights = FxHashMap::default();
     loop {
         let graph = Graph::new();
-        let context = Context { graph: &graph, opset, folder, lacking: Default::default() };
+        let context = Context { graph: &graph, opset, files, lacking: Default::default() };
         let mut walk = Walk { context, weights: &mut weights, scopes: Vec::new(), refused: BTreeMap::new() };
         let result = walk.main(main, &inputs);
         let mut lacking = walk.context.lacking.take();
@@ -189,7 +188,7 @@ impl<'m, 'g> Walk<'m, 'g> {
             let node = self.build("initializer", &stored.name, |walk| {
                 let key = std::ptr::from_ref(stored);
                 if !walk.weights.contains_key(&key) {
-                    walk.weights.insert(key, tensors::decode(stored, walk.context.folder)?);
+                    walk.weights.insert(key, tensors::decode(stored, walk.context.files)?);
                 }
                 walk.context.graph.tensor(&walk.weights[&key])
             })?;

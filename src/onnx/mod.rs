@@ -12,6 +12,7 @@ mod import;
 mod ops;
 mod order;
 mod proto;
+mod skim;
 mod tensors;
 
 use std::collections::BTreeMap;
@@ -20,6 +21,8 @@ use std::path::Path;
 use prost::Message;
 use prost::bytes::Bytes;
 
+use self::tensors::Files;
+use crate::device::FileMemory;
 use crate::error::{Result, error};
 use crate::graph::Graph;
 use crate::tensor::Tensor;
@@ -61,26 +64,38 @@ impl Onnx {
 
     /// Loads a model from a file, and any external data from beside it.
     ///
+    /// Large weights stay in their files until a program needs them, so the graph takes little memory. The
+    /// files may be moved, deleted or replaced meanwhile. If one is written to, compiling is an error.
+    ///
     /// A model that uses what is not implemented gives one error of the kind
     /// [`Unsupported`](crate::ErrorKind::Unsupported), which lists all of it.
     pub fn load(&self, path: impl AsRef<Path>) -> Result<Graph> {
         let path = path.as_ref();
-        let bytes = std::fs::read(path).map_err(|why| error!(Io, "cannot read {}: {why}", path.display()))?;
-        self.import(bytes.into(), path.parent()).map_err(|error| error.within(path.display()))
+        let unreadable = |why| error!(Io, "cannot read {}: {why}", path.display());
+        // A pipe can be read only once, from start to end.
+        let file = path.is_file().then(|| FileMemory::open(path)).transpose().map_err(unreadable)?;
+        let model = match file.as_ref().and_then(skim::model) {
+            Some(model) => Ok(model),
+            None => decode(std::fs::read(path).map_err(unreadable)?.into()),
+        };
+        let files = Files::new(path.parent(), file);
+        model.and_then(|model| self.import(model, &files)).map_err(|error| error.within(path.display()))
     }
 
     /// Loads a model that has no external data from its bytes.
     pub fn load_bytes(&self, bytes: &[u8]) -> Result<Graph> {
-        self.import(Bytes::copy_from_slice(bytes), None)
+        self.import(decode(Bytes::copy_from_slice(bytes))?, &Files::new(None, None))
     }
 
-    fn import(&self, bytes: Bytes, folder: Option<&Path>) -> Result<Graph> {
+    fn import(&self, mut model: proto::Model, files: &Files<'_>) -> Result<Graph> {
         let _stage = tracing::info_span!("importing the model").entered();
-        let mut model =
-            proto::Model::decode(bytes).map_err(|why| error!(Format, "not an ONNX model: {why}"))?;
         functions::inline(&mut model)?;
-        import::import(&model, folder, self)
+        import::import(&model, files, self)
     }
+}
+
+fn decode(bytes: Bytes) -> Result<proto::Model> {
+    proto::Model::decode(bytes).map_err(|why| error!(Format, "not an ONNX model: {why}"))
 }
 
 impl Graph {

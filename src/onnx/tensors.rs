@@ -1,12 +1,28 @@
 //! Element types and tensors as a model stores them: raw, in typed fields, or in another file.
 
-use std::fs::File;
-use std::io::{Read, Seek, SeekFrom};
+use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::path::{Component, Path};
 
 use super::proto;
+use crate::device::{FileMemory, Memory};
 use crate::error::{Result, bail, ensure, error};
 use crate::tensor::{DType, Tensor, byte_count};
+
+/// A tensor of this many bytes is left in its file until it is needed.
+pub const LARGE: usize = 64 << 10;
+/// The location of external data that is in the model's own file.
+pub const OWN_FILE: &str = "";
+/// The most files that a graph holds open. Some models have a file for each tensor.
+const OPEN_FILES: usize = 16;
+
+/// The files that a model's tensors are in.
+pub struct Files<'a> {
+    /// The model's folder, if it came from a file.
+    folder: Option<&'a Path>,
+    /// By location.
+    open: RefCell<BTreeMap<String, FileMemory>>,
+}
 
 /// The element type that ONNX gives this number.
 pub fn element_type(code: i64) -> Result<DType> {
@@ -36,20 +52,22 @@ pub fn element_type(code: i64) -> Result<DType> {
     bail!(Unsupported, "the element type {code} ({name})")
 }
 
-/// Reads a tensor. `folder` is the model's own, if it came from a file.
+/// Reads a tensor.
 ///
 /// Nothing is allocated until the data is known to be as large as the shape says.
-pub fn decode(stored: &proto::Tensor, folder: Option<&Path>) -> Result<Tensor> {
+pub fn decode(stored: &proto::Tensor, files: &Files<'_>) -> Result<Tensor> {
     let dtype = element_type(stored.element_type)?;
     let damaged = || error!(Format, "a tensor cannot have the shape {:?}", stored.shape);
     let shape = stored.shape.iter().map(|&size| usize::try_from(size).map_err(|_| damaged()));
     let shape = shape.collect::<Result<Vec<_>>>()?;
     let length = byte_count(dtype, &shape).map_err(|_| damaged())?;
     if stored.is_external {
-        let mut file = open_external(stored, folder, length as u64)?;
-        let read =
-            |bytes: &mut [u8]| file.read_exact(bytes).map_err(|why| error!(Io, "external data: {why}"));
-        return Tensor::build(dtype, &shape, read);
+        let (data, stays_open) = files.find(stored, length as u64)?;
+        // Truth values have to be checked.
+        if stays_open && length >= LARGE && dtype != DType::Bool {
+            return Ok(Tensor::from_memory(dtype, &shape, Memory::File(data)));
+        }
+        return Tensor::build(dtype, &shape, |bytes| data.read(0, bytes));
     }
     if let Some(raw) = stored.raw.as_ref().filter(|raw| !raw.is_empty()) {
         return Tensor::from_bytes(dtype, &shape, raw);
@@ -67,33 +85,48 @@ pub fn decode(stored: &proto::Tensor, folder: Option<&Path>) -> Result<Tensor> {
     Tensor::from_bytes(dtype, &shape, &bytes)
 }
 
-/// The file that holds a tensor's `length` bytes, placed at the first of them.
-fn open_external(stored: &proto::Tensor, folder: Option<&Path>, length: u64) -> Result<File> {
-    let entry = |key: &str| stored.external.iter().find(|entry| entry.key == key).map(|entry| &entry.value);
-    let number = |key: &str, default: u64| {
-        let parsed = entry(key).map_or(Ok(default), |text| text.parse());
-        parsed.map_err(|_| error!(Format, "the {key} of its external data is not a number"))
-    };
-    let Some(location) = entry("location").map(Path::new) else {
-        bail!(Format, "its external data has no location")
-    };
-    // The path is judged as written, not resolved, as a cache's snapshots are links to its blobs.
-    let is_inside =
-        location.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
-    ensure!(is_inside, Format, "its external data {location:?} is outside the model's folder");
-    let Some(folder) = folder else {
-        bail!(Input, "its data is in the file {location:?}: load the model by its path, not from bytes")
-    };
-    let (offset, declared) = (number("offset", 0)?, number("length", length)?);
-    ensure!(declared == length, Format, "it takes {length} bytes, but its external data has {declared}");
+impl<'a> Files<'a> {
+    pub fn new(folder: Option<&'a Path>, own: Option<FileMemory>) -> Self {
+        Self { folder, open: RefCell::new(own.map(|file| (OWN_FILE.into(), file)).into_iter().collect()) }
+    }
 
-    let path = folder.join(location);
-    let unreadable = |why| error!(Io, "cannot read its external data {path:?}: {why}");
-    let metadata = path.metadata().map_err(unreadable)?;
-    ensure!(metadata.is_file(), Format, "its external data {path:?} is not a file");
-    let is_there = offset.checked_add(length).is_some_and(|end| end <= metadata.len());
-    ensure!(is_there, Format, "{path:?} ends before its {length} bytes at offset {offset} do");
-    let mut file = File::open(&path).map_err(unreadable)?;
-    file.seek(SeekFrom::Start(offset)).map_err(unreadable)?;
-    Ok(file)
+    /// Where a tensor's `length` bytes of external data start, and whether their file may stay open.
+    fn find(&self, stored: &proto::Tensor, length: u64) -> Result<(FileMemory, bool)> {
+        let entry =
+            |key: &str| stored.external.iter().find(|entry| entry.key == key).map(|entry| &entry.value);
+        let number = |key: &str, default: u64| {
+            let parsed = entry(key).map_or(Ok(default), |text| text.parse());
+            parsed.map_err(|_| error!(Format, "the {key} of its external data is not a number"))
+        };
+        let Some(location) = entry("location") else { bail!(Format, "its external data has no location") };
+        let (offset, declared) = (number("offset", 0)?, number("length", length)?);
+        ensure!(declared == length, Format, "it takes {length} bytes, but its data has {declared}");
+
+        let mut open = self.open.borrow_mut();
+        let file = open.get(location).cloned().map_or_else(|| self.open(Path::new(location)), Ok)?;
+        if open.len() < OPEN_FILES {
+            open.insert(location.clone(), file.clone());
+        }
+        let is_there = offset.checked_add(length).is_some_and(|end| end <= file.remaining());
+        ensure!(is_there, Format, "{location:?} ends before its {length} bytes at offset {offset} do");
+        Ok((file.skip(offset), open.contains_key(location)))
+    }
+
+    fn open(&self, location: &Path) -> Result<FileMemory> {
+        // The path is judged as written, not resolved, as a cache's snapshots are links to its blobs.
+        let is_inside =
+            location.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
+        ensure!(is_inside, Format, "its external data {location:?} is outside the model's folder");
+        let Some(folder) = self.folder else {
+            bail!(Input, "its data is in the file {location:?}: load the model by its path, not from bytes")
+        };
+        let path = folder.join(location);
+        let unreadable = |why| error!(Io, "cannot read its external data {path:?}: {why}");
+        ensure!(
+            path.metadata().map_err(unreadable)?.is_file(),
+            Format,
+            "its external data {path:?} is not a file"
+        );
+        FileMemory::open(&path).map_err(unreadable)
+    }
 }

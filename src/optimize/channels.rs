@@ -66,7 +66,9 @@ fn per_channel<'g>(rewriter: &Rewriter<'g>, id: NodeId, scales: bool) -> Result<
     let small = unexpanded(rewriter.get(id));
     let is_ordinary = |value: f64| value.is_finite() && (value != 0.0 || !scales);
     let ordinary = match &rewriter.old[unbroadcast(rewriter.old, id)].op {
-        Op::Constant(Constant(tensor)) => tensor.numbers()?.all(|number| is_ordinary(number.to_f64())),
+        Op::Constant(Constant(tensor)) => {
+            tensor.to_host()?.numbers()?.all(|number| is_ordinary(number.to_f64()))
+        }
         _ => float_literal(small).is_some_and(is_ordinary),
     };
     Ok((ordinary && small.shape().with(1, 1).elements() == Dim::ONE).then_some(small))

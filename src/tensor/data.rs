@@ -193,7 +193,7 @@ impl Tensor {
 
     /// This tensor on `device`. It is copied only if it is elsewhere.
     pub fn to_device(&self, device: &Device) -> Result<Self> {
-        if self.device() == *device { Ok(self.clone()) } else { self.copy_to(device) }
+        if self.device() == *device && !self.is_in_file() { Ok(self.clone()) } else { self.copy_to(device) }
     }
 
     /// A copy on `device` that shares nothing with this tensor.
@@ -207,6 +207,11 @@ impl Tensor {
             (Location::Device(..), memory) => memory.write(self.to_host()?.bytes()?)?,
         }
         Ok(Self::from_memory(self.dtype, &self.shape, memory))
+    }
+
+    /// Whether it is a graph's weight that [`to_host`](Self::to_host) has to read first. Users never see one.
+    pub(crate) fn is_in_file(&self) -> bool {
+        matches!(*self.storage, Storage::Memory(Memory::File(_)))
     }
 
     pub(crate) fn to_host(&self) -> Result<Self> {
@@ -277,6 +282,7 @@ impl Tensor {
     pub(crate) fn bytes(&self) -> Result<&[u8]> {
         match self.location() {
             Location::Host(bytes) => Ok(bytes),
+            Location::Device(Memory::File(_), _) => Err(error!(Internal, "a weight has not been read")),
             Location::Device(..) => {
                 Err(error!(Input, "the tensor is on {}: copy it with `to_vec` or `to_device`", self.device()))
             }
@@ -287,7 +293,7 @@ impl Tensor {
     pub(crate) fn make_unique(&mut self, device: &Device) -> Result<()> {
         let is_own = match Arc::get_mut(&mut self.storage) {
             Some(Storage::Memory(Memory::Cuda(memory))) => !memory.is_borrowed(),
-            storage => matches!(storage, Some(Storage::Memory(_))),
+            storage => matches!(storage, Some(Storage::Memory(Memory::Host(_)))),
         };
         if !is_own || self.device() != *device {
             *self = self.copy_to(device)?;

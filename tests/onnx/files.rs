@@ -209,3 +209,49 @@ fn no_damage_to_a_file_causes_a_panic() {
     }
     assert!(refused > 3 * bytes.len());
 }
+
+/// `y = x · w + b`, where `w` is large enough to be left in its file, and starts at an odd place there.
+fn large_model(weight: f32) -> Vec<u8> {
+    let model = Model::default().input("x", F32, "1 200").floats("w", &[200, 100], &[weight; 20_000]);
+    model.floats("b", &[1], &[1.0]).nodes("p = MatMul x w \n y = Add p b").outputs("y").bytes(17)
+}
+
+#[test]
+fn large_weights_outlive_their_file_s_name() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, other) = (folder.path().join("model.onnx"), folder.path().join("other.onnx"));
+    std::fs::write(&path, large_model(2.0)).and(std::fs::write(&other, large_model(3.0))).unwrap();
+    let (case, trained) = (Case::new(Graph::from_onnx(&path).unwrap()), Graph::from_onnx(&path).unwrap());
+    std::fs::rename(other, &path).and(std::fs::remove_file(&path)).unwrap();
+    case.give("x", counting(&[1, 200]));
+    case.expect(case.graph.node("y"), &[1, 100], [39_801; 100]);
+    case.expect(case.graph.node("w").sum(0), &[100], [400; 100]);
+    case.expect(case.graph.node("w"), &[200, 100], [2; 20_000]);
+    case.run();
+    assert_eq!(trained.make_trainable(|name| name == "w").len(), 1);
+    let session = trained.compile(&Device::cpu(), Options::new()).unwrap().session().unwrap();
+    assert_eq!(session.state("w").unwrap().as_slice::<f32>().unwrap(), [2.0; 20_000]);
+}
+
+#[test]
+fn a_file_that_is_written_to_spoils_no_program() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, large_model(2.0)).unwrap();
+    file.as_file().set_modified(std::time::UNIX_EPOCH).unwrap();
+    let graph = Graph::from_onnx(&file).unwrap();
+    let program = graph.compile(&Device::cpu(), Options::new()).unwrap();
+    std::fs::write(&file, large_model(3.0)).unwrap();
+    let outputs = program.run([("x", &counting(&[1, 200]))]).unwrap();
+    assert_eq!(outputs.get("y").unwrap().as_slice::<f32>().unwrap(), [39_801.0; 100]);
+    let error = graph.compile(&Device::cpu(), Options::new()).unwrap_err();
+    assert!(error.kind() == ErrorKind::Io && error.to_string().contains("load the model again"), "{error}");
+}
+
+#[test]
+fn a_large_model_that_is_cut_short_is_refused() {
+    let (file, bytes) = (tempfile::NamedTempFile::new().unwrap(), large_model(2.0));
+    for length in (1..80).chain([40_000, bytes.len() - 40, bytes.len() - 1]) {
+        std::fs::write(&file, &bytes[..length]).unwrap();
+        assert_fails(Graph::from_onnx(&file), ErrorKind::Format, "not an ONNX model");
+    }
+}

@@ -62,12 +62,17 @@ impl Weights {
             };
             let target = memory.bytes_mut()[offset..].as_mut_ptr().cast();
             // SAFETY: the layout's strides stay within the constant, and the block has room for it.
-            unsafe { layout.pack(&context, tensor.bytes()?.as_ptr(), target) };
+            unsafe { layout.pack(&context, tensor.to_host()?.bytes()?.as_ptr(), target) };
             uses[buffer] -= 1;
             if uses[buffer] == 0 {
                 // No slot holds it, so it takes no room there.
                 *home = Home::Workspace;
                 HostMemory::empty_pool();
+            }
+        }
+        for buffer in &mut work.buffers {
+            if let Home::Constant(tensor) = &mut buffer.home {
+                *tensor = tensor.to_host()?;
             }
         }
         Ok(Self { memory, packed, of_launch })
