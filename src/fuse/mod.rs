@@ -21,7 +21,7 @@ mod work;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
-pub(crate) use work::{Argument, Home, Launch, Motion, Notes, Work};
+pub(crate) use work::{Argument, Buffer, Cursor, Home, Launch, Motion, Notes, Work};
 
 use crate::Precision;
 use crate::graph::{Dag, Op};

@@ -41,6 +41,8 @@ pub(crate) struct Store {
     pub dag: Dag,
     /// What `Graph::run` compiled for the present inputs and outputs.
     pub compiled: Option<Arc<dyn Any + Send + Sync>>,
+    /// Snapshots whose large weights programs may use for as long as the graph lives.
+    pub lent: Vec<Arc<Dag>>,
     /// For each scan, whether its body is still being built.
     pub open_scans: Vec<bool>,
     /// Counts the changes that outdate what was compiled.

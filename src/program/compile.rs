@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::explain::{Unfused, describe};
 use super::signature::Signature;
-use super::{Compiled, Explanation, Inputs, KernelInfo, Options, Outputs, Program};
+use super::{Compiled, Explanation, Inputs, KernelInfo, Options, Outputs, Program, Source};
 use crate::backend::{Executable, cpu, cuda, reference};
 use crate::device::{Device, DeviceKind};
 use crate::error::{Result, ensure, error};
@@ -14,7 +14,7 @@ use crate::optimize::optimize;
 use crate::schedule::{Concurrency, Plan, schedule};
 use crate::tensor::Tensor;
 
-const CUDA_STREAMS: usize = 4;
+pub(super) const CUDA_STREAMS: usize = 4;
 
 impl Graph {
     /// Runs the graph on the [best](Device::best) device. It is compiled on the first call, and
@@ -38,7 +38,9 @@ impl Graph {
 
     /// Optimises and fuses the graph, and prepares it to run on `device`.
     pub fn compile(&self, device: &Device, options: Options) -> Result<Program> {
-        Program::new(self.snapshot(&options)?, device, &options)
+        let source = Source::new(self.snapshot(&options)?, options)?;
+        // Targets show that the program is meant to be saved or exported.
+        Program::new(if source.architectures.is_empty() { source.lent_by(self) } else { source }, device)
     }
 
     /// The graph as it stands, with the outputs that `options` asks for.
@@ -74,10 +76,11 @@ impl Graph {
 }
 
 impl Program {
-    pub(super) fn new(dag: Dag, device: &Device, options: &Options) -> Result<Self> {
-        let signature = Signature::of(&dag, device)?;
+    pub(super) fn new(source: Source, device: &Device) -> Result<Self> {
+        let (dag, options) = (source.dag()?, &source.options);
+        let signature = Signature::of(&dag, device, &options.bounds)?;
         if *device == Device::reference() {
-            return Ok(Self::from(Compiled::new(device, signature, reference::compile(dag)?)));
+            return Ok(Self::from(Compiled::new(device, source, signature, reference::compile(dag)?)));
         }
         let unfused = Unfused::of(&dag);
         let work = kernels(dag, options)?;
@@ -89,11 +92,12 @@ impl Program {
         let is_cuda = matches!(device.0, DeviceKind::Cuda(_));
         let explanation = Explanation::of(&plan, &unfused, device.to_string(), is_cuda);
         let in_place = plan.work.in_place.clone();
+        let executable = prepare(plan, device, options)?;
         Ok(Self::from(Compiled {
             in_place,
             explanation,
             for_target: for_target.transpose()?,
-            ..Compiled::new(device, signature, prepare(plan, device, options)?)
+            ..Compiled::new(device, source, signature, executable)
         }))
     }
 
@@ -103,11 +107,12 @@ impl Program {
 }
 
 impl Compiled {
-    fn new(device: &Device, signature: Signature, executable: Box<dyn Executable>) -> Self {
+    fn new(device: &Device, source: Source, signature: Signature, executable: Box<dyn Executable>) -> Self {
         let mut explanation = Explanation::default();
         explanation.target = device.to_string();
         Self {
             device: device.clone(),
+            source,
             signature,
             executable,
             explanation,
@@ -117,7 +122,7 @@ impl Compiled {
     }
 }
 
-fn kernels(dag: Dag, options: &Options) -> Result<Work> {
+pub(super) fn kernels(dag: Dag, options: &Options) -> Result<Work> {
     let dag = optimize(dag, options.fuse, &|constants| evaluate(&constants, options))?;
     Ok(fuse(&dag, options.precision, options.fuse))
 }
@@ -128,7 +133,7 @@ fn concurrency(device: &Device) -> Concurrency {
 
 fn prepare(plan: Plan, device: &Device, options: &Options) -> Result<Box<dyn Executable>> {
     match &device.0 {
-        DeviceKind::Cuda(gpu) => cuda::compile(plan, gpu),
+        DeviceKind::Cuda(gpu) => cuda::compile(plan, *gpu, &options.bounds),
         _ => cpu::compile(plan, cpu::Settings { threads: options.threads, winograd: options.winograd }),
     }
 }
@@ -138,11 +143,10 @@ fn evaluate(dag: &Dag, options: &Options) -> Result<Vec<Tensor>> {
     let (device, options) =
         (Device::cpu(), Options { threads: options.threads, ..Options::new().winograd(false) });
     let plan = schedule(fuse(dag, options.precision, true), concurrency(&device))?;
-    let program = Program::from(Compiled::new(
-        &device,
-        Signature::of(dag, &device)?,
-        prepare(plan, &device, &options)?,
-    ));
+    let (signature, executable) =
+        (Signature::of(dag, &device, &options.bounds)?, prepare(plan, &device, &options)?);
+    let program =
+        Program::from(Compiled::new(&device, Source::new(Dag::default(), options)?, signature, executable));
     Ok(program.run(())?.tensors.into_vec())
 }
 

@@ -3,22 +3,27 @@
 mod buffers;
 mod compile;
 mod explain;
+mod kernels;
 mod options;
 mod profile;
 mod run;
 mod session;
 mod signature;
+mod source;
 mod values;
 mod verify;
 
 use std::fmt;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 pub use buffers::Buffers;
 pub use explain::{Explanation, KernelInfo, MemoryUse, Totals};
+pub use kernels::{Kernel, KernelArgument, KernelLaunch};
 pub use options::Options;
 pub use session::{Pending, Session};
 use signature::Signature;
+use source::Source;
 pub use values::{InputValue, Inputs, Outputs};
 pub use verify::Difference;
 
@@ -46,6 +51,7 @@ pub struct Program(Arc<Compiled>);
 
 struct Compiled {
     device: Device,
+    source: Source,
     signature: Signature,
     executable: Box<dyn Executable>,
     /// Of the kernels on the device.
@@ -78,6 +84,13 @@ impl Program {
     /// The outputs that each run returns.
     pub fn outputs(&self) -> &[Port] {
         &self.0.signature.outputs
+    }
+
+    /// Each named size of the inputs, with the [range](Options::dim_range) that runs must keep it in.
+    pub fn dim_ranges(&self) -> impl Iterator<Item = (&str, RangeInclusive<usize>)> {
+        let size = |size: i64| usize::try_from(size).ok().filter(|_| size < i64::MAX).unwrap_or(usize::MAX);
+        let ranges = self.0.signature.bounds.0.iter();
+        ranges.map(move |(name, range)| (&**name, size(*range.start())..=size(*range.end())))
     }
 
     /// The device that it runs on.

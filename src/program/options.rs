@@ -1,6 +1,9 @@
 //! The options of a compilation.
 
+use std::ops::{Bound, RangeBounds};
+
 use crate::Precision;
+use crate::tensor::Bounds;
 
 /// How [`Graph::compile`](crate::Graph::compile) builds a program.
 ///
@@ -16,12 +19,13 @@ pub struct Options {
     pub(super) winograd: bool,
     pub(super) outputs: Option<Vec<String>>,
     pub(super) targets: Vec<String>,
+    pub(super) bounds: Bounds,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        let precision = Precision::F32;
-        Self { precision, threads: None, fuse: true, winograd: true, outputs: None, targets: Vec::new() }
+        let (precision, targets, bounds) = Default::default();
+        Self { precision, threads: None, fuse: true, winograd: true, outputs: None, targets, bounds }
     }
 }
 
@@ -55,6 +59,26 @@ impl Options {
     /// Computes these values in place of the graph's outputs: any that [`Graph::node`](crate::Graph::node) finds.
     pub fn outputs(self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self { outputs: Some(names.into_iter().map(Into::into).collect()), ..self }
+    }
+
+    /// Promises that a named size stays in `range`, such as `1..=64`. A run outside it is refused.
+    ///
+    /// Only the CUDA kernels that those sizes call for are made. Once every named size has an upper
+    /// bound, they are all compiled with the program, and no run waits for the compiler.
+    pub fn dim_range(mut self, name: &str, range: impl RangeBounds<usize>) -> Self {
+        let size = |size: &usize| i64::try_from(*size).unwrap_or(i64::MAX);
+        let least = match range.start_bound().map(size) {
+            Bound::Included(least) => least,
+            Bound::Excluded(below) => below.saturating_add(1),
+            Bound::Unbounded => 0,
+        };
+        let most = match range.end_bound().map(size) {
+            Bound::Included(most) => most,
+            Bound::Excluded(above) => above - 1,
+            Bound::Unbounded => i64::MAX,
+        };
+        self.bounds.0.insert(name.into(), least..=most);
+        self
     }
 
     /// CUDA architectures to plan for as well, such as `"sm_90"`. That needs NVRTC but no GPU.

@@ -10,7 +10,7 @@ use super::values::{Given, Inputs, check_filled, names};
 use crate::device::Device;
 use crate::error::{Result, bail, ensure, error};
 use crate::graph::{Constant, Constraint, Dag, Port, State};
-use crate::tensor::{Dim, DimForm, Location, Sizes, Tensor};
+use crate::tensor::{Bounds, Dim, DimForm, Location, Sizes, Tensor};
 
 pub(super) struct Signature {
     /// All inputs of the executable: the user's and the states.
@@ -19,12 +19,20 @@ pub(super) struct Signature {
     /// With their initial values on the device.
     pub states: Vec<State>,
     pub outputs: Arc<[Port]>,
+    /// The range of every named size of the inputs.
+    pub bounds: Bounds,
     numbers: FxHashMap<Arc<str>, usize>,
-    constraints: Vec<Constraint>,
+    pub constraints: Vec<Constraint>,
 }
 
 impl Signature {
-    pub fn of(dag: &Dag, device: &Device) -> Result<Self> {
+    pub fn of(dag: &Dag, device: &Device, promised: &Bounds) -> Result<Self> {
+        let names = dag.inputs.iter().flat_map(|port| port.shape.iter()).flat_map(|size| size.names());
+        let bounds = Bounds(names.map(|name| (name.clone(), promised.range(&name))).collect());
+        for (name, range) in &promised.0 {
+            require_name(&bounds, name)?;
+            ensure!(!range.is_empty(), Input, "the range {range:?} of the size {name:?} is empty");
+        }
         let mut numbers: FxHashMap<_, _> = dag.inputs.iter().map(|port| port.name.clone()).zip(0..).collect();
         let mut states = dag.states.clone();
         for state in &mut states {
@@ -37,6 +45,7 @@ impl Signature {
             inputs: dag.input_ports(),
             states,
             outputs: dag.output_ports().into(),
+            bounds,
             numbers,
             constraints,
         })
@@ -74,13 +83,32 @@ impl Signature {
         Ok((values, sizes))
     }
 
-    /// A typical value for each named size.
+    /// The name of one of the executable's outputs: the user's, or the state whose new value it is.
+    pub fn output_name(&self, output: usize) -> &str {
+        let state = self.states.iter().find(|state| state.output == Some(output));
+        state.map_or_else(|| &self.outputs[output], |state| &self.ports[state.input]).name()
+    }
+
+    /// A typical value for each named size, within its range.
     pub fn nominal_sizes(&self) -> Sizes {
+        let ranges = self.bounds.0.iter();
+        ranges
+            .map(|(name, it)| (name.clone(), Dim::named(name).nominal().clamp(*it.start(), *it.end())))
+            .collect()
+    }
+
+    /// Sizes that the user gives by name, checked as a run's are.
+    pub fn given_sizes<'a>(&self, given: impl IntoIterator<Item = (&'a str, usize)>) -> Result<Sizes> {
         let mut sizes = Sizes::default();
-        for name in self.inputs.iter().flat_map(|port| port.shape.iter()).flat_map(|size| size.names()) {
-            sizes.insert(name.clone(), Dim::named(&name).nominal());
+        for (name, size) in given {
+            require_name(&self.bounds, name)?;
+            ensure!(sizes.get(name).is_none(), Input, "the size {name:?} is given twice");
+            sizes.insert(name.into(), size.try_into().unwrap_or(i64::MAX));
         }
-        sizes
+        if let Some(name) = self.bounds.0.keys().find(|name| sizes.get(name).is_none()) {
+            bail!(Input, "the size {name:?} needs a value");
+        }
+        self.check(&sizes).map(|()| sizes)
     }
 
     fn sizes(&self, values: &[Given<'_>]) -> Result<Sizes> {
@@ -99,6 +127,17 @@ impl Signature {
                 bail!(Input, "the input {name:?} must have the shape {declared}{when}, not {shape:?}");
             }
         }
+        self.check(&sizes).map(|()| sizes)
+    }
+
+    fn check(&self, sizes: &Sizes) -> Result<()> {
+        for (name, range) in &self.bounds.0 {
+            if let Some(size) = sizes.get(name).filter(|size| !range.contains(size)) {
+                let most = if *range.end() == i64::MAX { "up".into() } else { format!("to {}", range.end()) };
+                let least = range.start();
+                bail!(Input, "the size {name:?} is {size}, but the program was compiled for {least} {most}");
+            }
+        }
         for Constraint { smaller, larger, complaint, origin } in &self.constraints {
             ensure!(
                 sizes.eval(*smaller)? <= sizes.eval(*larger)?,
@@ -106,8 +145,18 @@ impl Signature {
                 "{origin}: {complaint} when {sizes}"
             );
         }
-        Ok(sizes)
+        Ok(())
     }
+}
+
+fn require_name(bounds: &Bounds, name: &str) -> Result<()> {
+    let names: Vec<_> = bounds.0.keys().collect();
+    ensure!(
+        bounds.0.contains_key(name),
+        Input,
+        "no input has a size named {name:?}; the named sizes are {names:?}"
+    );
+    Ok(())
 }
 
 /// Refuses any value of a pinned input but the one that the program was made for.

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Inputs, KernelInfo, Options, Program};
+use super::{Inputs, KernelInfo, Options, Program, Source};
 use crate::Precision;
 use crate::device::Device;
 use crate::error::Result;
@@ -43,8 +43,10 @@ impl Graph {
         // The new values of states are compared as outputs.
         dag.states.iter_mut().for_each(|state| state.output = None);
         let first_difference = |dag: &Dag| -> Result<Option<(usize, String)>> {
-            let got = Program::new(dag.clone(), device, &options)?.run(inputs.clone())?;
-            let wanted = Program::new(dag.clone(), &Device::reference(), &options)?.run(inputs.clone())?;
+            let got =
+                Program::new(Source::new(dag.clone(), options.clone())?, device)?.run(inputs.clone())?;
+            let wanted = Program::new(Source::new(dag.clone(), options.clone())?, &Device::reference())?
+                .run(inputs.clone())?;
             for (number, (got, wanted)) in got.tensors.iter().zip(&wanted.tensors).enumerate() {
                 if let Some(detail) = mismatch(&got.to_host()?, wanted, options.precision)? {
                     return Ok(Some((number, detail)));

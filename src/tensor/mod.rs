@@ -2,6 +2,7 @@
 
 mod data;
 mod dim;
+pub(crate) mod dtype_name;
 mod element;
 mod files;
 mod shape;
@@ -15,4 +16,4 @@ pub(crate) use element::{Number, Sealed, with_element};
 pub use files::Tensors;
 pub use fusegraph_codegen::DType;
 pub use shape::Shape;
-pub(crate) use shape::Sizes;
+pub(crate) use shape::{Bounds, Sizes};

@@ -1,7 +1,8 @@
-//! Shapes, and the values of named sizes during a run.
+//! Shapes, the bounds on named sizes, and their values during a run.
 
+use std::collections::BTreeMap;
 use std::fmt;
-use std::ops::Deref;
+use std::ops::{Deref, RangeInclusive};
 use std::sync::Arc;
 
 use smallvec::SmallVec;
@@ -106,6 +107,16 @@ impl fmt::Debug for Shape {
     }
 }
 
+/// The ranges that some named sizes are promised to stay in.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Bounds(pub BTreeMap<Arc<str>, RangeInclusive<i64>>);
+
+impl Bounds {
+    pub fn range(&self, name: &str) -> RangeInclusive<i64> {
+        self.0.get(name).cloned().unwrap_or(0..=i64::MAX)
+    }
+}
+
 /// The values of named sizes. Equal bindings made in the same order are equal, so this is a cache key.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Sizes(SmallVec<[(Arc<str>, i64); 2]>);
@@ -136,6 +147,12 @@ impl Sizes {
 
     pub fn shape(&self, shape: &Shape) -> Result<SmallVec<[usize; 4]>> {
         shape.iter().map(|&dim| self.count(dim)).collect()
+    }
+}
+
+impl FromIterator<(Arc<str>, i64)> for Sizes {
+    fn from_iter<I: IntoIterator<Item = (Arc<str>, i64)>>(pairs: I) -> Self {
+        Self(pairs.into_iter().collect())
     }
 }
 

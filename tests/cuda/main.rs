@@ -1,6 +1,7 @@
 //! The CUDA back end against the reference, on a real GPU where there is one and else on the simulator.
 
 mod environment;
+mod kernels;
 mod pointwise;
 mod products;
 mod rows;

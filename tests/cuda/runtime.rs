@@ -75,6 +75,48 @@ fn outputs_stay_on_the_gpu_and_feed_the_next_run() {
 }
 
 #[test]
+fn a_replay_follows_its_inputs_and_outputs_to_new_buffers() {
+    let graph = branches();
+    let rows = graph.node("y");
+    let (_, sums) =
+        graph.scan(graph.constant(data(&[16])), rows + graph.node("x"), Scan::new(), |sum, row| {
+            let sum = (sum + row).tanh();
+            (sum, sum)
+        });
+    graph.output("sums", sums);
+    let pair = Pair::new(&graph);
+    // All stay alive, so no two runs share an address, and a later run must not write an earlier one's.
+    let values = data(&[8, 3 * 16]).to_vec::<f32>().unwrap();
+    let on_gpu =
+        |values: &[f32]| Tensor::from_vec(values.to_vec(), [3, 16]).unwrap().to_device(&gpu()).unwrap();
+    let inputs: Vec<Tensor> = values.chunks(3 * 16).map(on_gpu).collect();
+    let runs: Vec<_> = inputs.iter().map(|x| pair.program.run([("x", x)]).unwrap()).collect();
+    for (x, run) in inputs.iter().zip(runs) {
+        for ((name, got), (_, wanted)) in run.iter().zip(pair.reference.run([("x", x)]).unwrap().iter()) {
+            assert_close(name, got, wanted, 2e-5);
+        }
+    }
+}
+
+#[test]
+fn bounded_sizes_are_compiled_with_the_program_and_others_are_refused() {
+    let pair = Pair::with(&branches(), Options::new().dim_range("rows", 1..=40), 2e-5);
+    assert_eq!(pair.program.compilations(), 1);
+    [1, 2, 3, 32, 33, 40].into_iter().for_each(|rows| pair.check(&[data(&[rows, 16])]));
+    assert_eq!(pair.program.compilations(), 1);
+    for rows in [0, 41] {
+        let error = pair.program.run([("x", data(&[rows, 16]))]).unwrap_err();
+        assert_eq!(
+            error.to_string(),
+            format!("the size \"rows\" is {rows}, but the program was compiled for 1 to 40")
+        );
+    }
+    let refusal = |options| branches().compile(&Device::cpu(), options).unwrap_err().to_string();
+    assert!(refusal(Options::new().dim_range("row", 1..9)).contains("the named sizes are [\"rows\"]"));
+    assert!(refusal(Options::new().dim_range("rows", 4..4)).contains("is empty"));
+}
+
+#[test]
 fn a_gpu_describes_itself() {
     let gpu = gpu();
     assert_eq!((gpu.to_string(), "cuda".parse::<Device>().unwrap()), ("cuda:0".to_owned(), gpu.clone()));

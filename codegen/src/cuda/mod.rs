@@ -10,6 +10,7 @@
 //! then sets; and if it takes several [passes](Geometry::passes), a pointer to scratch memory and
 //! the number of the pass as an `i32`.
 
+mod arithmetic;
 mod attention;
 mod body;
 mod choice;
@@ -27,11 +28,13 @@ mod tile;
 mod vector;
 mod window;
 
+pub use arithmetic::Arithmetic;
 use choice::Strategy;
 pub use choice::{Choice, Count, Factor, Geometry, Limit};
 use contract::Tiles;
 pub use packing::{PackedAxis, Packing};
 use printer::Printer;
+pub use reach::NARROW_REACH;
 pub use target::{Family, Target};
 
 use crate::ir::{Kernel, Skeleton};
@@ -153,8 +156,13 @@ impl Recipe {
     pub fn choose(&self, params: &[i64]) -> Variant {
         let last = self.choices.len() - 1;
         let choice = self.choices.iter().position(|choice| choice.suits(params)).unwrap_or(last);
+        self.variant(choice, self.reach(&mut arithmetic::Saturating(params)) > NARROW_REACH)
+    }
+
+    /// A bound on the kernel's indices. Past [`NARROW_REACH`] it takes a [wide](Variant::wide) variant.
+    pub fn reach<A: Arithmetic>(&self, math: &mut A) -> A::Number {
         // A product's reduction spells out every index that its tiles use.
-        self.variant(choice, !reach::fits_32_bits(self.reduction.as_ref().unwrap_or(&self.kernel), params))
+        reach::reach(self.reduction.as_ref().unwrap_or(&self.kernel), math)
     }
 
     /// The variant that carries out a choice. Choices that differ only in their limits share one.

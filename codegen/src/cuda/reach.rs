@@ -1,32 +1,27 @@
 //! Decides whether 32 bits hold every index that a kernel computes.
 
-use crate::ir::{Atom, Index, Kernel, Op, Role, Size, Skeleton};
+use super::Arithmetic;
+use crate::ir::{Atom, Index, Kernel, Op, Size, Skeleton};
 
-/// Leaves room for loops and tiles that step past an end before they stop.
-const LIMIT: u64 = (1 << 31) - (1 << 20);
+/// The furthest [reach](super::Recipe::reach) of 32-bit indices. It leaves room for loops and tiles
+/// that step past an end before they stop.
+pub const NARROW_REACH: i64 = (1 << 31) - (1 << 20);
 
-/// Bounds each index by the sum of its terms' magnitudes, so that partial sums fit too.
-pub(super) fn fits_32_bits(kernel: &Kernel, params: &[i64]) -> bool {
-    let magnitude = |size: Size| size.get(params).unsigned_abs();
-    let reach = |index: &Index, values: &[u64]| {
-        index.terms.iter().fold(magnitude(index.offset), |sum, &(atom, stride)| {
-            let most = match atom {
-                Atom::Axis(axis) => magnitude(kernel.axes[axis].extent).saturating_sub(1),
-                Atom::Value(value) => values[value.0],
-            };
-            sum.saturating_add(most.max(1).saturating_mul(magnitude(stride)))
-        })
-    };
-
-    let mut largest = 0;
-    let mut values = Vec::with_capacity(kernel.body.len());
+/// A bound on every index, size and count of points in a kernel.
+pub(super) fn reach<A: Arithmetic>(kernel: &Kernel, math: &mut A) -> A::Number {
+    let (mut bounds, mut values) = (Vec::new(), Vec::with_capacity(kernel.body.len()));
+    let (zero, one) = (math.constant(0), math.constant(1));
     for inst in &kernel.body {
-        let index = inst.op.index().map_or(0, |index| reach(index, &values));
-        largest = largest.max(index);
+        let index = inst.op.index().map_or(zero, |index| bound(kernel, index, &values, math));
+        bounds.push(index);
         values.push(match inst.op {
-            Op::Quotient(_, size) => index / magnitude(size).max(1),
-            Op::Lookup { size, .. } => magnitude(size),
-            _ => 0,
+            Op::Quotient(_, size) => {
+                let size = magnitude(size, math);
+                let divisor = math.max(size, one);
+                math.divide(index, divisor)
+            }
+            Op::Lookup { size, .. } => magnitude(size, math),
+            _ => zero,
         });
     }
 
@@ -34,11 +29,31 @@ pub(super) fn fits_32_bits(kernel: &Kernel, params: &[i64]) -> bool {
     if let Skeleton::Attention(attention) = &kernel.skeleton {
         accesses.extend([&attention.query, &attention.key, &attention.value, &attention.output]);
     }
-    let points = |role: Role| {
-        kernel.axes_with(role).map(|axis| magnitude(kernel.axes[axis].extent)).fold(1, u64::saturating_mul)
-    };
-    kernel.map_sizes(&mut |size| largest = largest.max(magnitude(size)));
-    largest <= LIMIT
-        && accesses.iter().all(|access| reach(&access.index, &values) <= LIMIT)
-        && kernel.axes.iter().all(|axis| points(axis.role) <= LIMIT)
+    bounds.extend(accesses.iter().map(|access| bound(kernel, &access.index, &values, math)));
+    kernel.map_sizes(&mut |size| bounds.push(magnitude(size, math)));
+    let roles = kernel.axes.chunk_by(|a, b| a.role == b.role);
+    bounds.extend(roles.map(|axes| math.product(axes.iter().map(|axis| axis.extent))));
+    bounds.into_iter().fold(zero, |most, bound| math.max(most, bound))
+}
+
+/// The sum of the terms' magnitudes, so that partial sums fit too. `values` bounds the body's values.
+fn bound<A: Arithmetic>(kernel: &Kernel, index: &Index, values: &[A::Number], math: &mut A) -> A::Number {
+    let (one, minus_one) = (math.constant(1), math.constant(-1));
+    index.terms.iter().fold(magnitude(index.offset, math), |sum, &(atom, stride)| {
+        let most = match atom {
+            Atom::Axis(axis) => {
+                let extent = math.size(kernel.axes[axis].extent);
+                math.add(extent, minus_one)
+            }
+            Atom::Value(value) => values[value.0],
+        };
+        let (most, stride) = (math.max(most, one), magnitude(stride, math));
+        let term = math.multiply(most, stride);
+        math.add(sum, term)
+    })
+}
+
+fn magnitude<A: Arithmetic>(size: Size, math: &mut A) -> A::Number {
+    let (value, negated) = (math.size(size), math.product([size, Size::Fixed(-1)]));
+    math.max(value, negated)
 }

@@ -1,36 +1,46 @@
-//! The CUDA back end: a plan's kernels, compiled by NVRTC, on streams of one GPU.
+//! The CUDA back end: a launch plan, carried out on streams of one GPU.
 //!
-//! `kernels` compiles variants as sizes call for them, `weights` uploads the constants, `binding`
-//! works out a plan's numbers for one set of sizes, and `runner` submits it.
+//! With no GPU, [`lower`] makes the [`plan`], whose numbers are [formulas](formula) of the named sizes,
+//! and the [`sources`] of its functions. On a GPU, [`functions`] loads or compiles those and [`weights`]
+//! uploads the constants; [`binding`] works the plan out for one set of sizes, and [`runner`] submits
+//! that, call by call or as a [`replay`].
 
 mod binding;
-mod kernels;
+pub(crate) mod formula;
+mod functions;
+mod lower;
+pub(crate) mod plan;
+mod replay;
 mod runner;
+mod sources;
 mod weights;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
 use binding::Binding;
+use formula::{Formulas, Values};
+use functions::Functions;
 use fusegraph_codegen::cuda::Target;
-use kernels::{Functions, Kernels};
+pub(crate) use lower::{Lowered, lower};
 use parking_lot::Mutex;
+use plan::LaunchPlan;
 use runner::Runner;
+pub(crate) use sources::architecture;
 use weights::Weights;
 
 use super::{Destination, Executable, Stopwatch};
 use crate::device::cuda::{Gpu, Nvrtc};
 use crate::error::{Result, error};
 use crate::schedule::Plan;
-use crate::tensor::{Location, Sizes};
+use crate::tensor::{Bounds, Location, Sizes, Tensor};
 
 /// The most sets of sizes whose bindings are kept.
 const KEPT_BINDINGS: usize = 64;
 
 struct CudaExecutable {
     gpu: Gpu,
-    plan: Plan,
-    kernels: Kernels,
+    plan: LaunchPlan,
     functions: Functions,
     weights: Weights,
     /// The one used last is at the back.
@@ -39,24 +49,36 @@ struct CudaExecutable {
     idle: Mutex<Vec<Runner>>,
 }
 
-/// Uploads the weights. If the plan has no named size its kernels are compiled now, and otherwise
-/// by the first run.
-pub(crate) fn compile(mut plan: Plan, gpu: &Gpu) -> Result<Box<dyn Executable>> {
-    let functions = Functions::new(*gpu)?;
-    let kernels = Kernels::new(&plan.work, Target::of(gpu.compiler()?.1));
-    let weights = Weights::upload(&mut plan.work, &kernels, *gpu)?;
-    let (bindings, idle) = Default::default();
-    let executable = CudaExecutable { gpu: *gpu, plan, kernels, functions, weights, bindings, idle };
-    let work = &executable.plan.work;
-    if work.buffers.iter().all(|buffer| buffer.elements.known().is_some())
-        && let Ok(uses) = executable.kernels.uses(work, &Sizes::default())
-    {
-        executable.functions.get(&executable.kernels, &uses)?;
+/// Uploads the weights. If every named size has bounds the kernels are compiled now, and otherwise as
+/// runs call for them.
+pub(crate) fn compile(plan: Plan, gpu: Gpu, bounds: &Bounds) -> Result<Box<dyn Executable>> {
+    let target = Target::of(gpu.compiler()?.1);
+    let Lowered { plan, sources, tensors, is_bounded } = lower(&plan, target, Formulas::new(bounds.clone()))?;
+    let functions = Functions::new(gpu, &plan, Some(sources));
+    if is_bounded {
+        functions.prepare(&plan, (0..plan.functions.len()).collect())?;
     }
-    Ok(Box::new(executable))
+    CudaExecutable::start(gpu, plan, functions, &tensors)
 }
 
 impl CudaExecutable {
+    fn start(
+        gpu: Gpu,
+        plan: LaunchPlan,
+        functions: Functions,
+        tensors: &[Tensor],
+    ) -> Result<Box<dyn Executable>> {
+        let weights = Weights::upload(&plan.weights, tensors, gpu)?;
+        Ok(Box::new(Self {
+            gpu,
+            plan,
+            functions,
+            weights,
+            bindings: Mutex::default(),
+            idle: Mutex::default(),
+        }))
+    }
+
     fn bind(&self, sizes: &Sizes) -> Result<Arc<Binding>> {
         let take = |bindings: &mut VecDeque<Arc<Binding>>| {
             bindings.remove(bindings.iter().rposition(|binding| binding.sizes == *sizes)?)
@@ -112,20 +134,19 @@ pub(crate) struct KernelCode {
 
 /// The code of each launch for `target`, such as `sm_90`. It needs NVRTC but no GPU.
 pub(crate) fn inspect(plan: &Plan, target: &str, sizes: &Sizes) -> Result<Vec<KernelCode>> {
-    let nvrtc = Nvrtc::get()?;
-    let names: Vec<String> = nvrtc.architectures().iter().map(|number| format!("sm_{number}")).collect();
-    let unknown = || error!(Input, "unknown target {target:?}: expected one of {}", names.join(", "));
-    let architecture =
-        nvrtc.architectures()[names.iter().position(|name| name == target).ok_or_else(unknown)?];
-
-    let kernels = Kernels::new(&plan.work, Target::of(architecture));
-    let uses = kernels.uses(&plan.work, sizes)?;
-    let binaries = kernels.compile(uses.iter().map(|used| used.form).collect(), nvrtc, architecture)?;
-    let code = |form| {
-        let mut holders = binaries.iter().filter(|(forms, _)| forms.contains(&form));
-        let usage = holders.find_map(|(_, binary)| binary.usage(&kernels.name(form)));
+    let architecture = architecture(target)?;
+    let Lowered { plan, sources, .. } =
+        lower(plan, Target::of(architecture), Formulas::new(Bounds::default()))?;
+    let values = Values::new(&plan.formulas, sizes);
+    let functions = plan.launches.iter().map(|launch| Ok(launch.choose(&values)?.calls[0].function));
+    let functions = functions.collect::<Result<Vec<_>>>()?;
+    let units = sources.compile(&plan, &functions.iter().copied().collect(), Nvrtc::get()?, architecture)?;
+    let code = |function: usize| {
+        let name = &plan.functions[function].name;
+        let unit = units.iter().find(|unit| unit.functions.contains(&function));
+        let usage = unit.and_then(|unit| unit.binary.usage(name));
         let (registers, spill_bytes) = usage.ok_or_else(|| error!(Internal, "NVRTC's log omits a kernel"))?;
-        Ok(KernelCode { source: kernels.source(form), registers, spill_bytes })
+        Ok(KernelCode { source: sources.definition(function, name), registers, spill_bytes })
     };
-    uses.iter().map(|used| code(used.form)).collect()
+    functions.into_iter().map(code).collect()
 }

@@ -1,75 +1,89 @@
-//! A plan's constants on the GPU: each uploaded once, in each layout that a kernel reads it in.
+//! A launch plan's weights: made from their tensors, and uploaded once.
 
-use fusegraph_codegen::cuda::{PackedAxis, Packing};
-use rustc_hash::FxHashMap;
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
 
-use super::kernels::Kernels;
+use super::plan::{ALIGNMENT, PackedAxis, Packing, Weight};
 use crate::device::cuda::{Address, Gpu, GpuMemory};
-use crate::error::{Result, ensure};
-use crate::fuse::{Home, Work};
-use crate::schedule::SLOT_ALIGNMENT;
-use crate::tensor::{Number, Sealed, Tensor, with_element};
+use crate::error::Result;
+use crate::tensor::{DType, Tensor};
 
 pub(super) struct Weights {
     memory: GpuMemory,
-    /// By launch and argument.
-    offsets: FxHashMap<(usize, usize), usize>,
+    offsets: Vec<usize>,
 }
 
 impl Weights {
-    /// Takes the constants out of `work`, so that the host need not keep them.
-    pub fn upload(work: &mut Work, kernels: &Kernels, gpu: Gpu) -> Result<Self> {
-        let (mut offsets, mut copies, mut bytes) = (FxHashMap::default(), FxHashMap::default(), 0);
-        for (number, launch) in work.launches.iter().enumerate() {
-            for (place, argument) in launch.arguments.iter().enumerate() {
-                let packing =
-                    kernels.recipes[launch.kernel].packing.as_ref().filter(|packing| packing.buffer == place);
-                let is_constant = matches!(work.buffers[argument.buffer].home, Home::Constant(_));
-                let can_be_packed = is_constant && argument.cursors.is_empty();
-                ensure!(
-                    packing.is_none() || can_be_packed,
-                    Internal,
-                    "a packable buffer is not a fixed constant"
-                );
-                let Home::Constant(tensor) = &work.buffers[argument.buffer].home else { continue };
-                let (offset, _) = *copies.entry((argument.buffer, packing)).or_insert_with(|| {
-                    let offset = bytes;
-                    let size =
-                        packing.map_or(tensor.byte_len(), |packing| packing.elements * packing.dtype.size());
-                    bytes += size.next_multiple_of(SLOT_ALIGNMENT);
-                    (offset, tensor)
-                });
-                offsets.insert((number, place), offset);
-            }
-        }
-
+    /// Only one weight at a time is made on the host.
+    pub fn upload(weights: &[Weight], tensors: &[Tensor], gpu: Gpu) -> Result<Self> {
+        let (offsets, bytes) = Weight::offsets(weights, tensors);
         let mut memory = GpuMemory::allocate(gpu, bytes)?;
-        for ((_, packing), (offset, tensor)) in copies {
-            let host = tensor.to_host()?;
-            memory
-                .write(offset, packing.map_or(Ok(host.clone()), |packing| pack(&host, packing))?.bytes()?)?;
-        }
-        for buffer in &mut work.buffers {
-            if let Home::Constant(tensor) = &mut buffer.home {
-                *tensor = Tensor::from_bytes(tensor.dtype(), &[0], &[])?;
-            }
+        for (weight, &offset) in weights.iter().zip(&offsets) {
+            memory.write(offset, weight.make(tensors)?.bytes()?)?;
         }
         Ok(Self { memory, offsets })
     }
 
-    /// Where a launch's argument is, if it is a constant.
-    pub fn address(&self, launch: usize, argument: usize) -> Option<Address> {
-        self.offsets.get(&(launch, argument)).map(|&offset| self.memory.address() + offset as Address)
+    pub fn address(&self, weight: usize) -> Address {
+        self.memory.address() + self.offsets[weight] as Address
     }
 }
 
-fn pack(source: &Tensor, packing: &Packing) -> Result<Tensor> {
-    let source = source.cast(packing.dtype)?;
-    with_element!(packing.dtype, T => {
-        let mut target = vec![T::from_number(Number::Integer(0)); packing.elements];
-        copy(source.as_slice::<T>()?, packing.offset, &mut target, 0, &packing.axes);
-        Tensor::from_vec(target, [packing.elements])
+impl Weight {
+    /// Where each weight starts in their block, and where that ends.
+    pub fn offsets(weights: &[Self], tensors: &[Tensor]) -> (Vec<usize>, usize) {
+        let mut end = 0;
+        let place = |Self { tensor, packing }: &Self| {
+            let bytes =
+                packing.as_ref().map_or(tensors[*tensor].byte_len(), |it| it.elements * it.dtype.size());
+            let start = end;
+            end += bytes.next_multiple_of(ALIGNMENT);
+            start
+        };
+        (weights.iter().map(place).collect(), end)
+    }
+
+    /// What goes on the device, as a tensor on the host.
+    pub fn make(&self, tensors: &[Tensor]) -> Result<Tensor> {
+        let source = tensors[self.tensor].to_host()?;
+        let Some(packing) = &self.packing else { return Ok(source) };
+        let source = convert(&source, packing.dtype)?;
+        let source = source.bytes()?;
+        Tensor::build(packing.dtype, &[packing.elements], |target| {
+            target.fill(0);
+            match packing.dtype.size() {
+                1 => packing.copy::<1>(source, target),
+                2 => packing.copy::<2>(source, target),
+                4 => packing.copy::<4>(source, target),
+                _ => packing.copy::<8>(source, target),
+            }
+            Ok(())
+        })
+    }
+}
+
+/// A cast, with vector instructions for the two that nearly all weights take.
+fn convert(source: &Tensor, dtype: DType) -> Result<Tensor> {
+    if source.dtype() != DType::F32 || !matches!(dtype, DType::F16 | DType::BF16) || source.elements() == 0 {
+        return source.cast(dtype);
+    }
+    let floats = source.as_slice()?;
+    Tensor::build(dtype, source.shape(), |bytes| {
+        match dtype {
+            DType::F16 => bytemuck::cast_slice_mut::<_, f16>(bytes).convert_from_f32_slice(floats),
+            _ => bytemuck::cast_slice_mut::<_, bf16>(bytes).convert_from_f32_slice(floats),
+        }
+        Ok(())
     })
+}
+
+impl Packing {
+    /// Copies elements of `N` bytes.
+    fn copy<const N: usize>(&self, source: &[u8], target: &mut [u8]) {
+        if self.axes.iter().all(|axis| axis.extent > 0) {
+            copy(source.as_chunks::<N>().0, self.offset, target.as_chunks_mut().0, 0, &self.axes);
+        }
+    }
 }
 
 /// Recurses once for each axis, of which a kernel has at most 64.

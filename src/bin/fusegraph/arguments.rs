@@ -1,6 +1,7 @@
 //! The command line. Clap turns these doc comments into the help text.
 
 use std::num::NonZeroUsize;
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
 use clap::builder::{PathBufValueParser, PossibleValuesParser, TypedValueParser};
@@ -72,9 +73,9 @@ pub struct Model {
     #[arg(long = "input", short, value_name = "FILE")]
     #[arg(value_parser = PathBufValueParser::new().try_map(input))]
     pub inputs: Vec<InputFile>,
-    /// Fix a named size, such as batch=8; may be repeated
+    /// Fix a named size, as in batch=8, or bound it, as in batch=1..64; may be repeated
     #[arg(long = "dim", value_name = "NAME=SIZE", value_parser = dim)]
-    pub dims: Vec<(String, usize)>,
+    pub dims: Vec<(String, Extent)>,
     /// auto, cpu, cuda, cuda:N or reference
     #[arg(long, default_value = "auto", value_parser = device)]
     pub device: fusegraph::Result<Device>,
@@ -94,12 +95,23 @@ pub struct Model {
 
 impl Model {
     pub fn options(&self) -> Options {
-        Options::new()
+        let bound = |options: Options, (name, extent): &(String, Extent)| match extent {
+            Extent::Within(range) => options.dim_range(name, range.clone()),
+            Extent::Fixed(_) => options,
+        };
+        (self.dims.iter().fold(Options::new(), bound))
             .precision(self.precision)
             .threads(self.threads.map_or(0, NonZeroUsize::get))
             .fuse(!self.no_fuse)
             .winograd(!self.no_winograd)
     }
+}
+
+/// What `--dim` says of a named size.
+#[derive(Clone)]
+pub enum Extent {
+    Fixed(usize),
+    Within(RangeInclusive<usize>),
 }
 
 #[derive(Clone)]
@@ -130,9 +142,17 @@ fn output(path: PathBuf) -> Result<PathBuf, &'static str> {
         .ok_or("expected FILE.npz or FILE.safetensors")
 }
 
-fn dim(text: &str) -> Result<(String, usize), &'static str> {
-    let pair = text.rsplit_once('=').and_then(|(name, size)| Some((name.into(), size.parse().ok()?)));
-    pair.ok_or("expected a name and a whole number, such as batch=8")
+fn dim(text: &str) -> Result<(String, Extent), &'static str> {
+    let extent = |text: &str| match text.split_once("..") {
+        Some((least, most)) => Some(least.parse().ok()?..=most.parse().ok()?)
+            .filter(|range| !range.is_empty())
+            .map(Extent::Within),
+        None => text.parse().ok().map(Extent::Fixed),
+    };
+    let pair = text.rsplit_once('=').and_then(|(name, size)| Some((name.into(), extent(size)?)));
+    pair.ok_or(
+        "expected a name and a whole number, such as batch=8, or a least and a most, such as batch=1..64",
+    )
 }
 
 /// A misspelt device is bad usage. One that is not there is an error, which is kept for later.

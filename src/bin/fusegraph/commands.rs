@@ -8,7 +8,7 @@ use std::time::Instant;
 use fusegraph::{DType, Device, Graph, Inputs, Onnx, Program, Tensor, Tensors};
 use serde_json::json;
 
-use crate::arguments::Model;
+use crate::arguments::{Extent, Model};
 use crate::{Result, inputs, json, print};
 
 /// The runs that `bench` makes before it starts timing, the first included.
@@ -28,7 +28,10 @@ impl Job {
     fn load(model: &Model) -> Result<Self> {
         let device = model.device.clone()?;
         let given = inputs::read(&model.inputs)?;
-        let importer = model.dims.iter().fold(Onnx::new(), |onnx, (name, size)| onnx.dim(name, *size));
+        let importer = model.dims.iter().fold(Onnx::new(), |onnx, (name, extent)| match extent {
+            Extent::Fixed(size) => onnx.dim(name, *size),
+            Extent::Within(_) => onnx,
+        });
         let importer = given.iter().fold(importer, |onnx, (name, tensor)| onnx.example(name, tensor.clone()));
         let graph = importer.load(&model.path)?;
         Ok(Self { inputs: inputs::convert(&given, &graph)?, graph, device })
@@ -37,7 +40,11 @@ impl Job {
     /// As [`Self::load`], but with seeded inputs if no file of them is named.
     fn load_or_seed(model: &Model) -> Result<Self> {
         let job = Self::load(model)?;
-        Ok(if model.inputs.is_empty() { Self { inputs: inputs::seeded(&job.graph)?, ..job } } else { job })
+        Ok(if model.inputs.is_empty() {
+            Self { inputs: inputs::seeded(&job.graph.inputs(), &model.dims)?, ..job }
+        } else {
+            job
+        })
     }
 
     fn inputs(&self) -> Inputs<'_> {

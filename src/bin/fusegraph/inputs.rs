@@ -1,10 +1,10 @@
 //! A model's inputs: read from files and converted to its types, or made from a seed.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
-use fusegraph::{DType, Graph, Port, Program, Tensor, Tensors};
+use fusegraph::{DType, Dim, Graph, Port, Program, Tensor, Tensors};
 
-use crate::arguments::InputFile;
+use crate::arguments::{Extent, InputFile};
 use crate::{Result, log};
 
 pub fn read(files: &[InputFile]) -> Result<Tensors> {
@@ -57,20 +57,28 @@ pub fn sizes(inputs: &Tensors, program: &Program) -> Vec<(String, usize)> {
 }
 
 /// Inputs that are the same every time: floats from -1 to 1, and otherwise 0 and 1, which suit
-/// token numbers and masks alike. A named size is 1.
-pub fn seeded(graph: &Graph) -> Result<Tensors> {
-    let ports = graph.inputs();
-    let dims = ports.iter().flat_map(|port| port.shape().iter());
-    for name in dims.filter(|dim| dim.known().is_none()).map(ToString::to_string).collect::<BTreeSet<_>>() {
-        log(format_args!("note: taking the size {name:?} to be 1; --dim NAME=SIZE sets it"));
-    }
-    let mut random = fastrand::Rng::with_seed(0);
-    ports.iter().map(|port| Ok((port.name(), random_tensor(port, &mut random)?))).collect()
+/// token numbers and masks alike. A named size that `dims` does not fix is as near to 1 as it allows.
+pub fn seeded(ports: &[Port], dims: &[(String, Extent)]) -> Result<Tensors> {
+    let choose = |name: &String| {
+        let size = match dims.iter().rfind(|dim| dim.0 == *name) {
+            Some((_, Extent::Fixed(size))) => return *size,
+            Some((_, Extent::Within(range))) => 1.clamp(*range.start(), *range.end()),
+            None => 1,
+        };
+        log(format_args!("note: taking the size {name:?} to be {size}; --dim NAME=SIZE sets it"));
+        size
+    };
+    let (mut sizes, mut random) = (BTreeMap::new(), fastrand::Rng::with_seed(0));
+    let mut size = |dim: &Dim| match dim.known() {
+        Some(size) => size as usize,
+        None => *sizes.entry(dim.to_string()).or_insert_with_key(choose),
+    };
+    let mut make =
+        |port: &Port| random_tensor(port, port.shape().iter().map(&mut size).collect(), &mut random);
+    ports.iter().map(|port| Ok((port.name(), make(port)?))).collect()
 }
 
-fn random_tensor(port: &Port, random: &mut fastrand::Rng) -> Result<Tensor> {
-    let shape: Vec<usize> =
-        port.shape().iter().map(|dim| dim.known().map_or(1, |size| size as usize)).collect();
+fn random_tensor(port: &Port, shape: Vec<usize>, random: &mut fastrand::Rng) -> Result<Tensor> {
     let count = shape.iter().fold(1, |count: usize, &size| count.saturating_mul(size));
     let mut elements = Vec::new();
     elements

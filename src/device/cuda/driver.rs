@@ -21,12 +21,12 @@ const OLDEST_CAPABILITY: (u32, u32) = (7, 5);
 /// Every function of the driver that is called. cudarc panics on one that is missing.
 const FUNCTIONS: &str = "cuCtxSetCurrent cuDeviceGet cuDeviceGetAttribute cuDeviceGetCount cuDeviceGetName \
     cuDevicePrimaryCtxRetain cuDeviceTotalMem_v2 cuDriverGetVersion cuEventCreate cuEventDestroy_v2 \
-    cuEventRecord cuFuncSetAttribute cuGetErrorName cuGraphDestroy cuGraphExecDestroy \
-    cuGraphInstantiateWithFlags cuGraphLaunch \
+    cuEventRecord cuFuncSetAttribute cuGetErrorName cuGraphAddKernelNode_v2 cuGraphCreate cuGraphDestroy \
+    cuGraphExecDestroy cuGraphExecKernelNodeSetParams_v2 cuGraphInstantiateWithFlags cuGraphLaunch \
     cuInit cuLaunchKernel cuMemAlloc_v2 cuMemHostAlloc cuMemFree_v2 cuMemGetInfo_v2 cuMemcpyDtoDAsync_v2 \
     cuMemcpyDtoHAsync_v2 cuMemcpyDtoH_v2 cuMemcpyHtoDAsync_v2 cuMemsetD8Async \
-    cuModuleGetFunction cuModuleLoadData cuModuleUnload cuStreamBeginCapture_v2 cuStreamCreate \
-    cuStreamDestroy_v2 cuStreamEndCapture cuStreamSynchronize cuStreamWaitEvent";
+    cuModuleGetFunction cuModuleLoadData cuModuleUnload cuStreamCreate \
+    cuStreamDestroy_v2 cuStreamSynchronize cuStreamWaitEvent";
 
 /// Turns the driver's failure into an error that says what was being done.
 pub(super) trait While<T> {
@@ -170,6 +170,11 @@ impl Gpu {
         self.0.capability
     }
 
+    /// The number in its architecture's name: 90 for `sm_90`.
+    pub fn architecture(self) -> u32 {
+        10 * self.0.capability.0 + self.0.capability.1
+    }
+
     /// The free bytes and the total.
     pub fn memory(self) -> Result<(usize, usize)> {
         self.enter()?;
@@ -191,7 +196,7 @@ impl Gpu {
              update the driver, or set FUSEGRAPH_NVRTC to an NVRTC {driver}"
         );
         // For a GPU that is newer than NVRTC, the driver compiles the PTX of an older one, but not Hopper's.
-        let own = 10 * self.0.capability.0 + self.0.capability.1;
+        let own = self.architecture();
         let runs = |&known: &u32| known == own || known < own && Target::of(known) != Target::Hopper;
         let architecture = nvrtc.architectures().iter().copied().filter(runs).max();
         let unknown = || error!(Unavailable, "NVRTC {major}.{minor} cannot compile for the {}", self.name());

@@ -6,6 +6,7 @@ mod locate;
 mod memory;
 mod module;
 mod nvrtc;
+mod recording;
 mod staging;
 mod stream;
 
@@ -14,4 +15,5 @@ pub(crate) use driver::Gpu;
 pub(crate) use memory::{Address, GpuMemory};
 pub(crate) use module::{Function, Module};
 pub(crate) use nvrtc::{Binary, Nvrtc};
-pub(crate) use stream::{Event, Recording, Stream};
+pub(crate) use recording::{Recorder, Recording};
+pub(crate) use stream::{Dispatch, Event, Stream};

@@ -1,15 +1,15 @@
-//! Streams, the events that order them, and recordings of their work as CUDA graphs.
+//! Streams, and the events that order them.
 //!
 //! The calling thread must have [entered](Gpu::enter) the GPU.
 
 use std::ffi::c_void;
 
 use cudarc::driver::result::{self, stream::StreamKind};
-use cudarc::driver::sys::{self, CUevent_flags, CUevent_wait_flags, CUstreamCaptureMode};
+use cudarc::driver::sys::{self, CUevent_flags, CUevent_wait_flags};
 use smallvec::SmallVec;
 
 use super::driver::While;
-use super::{Address, Function, Gpu};
+use super::{Address, Function, Gpu, Recording};
 use crate::error::Result;
 
 /// A queue of work that does not synchronise with the default stream.
@@ -18,15 +18,27 @@ pub(crate) struct Stream(Gpu, sys::CUstream);
 /// A point in a stream that other streams can wait for.
 pub(crate) struct Event(Gpu, sys::CUevent);
 
-/// Work on several streams that one call submits again.
-pub(crate) struct Recording(Gpu, sys::CUgraphExec);
+/// A call of a kernel.
+#[derive(Clone, Copy)]
+pub(crate) struct Dispatch<'a> {
+    pub function: &'a Function,
+    pub blocks: u32,
+    pub threads: u32,
+    /// Each argument is the low bytes of a word, as many as the kernel takes.
+    pub arguments: &'a [u64],
+}
+
+impl Dispatch<'_> {
+    /// The arguments as the driver takes them. It only reads them.
+    pub(super) fn pointers(self) -> SmallVec<[*mut c_void; 32]> {
+        self.arguments.iter().map(|word| std::ptr::from_ref(word).cast_mut().cast()).collect()
+    }
+}
 
 // SAFETY: these handles belong to a context, not to a thread.
 unsafe impl Send for Stream {}
 // SAFETY: as above.
 unsafe impl Send for Event {}
-// SAFETY: as above.
-unsafe impl Send for Recording {}
 
 impl Stream {
     pub fn new(gpu: Gpu) -> Result<Self> {
@@ -79,53 +91,30 @@ impl Stream {
         unsafe { result::memset_d8_async(target, 0, bytes, self.1) }.when("clearing memory")
     }
 
-    /// Each argument is the low bytes of a word, as many as the kernel takes.
-    ///
     /// # Safety
     /// The arguments must be what the kernel expects. It, and the memory that it uses, must stay
     /// alive until the stream is synchronised.
-    pub unsafe fn launch(
-        &self,
-        function: &Function,
-        blocks: u32,
-        threads: u32,
-        arguments: &[u64],
-    ) -> Result<()> {
-        let mut pointers: SmallVec<[*mut c_void; 32]> =
-            arguments.iter().map(|word| std::ptr::from_ref(word).cast_mut().cast()).collect();
-        let (grid, block) = ((blocks, 1, 1), (threads, 1, 1));
-        // SAFETY: the caller's promise. The driver only reads the arguments, before it returns.
+    pub unsafe fn launch(&self, call: Dispatch<'_>) -> Result<()> {
+        let (function, grid, block) = (call.function, (call.blocks, 1, 1), (call.threads, 1, 1));
+        // SAFETY: the caller's promise. The driver reads the arguments before it returns.
         unsafe {
-            result::launch_kernel(function.handle, grid, block, function.shared_bytes, self.1, &mut pointers)
+            result::launch_kernel(
+                function.handle,
+                grid,
+                block,
+                function.shared_bytes,
+                self.1,
+                &mut call.pointers(),
+            )
         }
         .when("launching a kernel")
     }
 
-    /// Records, without running it, what `submit` puts on this stream and on those that wait for
-    /// it. They must all be joined back to this one.
-    pub fn record(&self, submit: impl FnOnce() -> Result<()>) -> Result<Recording> {
-        let doing = "recording a run";
-        // SAFETY: the stream is live, the capture is ended on every path, and the graph is
-        // destroyed once, after its only use.
-        unsafe {
-            result::stream::begin_capture(self.1, CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
-                .when(doing)?;
-            let submitted = submit();
-            let graph = result::stream::end_capture(self.1).when(doing)?;
-            let mut executable = std::ptr::null_mut();
-            let made = submitted.and_then(|()| {
-                sys::cuGraphInstantiateWithFlags(&mut executable, graph, 0).result().when(doing)
-            });
-            self.0.release(|| result::graph::destroy(graph));
-            made.map(|()| Recording(self.0, executable))
-        }
-    }
-
     /// # Safety
-    /// The promises made for the recorded work must hold again.
+    /// As for [`Self::launch`], for each recorded call.
     pub unsafe fn replay(&self, recording: &Recording) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { result::graph::launch(recording.1, self.1) }.when("replaying a run")
+        unsafe { result::graph::launch(recording.handle, self.1) }.when("replaying a run")
     }
 }
 
@@ -146,12 +135,5 @@ impl Drop for Event {
     fn drop(&mut self) {
         // SAFETY: as above.
         self.0.release(|| unsafe { result::event::destroy(self.1) });
-    }
-}
-
-impl Drop for Recording {
-    fn drop(&mut self) {
-        // SAFETY: as above.
-        self.0.release(|| unsafe { result::graph::exec_destroy(self.1) });
     }
 }

@@ -1,0 +1,67 @@
+//! Counts are written once, and worked out either as numbers or as formulas of a kernel's parameters.
+
+use super::{Count, Factor};
+use crate::ir::Size;
+
+/// Integers that depend on a kernel's parameters. One that overflows must exceed every limit.
+pub trait Arithmetic {
+    type Number: Copy;
+
+    fn size(&mut self, size: Size) -> Self::Number;
+    fn add(&mut self, a: Self::Number, b: Self::Number) -> Self::Number;
+    fn multiply(&mut self, a: Self::Number, b: Self::Number) -> Self::Number;
+    /// Rounds down. The divisor is positive.
+    fn divide(&mut self, a: Self::Number, b: Self::Number) -> Self::Number;
+    fn max(&mut self, a: Self::Number, b: Self::Number) -> Self::Number;
+
+    fn constant(&mut self, value: i64) -> Self::Number {
+        self.size(Size::Fixed(value))
+    }
+
+    fn product(&mut self, sizes: impl IntoIterator<Item = Size>) -> Self::Number {
+        sizes.into_iter().fold(self.constant(1), |product, size| {
+            let factor = self.size(size);
+            self.multiply(product, factor)
+        })
+    }
+}
+
+/// Arithmetic on the values of the parameters.
+pub(super) struct Saturating<'a>(pub &'a [i64]);
+
+impl Arithmetic for Saturating<'_> {
+    type Number = i64;
+
+    fn size(&mut self, size: Size) -> i64 {
+        size.get(self.0)
+    }
+
+    fn add(&mut self, a: i64, b: i64) -> i64 {
+        a.saturating_add(b)
+    }
+
+    fn multiply(&mut self, a: i64, b: i64) -> i64 {
+        a.saturating_mul(b)
+    }
+
+    fn divide(&mut self, a: i64, b: i64) -> i64 {
+        a.div_euclid(b)
+    }
+
+    fn max(&mut self, a: i64, b: i64) -> i64 {
+        a.max(b)
+    }
+}
+
+impl Count {
+    /// This count in some arithmetic.
+    pub fn express<A: Arithmetic>(&self, math: &mut A) -> A::Number {
+        self.0.iter().fold(math.constant(1), |count, Factor { extents, divisor }| {
+            let points = math.product(extents.iter().copied());
+            let (slack, divisor) = (math.constant(divisor - 1), math.constant(*divisor));
+            let padded = math.add(points, slack);
+            let groups = math.divide(padded, divisor);
+            math.multiply(count, groups)
+        })
+    }
+}

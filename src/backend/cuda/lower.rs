@@ -1,0 +1,276 @@
+//! From the scheduler's plan to a launch plan, with the source of its functions and its weights' tensors.
+
+use fusegraph_codegen::cuda::{self as codegen, Arithmetic, NARROW_REACH, Recipe, Target};
+use fusegraph_codegen::ir::Size;
+use rustc_hash::FxHashMap;
+
+use super::formula::{Expr, Formula, Formulas, Limit, Verdict};
+use super::plan::{
+    ALIGNMENT, Argument, Buffer, Call, Cursor, Function, Launch, LaunchPlan, Motion, PackedAxis, Packing,
+    Place, Pointer, Step, Task, Variant, Weight,
+};
+use super::sources::Sources;
+use crate::error::{Result, ensure};
+use crate::fuse::{self, Home};
+use crate::schedule::{self, Plan};
+use crate::tensor::Tensor;
+
+/// A launch plan and what it takes to carry it out. Its launches are numbered as the scheduler's.
+pub(crate) struct Lowered {
+    pub plan: LaunchPlan,
+    pub sources: Sources,
+    /// What the plan's weights are made from.
+    pub tensors: Vec<Tensor>,
+    /// Whether every named size has a most.
+    pub is_bounded: bool,
+}
+
+/// Plans for `target`, leaving out the variants that no sizes within the bounds of `formulas` call for.
+/// What is in `formulas` already stays valid in the plan.
+pub(crate) fn lower(plan: &Plan, target: Target, formulas: Formulas) -> Result<Lowered> {
+    let recipes = plan.work.kernels.iter().map(|kernel| Recipe::new(kernel, target)).collect();
+    lower_with(plan, recipes, formulas)
+}
+
+/// As [`lower`], with a recipe for each kernel. To run a kernel another way, reorder or drop its choices.
+pub(crate) fn lower_with(plan: &Plan, recipes: Vec<Recipe>, formulas: Formulas) -> Result<Lowered> {
+    let work = &plan.work;
+    let mut lowering = Lowering {
+        work,
+        recipes: &recipes,
+        formulas,
+        offsets: vec![Expr::Known(0); work.buffers.len()],
+        buffers: Vec::new(),
+        buffer_numbers: FxHashMap::default(),
+        weights: Vec::new(),
+        tensors: Vec::new(),
+        forms: Vec::new(),
+        function_numbers: FxHashMap::default(),
+    };
+    let workspace_bytes = lowering.workspace(&plan.slots);
+    let launches = work.launches.iter().map(|launch| lowering.launch(launch)).collect::<Result<_>>()?;
+    let Lowering { mut formulas, buffers, weights, tensors, forms, .. } = lowering;
+
+    let function = |&(kernel, variant): &(usize, codegen::Variant)| {
+        let geometry = &recipes[kernel].choices[variant.choice].geometry;
+        let (kind, width) = (work.kernels[kernel].skeleton.name(), if variant.wide { "_wide" } else { "" });
+        let name = format!("{kind}_{kernel}_variant_{}{width}", variant.choice);
+        Function { name, threads: geometry.threads, shared_bytes: geometry.shared_bytes }
+    };
+    let functions = forms.iter().map(function).collect();
+    let task = |task: &schedule::Task| Task {
+        step: step(&task.step),
+        stream: task.stream,
+        waits: task.waits.clone(),
+    };
+    let loops = work.loops.iter().map(|scan| formulas.dim(scan.steps)).collect();
+    Ok(Lowered {
+        is_bounded: formulas.are_bounded(),
+        plan: LaunchPlan {
+            formulas: formulas.finish(),
+            buffers,
+            weights,
+            workspace_bytes,
+            in_place: work.in_place.clone(),
+            functions,
+            launches,
+            loops,
+            streams: plan.streams,
+            tasks: plan.tasks.iter().map(task).collect(),
+        },
+        sources: Sources::new(work, recipes, forms),
+        tensors,
+    })
+}
+
+fn step(scheduled: &schedule::Step) -> Step {
+    match scheduled {
+        schedule::Step::Launch(launch) => Step::Launch(*launch),
+        schedule::Step::Loop(scope, body) => Step::Loop(*scope, body.iter().map(step).collect()),
+    }
+}
+
+struct Lowering<'a> {
+    work: &'a fuse::Work,
+    recipes: &'a [Recipe],
+    formulas: Formulas,
+    /// Where each of the work's buffers is in the workspace, if that is its home.
+    offsets: Vec<Expr>,
+    buffers: Vec<Buffer>,
+    /// A constant of the work has a buffer for each layout that it is read in.
+    buffer_numbers: FxHashMap<(usize, Option<Packing>), usize>,
+    weights: Vec<Weight>,
+    tensors: Vec<Tensor>,
+    /// The kernel and the variant of each function.
+    forms: Vec<(usize, codegen::Variant)>,
+    function_numbers: FxHashMap<(usize, codegen::Variant), usize>,
+}
+
+impl Lowering<'_> {
+    /// Lays the slots out one after another, and returns where they end.
+    fn workspace(&mut self, slots: &[schedule::Slot]) -> Expr {
+        let formulas = &mut self.formulas;
+        slots.iter().fold(Expr::Known(0), |start, slot| {
+            slot.buffers.iter().for_each(|&buffer| self.offsets[buffer] = start);
+            let largest = slot.bytes.iter().fold(Expr::Known(0), |most, &bytes| {
+                let bytes = formulas.dim(bytes);
+                formulas.push(Formula::Max(most, bytes))
+            });
+            let bytes = formulas.round_up(largest, ALIGNMENT as i64);
+            formulas.push(Formula::Sum(start, bytes))
+        })
+    }
+
+    fn launch(&mut self, launch: &fuse::Launch) -> Result<Launch> {
+        let pointers = (0..launch.arguments.len()).map(|place| self.pointer(launch, place));
+        let pointers = pointers.collect::<Result<_>>()?;
+        let params: Vec<Expr> = launch.params.iter().map(|&param| self.formulas.dim(param)).collect();
+        let recipe = &self.recipes[launch.kernel];
+        let narrow = |formulas: &mut Formulas| recipe.reach(&mut Symbolic { formulas, params: &params });
+        let widths = match self.formulas.at_most(narrow, NARROW_REACH) {
+            Verdict::Always => vec![(false, None)],
+            Verdict::Never => vec![(true, None)],
+            Verdict::Depends(limit) => vec![(false, Some(limit)), (true, None)],
+        };
+
+        let mut variants = Vec::new();
+        for (number, choice) in recipe.choices.iter().enumerate() {
+            let Some(limits) = self.open_limits(&choice.limits, &params) else { continue };
+            for &(wide, fits) in &widths {
+                let variant = self.variant(launch, recipe.variant(number, wide), &params);
+                variants.push(Variant { limits: limits.iter().copied().chain(fits).collect(), ..variant });
+            }
+            if limits.is_empty() {
+                break;
+            }
+        }
+        Ok(Launch { pointers, variants })
+    }
+
+    /// Those of `limits` that the bounds do not settle, unless one of them never holds.
+    fn open_limits(&mut self, limits: &[codegen::Limit], params: &[Expr]) -> Option<Vec<Limit>> {
+        let mut open = Vec::new();
+        for limit in limits {
+            let count = |formulas: &mut Formulas| limit.count.express(&mut Symbolic { formulas, params });
+            match self.formulas.at_most(count, limit.most) {
+                Verdict::Always => {}
+                Verdict::Never => return None,
+                Verdict::Depends(limit) => open.push(limit),
+            }
+        }
+        Some(open)
+    }
+
+    /// The calls of one form of a kernel, with the arguments that the emitter declares.
+    fn variant(&mut self, launch: &fuse::Launch, variant: codegen::Variant, params: &[Expr]) -> Variant {
+        let function = *self.function_numbers.entry((launch.kernel, variant)).or_insert_with_key(|&form| {
+            self.forms.push(form);
+            self.forms.len() - 1
+        });
+        let geometry = &self.recipes[launch.kernel].choices[variant.choice].geometry;
+        let blocks = geometry.blocks.express(&mut Symbolic { formulas: &mut self.formulas, params });
+        let call = |pass: u32| {
+            let mut arguments: Vec<_> = (0..launch.arguments.len()).map(Argument::Pointer).collect();
+            arguments.extend(params.iter().copied().map(if variant.wide {
+                Argument::Int64
+            } else {
+                Argument::Int32
+            }));
+            arguments.extend(self.work.kernels[launch.kernel].can_fail().then_some(Argument::FailureFlag));
+            if geometry.passes > 1 {
+                arguments.extend([Argument::Scratch, Argument::Int32(Expr::Known(pass.into()))]);
+            }
+            Call { function, blocks, arguments }
+        };
+        let calls = (0..geometry.passes).map(call).collect();
+        let scratch = Formula::Product(blocks, Expr::Known(geometry.scratch_per_block as i64));
+        Variant { limits: Vec::new(), scratch_bytes: self.formulas.push(scratch), calls }
+    }
+
+    fn pointer(&mut self, launch: &fuse::Launch, place: usize) -> Result<Pointer> {
+        let argument = &launch.arguments[place];
+        let fuse::Buffer { dtype, home, .. } = &self.work.buffers[argument.buffer];
+        let packing = self.recipes[launch.kernel].packing.as_ref().filter(|packing| packing.buffer == place);
+        let can_be_packed = matches!(home, Home::Constant(_)) && argument.cursors.is_empty();
+        ensure!(packing.is_none() || can_be_packed, Internal, "a packable buffer is not a fixed constant");
+        let cursor = |cursor: &fuse::Cursor| Cursor {
+            scope: cursor.scope,
+            stride: self.formulas.dim(cursor.stride * dtype.size()),
+            motion: match cursor.motion {
+                fuse::Motion::Advance => Motion::Advance,
+                fuse::Motion::Current => Motion::Current,
+                fuse::Motion::Next => Motion::Next,
+            },
+        };
+        Ok(Pointer {
+            cursors: argument.cursors.iter().map(cursor).collect(),
+            buffer: self.buffer(argument.buffer, packing.map(Packing::from)),
+            written: self.work.kernels[launch.kernel].buffers[place].written,
+        })
+    }
+
+    fn buffer(&mut self, number: usize, packing: Option<Packing>) -> usize {
+        let source = &self.work.buffers[number];
+        *self.buffer_numbers.entry((number, packing)).or_insert_with_key(|(_, packing)| {
+            let place = match &source.home {
+                &Home::Input(input) => Place::Input(input),
+                &Home::Output(output) => Place::Output(output),
+                Home::Workspace => Place::Workspace(self.offsets[number]),
+                Home::Constant(tensor) => {
+                    self.weights.push(Weight { tensor: self.tensors.len(), packing: packing.clone() });
+                    self.tensors.push(tensor.clone());
+                    Place::Weight(self.weights.len() - 1)
+                }
+            };
+            let (dtype, elements) =
+                packing.as_ref().map_or((source.dtype, source.elements), |it| (it.dtype, it.elements.into()));
+            self.buffers.push(Buffer { place, dtype, bytes: self.formulas.dim(elements * dtype.size()) });
+            self.buffers.len() - 1
+        })
+    }
+}
+
+impl From<&codegen::Packing> for Packing {
+    fn from(packing: &codegen::Packing) -> Self {
+        let &codegen::Packing { buffer: _, dtype, elements, offset, ref axes } = packing;
+        let axis = |&codegen::PackedAxis { extent, source_stride, target_stride }| PackedAxis {
+            extent,
+            source_stride,
+            target_stride,
+        };
+        Self { dtype, elements, offset, axes: axes.iter().map(axis).collect() }
+    }
+}
+
+/// Writes a kernel's counts as formulas, given those of its parameters.
+struct Symbolic<'a> {
+    formulas: &'a mut Formulas,
+    params: &'a [Expr],
+}
+
+impl Arithmetic for Symbolic<'_> {
+    type Number = Expr;
+
+    fn size(&mut self, size: Size) -> Expr {
+        match size {
+            Size::Fixed(value) => Expr::Known(value),
+            Size::Param(param) => self.params[param],
+        }
+    }
+
+    fn add(&mut self, a: Expr, b: Expr) -> Expr {
+        self.formulas.push(Formula::Sum(a, b))
+    }
+
+    fn multiply(&mut self, a: Expr, b: Expr) -> Expr {
+        self.formulas.push(Formula::Product(a, b))
+    }
+
+    fn divide(&mut self, a: Expr, b: Expr) -> Expr {
+        self.formulas.push(Formula::Quotient(a, b))
+    }
+
+    fn max(&mut self, a: Expr, b: Expr) -> Expr {
+        self.formulas.push(Formula::Max(a, b))
+    }
+}

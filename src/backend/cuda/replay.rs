@@ -1,0 +1,100 @@
+//! Whole runs as CUDA graphs: every call of every stream and every step of every loop, in one launch.
+//!
+//! A graph holds its calls' arguments, and so the addresses of one run. For a run whose buffers are
+//! elsewhere, the calls that see those buffers are given new arguments, and the rest stays.
+
+use std::collections::VecDeque;
+use std::ops::RangeInclusive;
+
+use smallvec::SmallVec;
+
+use super::binding::{Addresses, Binding};
+use super::plan::LaunchPlan;
+use crate::device::cuda::{Gpu, Recorder, Recording};
+use crate::error::Result;
+use crate::tensor::Sizes;
+
+/// Runs with this many calls are worth recording: fewer gain nothing, and more take much memory.
+const RECORDED_CALLS: RangeInclusive<usize> = 2..=16_384;
+/// The most sets of sizes that are remembered.
+const REMEMBERED_SIZES: usize = 8;
+/// With two graphs, runs that alternate between two sets of buffers, as a session's states do, change none.
+const GRAPHS_FOR_EACH: usize = 2;
+
+/// Recent sizes, each with its graphs. In both lists the latest is at the back.
+#[derive(Default)]
+pub(super) struct Replays(VecDeque<(Sizes, VecDeque<Graph>)>);
+
+/// A recording, and the addresses that are in it.
+type Graph = (Addresses, Recording);
+
+impl Replays {
+    /// The graph of a run, unless its sizes are new or it is not worth one.
+    pub fn prepare(
+        &mut self,
+        gpu: Gpu,
+        plan: &LaunchPlan,
+        binding: &Binding,
+        addresses: &Addresses,
+    ) -> Result<Option<&Recording>> {
+        if !RECORDED_CALLS.contains(&binding.call_count) {
+            return Ok(None);
+        }
+        let seen = self.0.iter().rposition(|(sizes, _)| *sizes == binding.sizes);
+        let Some((sizes, mut graphs)) = seen.and_then(|place| self.0.remove(place)) else {
+            if self.0.len() == REMEMBERED_SIZES {
+                self.0.pop_front();
+            }
+            self.0.push_back((binding.sizes.clone(), VecDeque::new()));
+            return Ok(None);
+        };
+        let same = graphs.iter().position(|(recorded, _)| recorded == addresses);
+        let graph =
+            match same.or((graphs.len() == GRAPHS_FOR_EACH).then_some(0)).and_then(|it| graphs.remove(it)) {
+                Some(graph) if same.is_some() => graph,
+                Some((_, recording)) => (addresses.clone(), relocate(recording, plan, binding, addresses)?),
+                None => (addresses.clone(), record(gpu, plan, binding, addresses)?),
+            };
+        graphs.push_back(graph);
+        self.0.push_back((sizes, graphs));
+        Ok(self.0.back().and_then(|(_, graphs)| graphs.back()).map(|(_, recording)| recording))
+    }
+}
+
+fn record(gpu: Gpu, plan: &LaunchPlan, binding: &Binding, addresses: &Addresses) -> Result<Recording> {
+    let _span = tracing::debug_span!("record", calls = binding.call_count).entered();
+    let mut recorder = Recorder::new(gpu)?;
+    // The calls that must end before each stream goes on, and before each task counts as ended.
+    // There may be several, as a task that makes no call passes on all that it waits for.
+    let mut fronts = vec![SmallVec::<[usize; 4]>::new(); plan.streams];
+    let mut ends = Vec::<SmallVec<[usize; 4]>>::with_capacity(plan.tasks.len());
+    for task in &plan.tasks {
+        let front = &mut fronts[task.stream];
+        front.extend(task.waits.iter().flat_map(|&earlier| ends[earlier].iter().copied()));
+        front.sort_unstable();
+        front.dedup();
+        binding.calls(&task.step, task.stream, addresses, &mut |_, call| {
+            *front = smallvec::smallvec![recorder.add(call, front)?];
+            Ok(())
+        })?;
+        ends.push(front.clone());
+    }
+    recorder.finish()
+}
+
+fn relocate(
+    mut recording: Recording,
+    plan: &LaunchPlan,
+    binding: &Binding,
+    addresses: &Addresses,
+) -> Result<Recording> {
+    let _span = tracing::debug_span!("relocate").entered();
+    let mut number = 0;
+    for task in &plan.tasks {
+        binding.calls(&task.step, task.stream, addresses, &mut |_, call| {
+            number += 1;
+            recording.update(number - 1, call)
+        })?;
+    }
+    Ok(recording)
+}

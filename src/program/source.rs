@@ -1,0 +1,79 @@
+//! What a program was compiled from, which saving it, exporting it and listing its kernels start from again.
+
+use std::sync::{Arc, Weak};
+
+use fusegraph_codegen::cuda::Target;
+
+use super::Options;
+use super::compile::{CUDA_STREAMS, kernels};
+use crate::backend::cuda;
+use crate::device::{Device, DeviceKind};
+use crate::error::{Result, error};
+use crate::graph::{Constant, Dag, Graph, Op};
+use crate::schedule::{Concurrency, Plan, schedule};
+
+/// The most weights in memory that a program holds on to besides its own packed or uploaded ones.
+const KEPT_WEIGHT_BYTES: usize = 16 << 20;
+
+pub(super) struct Source {
+    pub options: Options,
+    /// The numbers of the CUDA architectures that it is for, without repeats.
+    pub architectures: Vec<u32>,
+    dag: Weak<Dag>,
+    /// With none, the graph is the owner.
+    _owner: Option<Arc<Dag>>,
+}
+
+impl Source {
+    pub fn new(dag: Dag, options: Options) -> Result<Self> {
+        let mut architectures = Vec::new();
+        for target in &options.targets {
+            let number = cuda::architecture(target)?;
+            architectures.extend(Some(number).filter(|number| !architectures.contains(number)));
+        }
+        let dag = Arc::new(dag);
+        Ok(Self { options, architectures, dag: Arc::downgrade(&dag), _owner: Some(dag) })
+    }
+
+    /// Leaves large weights to `graph`, so that they are freed with it. Those
+    /// that are still in a model's file take no memory.
+    pub fn lent_by(self, graph: &Graph) -> Self {
+        let Some(dag) = self._owner.clone() else { return self };
+        let constants = dag.ids().filter_map(|id| match &dag[id].op {
+            Op::Constant(Constant(tensor)) => Some(tensor),
+            _ => None,
+        });
+        let weights = constants.chain(dag.states.iter().map(|state| &state.initial));
+        if weights.filter_map(|tensor| tensor.bytes().ok()).map(<[u8]>::len).sum::<usize>()
+            <= KEPT_WEIGHT_BYTES
+        {
+            return self;
+        }
+        let lent = &mut graph.store().lent;
+        lent.retain(|other| Arc::weak_count(other) > 0);
+        lent.push(dag);
+        Self { _owner: None, ..self }
+    }
+
+    /// The graph, not yet optimised.
+    pub fn dag(&self) -> Result<Dag> {
+        self.dag.upgrade().map(Arc::unwrap_or_clone).ok_or_else(|| {
+            error!(
+                Input,
+                "this needs the program's weights as its graph had them, and they were freed with the graph: \
+                 keep the `Graph` until then"
+            )
+        })
+    }
+
+    /// The kernels, on a GPU's streams. [`cuda::lower`] makes a launch plan of them.
+    pub fn cuda_plan(&self) -> Result<Plan> {
+        schedule(kernels(self.dag()?, &self.options)?, Concurrency::Streams(CUDA_STREAMS))
+    }
+
+    /// The first architecture's target, or else that of `device`, or else the portable one.
+    pub fn target(&self, device: &Device) -> Target {
+        let own = if let DeviceKind::Cuda(gpu) = device.0 { Some(gpu.architecture()) } else { None };
+        self.architectures.first().copied().or(own).map_or(Target::Portable, Target::of)
+    }
+}
