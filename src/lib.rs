@@ -37,8 +37,8 @@ pub use graph::{
 };
 pub use onnx::Onnx;
 pub use program::{
-    Buffers, Difference, Explanation, InputValue, Inputs, Kernel, KernelArgument, KernelInfo, KernelLaunch,
-    MemoryUse, Options, Outputs, Pending, Program, Session, Totals,
+    Buffers, Difference, Explanation, Export, InputValue, Inputs, Kernel, KernelArgument, KernelInfo,
+    KernelLaunch, MemoryUse, Options, Outputs, Pending, Program, Session, Totals,
 };
 pub use tensor::{DType, Dim, Element, Shape, Tensor, Tensors};
 pub use {half, ndarray};

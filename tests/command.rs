@@ -238,6 +238,21 @@ fn explain_takes_its_sizes_from_the_inputs_and_writes_a_page() {
 }
 
 #[test]
+fn export_tests_itself_on_the_inputs_given() {
+    let folder = Folder::new();
+    let run = |line| Done::of(gpusim_harness::provide_cuda(&mut folder.command(line)));
+    let done =
+        run("export model.onnx --target sm_86 --dim n=2..9 --prefix pick -i input.npz --output new/out");
+    assert_eq!(done.output(), "");
+    let read = |name| fs::read(folder.0.path().join("new/out").join(name)).unwrap();
+    let manifest: Value = serde_json::from_slice(&read("manifest.json")).unwrap();
+    assert_eq!((&manifest["target"], &manifest["sizes"][0]["max"]), (&"sm_86".into(), &9.into()));
+    assert!(read("pick_test.bin").ends_with([2.0_f32, 0.0, 0.5].map(f32::to_le_bytes).as_flattened()));
+    run("export model.onnx --target sm_1 --output out").assert_fails(1, "unknown target");
+    run("export model.onnx --output out").assert_fails(2, "--target");
+}
+
+#[test]
 fn the_log_is_silent_until_it_is_asked_for() {
     let folder = Folder::new();
     let run = |filter| Done::of(folder.command("run model.onnx -i input.npz").env("FUSEGRAPH_LOG", filter));

@@ -87,8 +87,9 @@ fn a_profile_times_each_kernel_at_the_sizes_of_its_inputs() {
     let graph = layer();
     graph.output("z", graph.node("y").softmax(0));
     let x = Array2::<f32>::ones((10, 32));
-    for (device, options) in [Options::new(), Options::new().threads(1)].map(|it| (Device::cpu(), it)) {
-        let program = graph.compile(&device, options).unwrap();
+    gpusim_harness::ensure_cuda();
+    for device in [Device::cpu(), Device::cuda(0).unwrap()] {
+        let program = graph.compile(&device, Options::new()).unwrap();
         let profile = program.profile([("x", &x)], 2).unwrap();
         assert_eq!((&profile.sizes[..], profile.kernels.len()), (&[("rows".to_owned(), 10)][..], 2));
         assert!(profile.kernels.iter().all(|kernel| !kernel.time.unwrap().is_zero()), "{profile}");

@@ -3,6 +3,7 @@
 mod buffers;
 mod compile;
 mod explain;
+mod export;
 mod kernels;
 mod options;
 mod profile;
@@ -19,6 +20,7 @@ use std::sync::Arc;
 
 pub use buffers::Buffers;
 pub use explain::{Explanation, KernelInfo, MemoryUse, Totals};
+pub use export::Export;
 pub use kernels::{Kernel, KernelArgument, KernelLaunch};
 pub use options::Options;
 pub use session::{Pending, Session};

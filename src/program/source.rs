@@ -14,6 +14,7 @@ use crate::schedule::{Concurrency, Plan, schedule};
 
 /// The most weights in memory that a program holds on to besides its own packed or uploaded ones.
 const KEPT_WEIGHT_BYTES: usize = 16 << 20;
+const PORTABLE_ARCHITECTURE: u32 = 80;
 
 pub(super) struct Source {
     pub options: Options,
@@ -71,9 +72,13 @@ impl Source {
         schedule(kernels(self.dag()?, &self.options)?, Concurrency::Streams(CUDA_STREAMS))
     }
 
-    /// The first architecture's target, or else that of `device`, or else the portable one.
-    pub fn target(&self, device: &Device) -> Target {
+    /// The first architecture, or else that of `device`, or else one whose code later GPUs run too.
+    pub fn architecture(&self, device: &Device) -> u32 {
         let own = if let DeviceKind::Cuda(gpu) = device.0 { Some(gpu.architecture()) } else { None };
-        self.architectures.first().copied().or(own).map_or(Target::Portable, Target::of)
+        self.architectures.first().copied().or(own).unwrap_or(PORTABLE_ARCHITECTURE)
+    }
+
+    pub fn target(&self, device: &Device) -> Target {
+        Target::of(self.architecture(device))
     }
 }

@@ -65,24 +65,37 @@ impl Graph {
     }
 }
 
+/// What rounding explains: a float may be off by `relative` times its size, plus `absolute`.
+pub(super) struct Tolerance {
+    pub relative: f64,
+    pub absolute: f64,
+}
+
+impl Tolerance {
+    pub fn of(wanted: &Tensor, precision: Precision) -> Result<Self> {
+        let relative = match (precision, wanted.dtype()) {
+            (Precision::BF16, _) | (_, DType::BF16) => 0.1,
+            (Precision::F16 | Precision::TF32, _) | (_, DType::F16) => 0.02,
+            _ => 1e-3,
+        };
+        let magnitudes = wanted.numbers()?.map(|number| number.to_f64().abs());
+        let mut magnitudes: Vec<f64> = magnitudes.filter(|size| size.is_normal()).collect();
+        let middle = magnitudes.len() / 2;
+        let typical = if magnitudes.is_empty() {
+            0.0
+        } else {
+            *magnitudes.select_nth_unstable_by(middle, f64::total_cmp).1
+        };
+        Ok(Self { relative, absolute: relative * typical + 1e-7 })
+    }
+}
+
 /// How `got` differs from `wanted`, if it does by more than rounding explains.
 fn mismatch(got: &Tensor, wanted: &Tensor, precision: Precision) -> Result<Option<String>> {
-    let tolerance = match (precision, wanted.dtype()) {
-        (Precision::BF16, _) | (_, DType::BF16) => 0.1,
-        (Precision::F16 | Precision::TF32, _) | (_, DType::F16) => 0.02,
-        _ => 1e-3,
-    };
-    let magnitudes = wanted.numbers()?.map(|number| number.to_f64().abs());
-    let mut magnitudes: Vec<f64> = magnitudes.filter(|size| size.is_normal()).collect();
-    let middle = magnitudes.len() / 2;
-    let typical = if magnitudes.is_empty() {
-        0.0
-    } else {
-        *magnitudes.select_nth_unstable_by(middle, f64::total_cmp).1
-    };
+    let Tolerance { relative, absolute } = Tolerance::of(wanted, precision)?;
     let agree = |pair: &(Number, Number)| match *pair {
         (Number::Float(a), Number::Float(b)) if b.is_finite() => {
-            (a - b).abs() <= tolerance * (b.abs() + typical) + 1e-7
+            (a - b).abs() <= relative * b.abs() + absolute
         }
         (Number::Float(a), Number::Float(b)) if b.is_nan() => a.is_nan(),
         (a, b) => a == b,

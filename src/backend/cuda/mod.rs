@@ -3,7 +3,7 @@
 //! With no GPU, [`lower`] makes the [`plan`], whose numbers are [formulas](formula) of the named sizes,
 //! and the [`sources`] of its functions. On a GPU, [`functions`] loads or compiles those and [`weights`]
 //! uploads the constants; [`binding`] works the plan out for one set of sizes, and [`runner`] submits
-//! that, call by call or as a [`replay`].
+//! that, call by call, as a [`replay`] or with [`timing`].
 
 mod binding;
 pub(crate) mod formula;
@@ -13,6 +13,7 @@ pub(crate) mod plan;
 mod replay;
 mod runner;
 mod sources;
+mod timing;
 mod weights;
 
 use std::collections::VecDeque;
@@ -107,14 +108,14 @@ impl Executable for CudaExecutable {
         sizes: &Sizes,
         inputs: &[Location<'_>],
         outputs: &mut [Destination<'_>],
-        _: Option<&Stopwatch>,
+        stopwatch: Option<&Stopwatch>,
     ) -> Result<()> {
         let binding = self.bind(sizes)?;
         self.gpu.enter()?;
         let idle = self.idle.lock().pop();
         let mut runner = idle.map_or_else(|| Runner::new(self.gpu, &self.plan), Ok)?;
         // A runner that the driver failed in is in an unknown state, and is dropped.
-        let outcome = runner.run(&self.plan, &binding, inputs, outputs)?;
+        let outcome = runner.run(&self.plan, &binding, inputs, outputs, stopwatch)?;
         self.idle.lock().push(runner);
         outcome
     }

@@ -10,7 +10,8 @@ use smallvec::SmallVec;
 use super::binding::{Addresses, Base, Binding, reserve};
 use super::plan::LaunchPlan;
 use super::replay::Replays;
-use crate::backend::Destination;
+use super::timing::launch_timed;
+use crate::backend::{Destination, Stopwatch};
 use crate::device::Memory;
 use crate::device::cuda::{Address, Event, Gpu, GpuMemory, Stream};
 use crate::error::{Error, Result, bail};
@@ -53,11 +54,13 @@ impl Runner {
         binding: &Binding,
         inputs: &[Location<'_>],
         outputs: &mut [Destination<'_>],
+        stopwatch: Option<&Stopwatch>,
     ) -> Result<Result<()>> {
         let addresses = self.place(binding, inputs, outputs)?;
         let mut failed = vec![0; plan.streams * size_of::<u32>()];
         // SAFETY: `place` laid these buffers out, and the streams are waited for before any borrow ends.
-        let submitted = unsafe { self.submit(plan, binding, &addresses, inputs, outputs, &mut failed) };
+        let submitted =
+            unsafe { self.submit(plan, binding, &addresses, inputs, outputs, &mut failed, stopwatch) };
         // After a failure the other streams may not have been joined to the first.
         let busy = if submitted.is_ok() { &self.queues.streams[..1] } else { &self.queues.streams[..] };
         busy.iter().map(Stream::synchronize).fold(submitted, Result::and)?;
@@ -104,6 +107,7 @@ impl Runner {
 
     /// # Safety
     /// `addresses` must be what `place` gave for these arguments, and all of them must outlive the work.
+    #[expect(clippy::too_many_arguments)]
     unsafe fn submit(
         &mut self,
         plan: &LaunchPlan,
@@ -112,10 +116,15 @@ impl Runner {
         inputs: &[Location<'_>],
         outputs: &mut [Destination<'_>],
         failed: &mut [u8],
+        stopwatch: Option<&Stopwatch>,
     ) -> Result<()> {
         let first = &self.queues.streams[0];
         let flag = binding.failure_flags.map(|offset| addresses.of(Base::Workspace(offset)));
-        let recording = self.replays.prepare(self.gpu, plan, binding, addresses)?;
+        let recording = if stopwatch.is_none() {
+            self.replays.prepare(self.gpu, plan, binding, addresses)?
+        } else {
+            None
+        };
         // SAFETY: each buffer has the bytes that the plan gives it, and the plan's streams and waits
         // order every two uses of the same bytes. The recording holds these same addresses.
         unsafe {
@@ -131,9 +140,10 @@ impl Runner {
             }
             flag.map(|flag| first.clear(flag, failed.len())).transpose()?;
 
-            match recording {
-                Some(recording) => first.replay(recording)?,
-                None => self.queues.launch_all(plan, binding, addresses)?,
+            match (recording, stopwatch) {
+                (Some(recording), _) => first.replay(recording)?,
+                (_, Some(stopwatch)) => launch_timed(self.gpu, first, plan, binding, addresses, stopwatch)?,
+                _ => self.queues.launch_all(plan, binding, addresses)?,
             }
 
             for (output, &source) in outputs.iter_mut().zip(&addresses.outputs) {

@@ -59,6 +59,20 @@ pub enum Command {
         #[command(flatten)]
         model: Model,
     },
+    /// Write the kernels as CUDA, with a launcher in C and a self-test on any --input given
+    Export {
+        #[command(flatten)]
+        model: Model,
+        /// The CUDA architecture, such as sm_90; it needs NVRTC but no GPU
+        #[arg(long, value_name = "ARCH")]
+        target: String,
+        /// What the names of symbols and files start with
+        #[arg(long, value_name = "NAME", default_value = "model")]
+        prefix: String,
+        /// The folder to write
+        #[arg(long, short, value_name = "DIR")]
+        output: PathBuf,
+    },
     /// List the devices that can run models
     Devices,
 }

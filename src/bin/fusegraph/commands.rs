@@ -5,7 +5,7 @@ use std::path::Path;
 use std::process::ExitCode;
 use std::time::Instant;
 
-use fusegraph::{DType, Device, Graph, Inputs, Onnx, Program, Tensor, Tensors};
+use fusegraph::{DType, Device, Export, Graph, Inputs, Onnx, Program, Tensor, Tensors};
 use serde_json::json;
 
 use crate::arguments::{Extent, Model};
@@ -146,6 +146,14 @@ pub fn explain(model: &Model, target: Option<String>, json: bool, html: Option<&
         None if json => print(format_args!("{:#}", json::explanation(&explanation)))?,
         None => print(explanation)?,
     }
+    Ok(ExitCode::SUCCESS)
+}
+
+pub fn export(model: &Model, target: String, prefix: String, folder: &Path) -> Result<ExitCode> {
+    let job = Job::load(model)?;
+    let program = job.graph.compile(&Device::cpu(), model.options().targets([target]))?;
+    let export = Export::new().prefix(prefix);
+    program.export(folder, if model.inputs.is_empty() { export } else { export.test(job.inputs()) })?;
     Ok(ExitCode::SUCCESS)
 }
 

@@ -30,6 +30,9 @@ fn main() -> ExitCode {
             commands::explain(&model, target, json, html.as_deref())
         }
         Command::Verify { model } => commands::verify(&model),
+        Command::Export { model, target, prefix, output } => {
+            commands::export(&model, target, prefix, &output)
+        }
         Command::Devices => commands::devices(),
     });
     done.unwrap_or_else(|error| {

@@ -21,10 +21,10 @@ const OLDEST_CAPABILITY: (u32, u32) = (7, 5);
 /// Every function of the driver that is called. cudarc panics on one that is missing.
 const FUNCTIONS: &str = "cuCtxSetCurrent cuDeviceGet cuDeviceGetAttribute cuDeviceGetCount cuDeviceGetName \
     cuDevicePrimaryCtxRetain cuDeviceTotalMem_v2 cuDriverGetVersion cuEventCreate cuEventDestroy_v2 \
-    cuEventRecord cuFuncSetAttribute cuGetErrorName cuGraphAddKernelNode_v2 cuGraphCreate cuGraphDestroy \
-    cuGraphExecDestroy cuGraphExecKernelNodeSetParams_v2 cuGraphInstantiateWithFlags cuGraphLaunch \
-    cuInit cuLaunchKernel cuMemAlloc_v2 cuMemHostAlloc cuMemFree_v2 cuMemGetInfo_v2 cuMemcpyDtoDAsync_v2 \
-    cuMemcpyDtoHAsync_v2 cuMemcpyDtoH_v2 cuMemcpyHtoDAsync_v2 cuMemsetD8Async \
+    cuEventElapsedTime cuEventRecord cuFuncSetAttribute cuGetErrorName cuGraphAddKernelNode_v2 cuGraphCreate \
+    cuGraphDestroy cuGraphExecDestroy cuGraphExecKernelNodeSetParams_v2 cuGraphInstantiateWithFlags \
+    cuGraphLaunch cuInit cuLaunchKernel cuMemAlloc_v2 cuMemHostAlloc cuMemFree_v2 cuMemGetInfo_v2 \
+    cuMemcpyDtoDAsync_v2 cuMemcpyDtoHAsync_v2 cuMemcpyDtoH_v2 cuMemcpyHtoDAsync_v2 cuMemsetD8Async \
     cuModuleGetFunction cuModuleLoadData cuModuleUnload cuStreamCreate \
     cuStreamDestroy_v2 cuStreamSynchronize cuStreamWaitEvent";
 

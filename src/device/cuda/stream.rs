@@ -3,6 +3,7 @@
 //! The calling thread must have [entered](Gpu::enter) the GPU.
 
 use std::ffi::c_void;
+use std::time::Duration;
 
 use cudarc::driver::result::{self, stream::StreamKind};
 use cudarc::driver::sys::{self, CUevent_flags, CUevent_wait_flags};
@@ -10,7 +11,7 @@ use smallvec::SmallVec;
 
 use super::driver::While;
 use super::{Address, Function, Gpu, Recording};
-use crate::error::Result;
+use crate::error::{Result, error};
 
 /// A queue of work that does not synchronise with the default stream.
 pub(crate) struct Stream(Gpu, sys::CUstream);
@@ -121,6 +122,25 @@ impl Stream {
 impl Event {
     pub fn new(gpu: Gpu) -> Result<Self> {
         Ok(Self(gpu, result::event::create(CUevent_flags::CU_EVENT_DISABLE_TIMING).when("making an event")?))
+    }
+
+    /// An event that notes the time at which it is reached.
+    pub fn timed(gpu: Gpu) -> Result<Self> {
+        Ok(Self(gpu, result::event::create(CUevent_flags::CU_EVENT_DEFAULT).when("making an event")?))
+    }
+
+    /// The time since `start`. Both must be [timed](Self::timed), and have been reached.
+    pub fn since(&self, start: &Self) -> Result<Duration> {
+        // cudarc calls a later version of this function, which drivers before 12.8 lack.
+        type Elapsed = unsafe extern "C" fn(*mut f32, sys::CUevent, sys::CUevent) -> sys::CUresult;
+        let mut milliseconds = 0.0;
+        // SAFETY: the driver is loaded, this is the function's signature, and both handles are live.
+        unsafe {
+            let elapsed =
+                sys::culib().get::<Elapsed>("cuEventElapsedTime").map_err(|why| error!(Device, "{why}"))?;
+            elapsed(&mut milliseconds, start.1, self.1).result().when("timing a kernel")?;
+        }
+        Ok(Duration::try_from_secs_f32(milliseconds / 1e3).unwrap_or_default())
     }
 }
 

@@ -1,0 +1,104 @@
+//! The self-test's cases: inputs, and the outputs that the CPU back end gives for them.
+//!
+//! `c/test.c` describes the layout.
+
+use super::folder::File;
+use crate::device::Device;
+use crate::error::{Result, bail, ensure};
+use crate::graph::{Constant, Port};
+use crate::program::run::States;
+use crate::program::signature::Signature;
+use crate::program::verify::Tolerance;
+use crate::program::{Inputs, Options, Program, Source};
+use crate::tensor::{Location, Number, Sizes, Tensor, Tensors, byte_count};
+
+/// Made-up inputs have the first two of these sizes that the graph can take.
+const TRIED_SIZES: [i64; 7] = [1, 3, 8, 16, 32, 64, 256];
+const MADE_UP_CASES: usize = 2;
+
+pub(super) fn write(program: &Program, given: Vec<Inputs<'_>>, file: &mut File) -> Result<()> {
+    let _stage = tracing::info_span!("running the self-test's cases").entered();
+    let source = &program.0.source;
+    let options = Options { targets: Vec::new(), ..source.options.clone() }.winograd(false);
+    let oracle = Program::new(Source::new(source.dag()?, options)?, &Device::cpu())?;
+    if !given.is_empty() {
+        return write_cases(&oracle, given, file).map_err(|error| error.within("the self-test"));
+    }
+    let made_up = made_up(&oracle.0.signature)?;
+    let cases = made_up.iter().map(|tensors| tensors.iter().collect()).collect();
+    write_cases(&oracle, cases, file)
+        .map_err(|error| error.within("the self-test needs inputs of yours, as made-up ones failed"))
+}
+
+fn write_cases(oracle: &Program, cases: Vec<Inputs<'_>>, file: &mut File) -> Result<()> {
+    let (compiled, signature) = (&oracle.0, &oracle.0.signature);
+    file.put(&(cases.len() as i64).to_le_bytes())?;
+    for inputs in cases {
+        let mut states = States::new();
+        let (values, sizes) = signature.bind(inputs.clone(), &states, &compiled.device)?;
+        for size in signature.bounds.0.keys().filter_map(|name| sizes.get(name)) {
+            file.put(&size.to_le_bytes())?;
+        }
+        for value in &values {
+            let Location::Host(bytes) = value.location() else {
+                bail!(Internal, "an input is not on the host")
+            };
+            file.put(bytes)?;
+        }
+        let outputs = compiled.run(inputs, None, &mut states)?;
+        let assigned = signature.states.iter().filter(|state| state.output.is_some());
+        for output in
+            outputs.tensors.iter().chain(assigned.map(|state| &states[&signature.ports[state.input].name]))
+        {
+            let Tolerance { relative, absolute } = Tolerance::of(output, compiled.source.options.precision)?;
+            file.put([relative, absolute].map(f64::to_le_bytes).as_flattened())?;
+            file.put(output.bytes()?)?;
+        }
+    }
+    Ok(())
+}
+
+fn made_up(signature: &Signature) -> Result<Vec<Tensors>> {
+    let mut chosen: Vec<Sizes> = Vec::new();
+    for size in TRIED_SIZES {
+        let sizes = signature.bounds.0.iter().map(|(name, range)| {
+            let raised = if size < *range.start() { range.start().saturating_add(size - 1) } else { size };
+            (&**name, raised.min(*range.end()) as usize)
+        });
+        let is_whole = |sizes: &Sizes| signature.outputs.iter().all(|port| sizes.shape(&port.shape).is_ok());
+        let sizes = signature.given_sizes(sizes).ok();
+        chosen.extend(sizes.filter(|sizes| is_whole(sizes) && !chosen.contains(sizes)));
+    }
+    ensure!(
+        !chosen.is_empty(),
+        Input,
+        "the self-test needs inputs of yours, as the graph takes no size that was tried"
+    );
+    let mut seed = 0;
+    let mut case = |sizes| -> Result<Tensors> {
+        signature
+            .inputs
+            .iter()
+            .map(|port| Ok((port.name(), random_tensor(port, sizes, &mut seed)?)))
+            .collect()
+    };
+    chosen.iter().take(MADE_UP_CASES).map(&mut case).collect()
+}
+
+/// Floats from -1 to 1, and otherwise 0 and 1, which suit token numbers and masks alike.
+fn random_tensor(port: &Port, sizes: &Sizes, seed: &mut u64) -> Result<Tensor> {
+    if let Some(Constant(pinned)) = &port.pinned {
+        return Ok(pinned.clone());
+    }
+    let shape = sizes.shape(&port.shape)?;
+    let numbers = (0..byte_count(port.dtype, &shape)? / port.dtype.size()).map(|_| {
+        // A linear congruential generator, whose high bits are the good ones.
+        *seed = seed.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
+        if port.dtype.is_float() {
+            Number::Float(*seed as i64 as f64 / i64::MAX as f64)
+        } else {
+            Number::Integer((*seed >> 63).into())
+        }
+    });
+    Tensor::from_numbers(port.dtype, &shape, numbers)
+}
