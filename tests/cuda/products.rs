@@ -40,6 +40,31 @@ fn operands_may_have_any_strides_and_type() {
 }
 
 #[test]
+fn sixteen_bit_operands_may_be_transposed_in_any_tile() {
+    for batch in [1, 101] {
+        let case = Case::default();
+        let half =
+            |shape: [usize; 2]| case.given(data(&[batch, shape[0], shape[1]]).cast(DType::F16).unwrap());
+        let (wide, tall) = (half([72, 104]), half([104, 72]));
+        case.output(wide.matmul(wide.transpose(1, 2)));
+        case.output(tall.transpose(1, 2).matmul(tall.abs()).transpose(1, 2));
+        case.check_with(Options::new(), 0.0);
+    }
+}
+
+#[test]
+fn a_long_depth_is_split_among_blocks() {
+    for (precision, depths) in [(Precision::F32, [3, 520, 1032]), (Precision::F16, [2056, 4104, 16_392])] {
+        let graph = Graph::new();
+        let x = graph.input("x", DType::F32, (graph.dim("depth"), 40));
+        let y = graph.input("y", DType::F32, (graph.dim("depth"), 24));
+        graph.output("z", (x.transpose(0, 1).matmul(y) + data(&[24])).relu());
+        let pair = Pair::with(&graph, options(precision), 0.0);
+        depths.into_iter().for_each(|depth| pair.check(&[data(&[depth, 40]), data(&[depth, 24])]));
+    }
+}
+
+#[test]
 fn operands_are_rounded_to_the_precision_and_f32_is_not() {
     let x = 1.0 + 2.0_f32.powi(-9) + 2.0_f32.powi(-13);
     let tensor_float = if gpu().compute_capability() < Some((8, 0)) { x } else { 1.0 + 2.0_f32.powi(-9) };
@@ -91,6 +116,17 @@ fn attention_is_one_kernel_at_any_length() {
         for (queries, keys) in [(1, 1), (5, 64), (70, 130), (3, 0)] {
             pair.check(&[data(&[2, 4, queries, 24]), data(&[2, 2, keys, 24]), data(&[2, 2, keys, 72])]);
         }
+    }
+}
+
+#[test]
+fn sixteen_bit_attention_takes_heads_of_any_width() {
+    for (heads, features) in [(1, 256), (1, 80), (128, 32)] {
+        let case = Case::default();
+        let half = |length| case.given(data(&[1, heads, length, features]).cast(DType::F16).unwrap());
+        let keys = if heads == 1 { 300 } else { 9 };
+        case.output(half(66).attention(half(keys), half(keys), Attention::new()));
+        assert_eq!(case.check_with(Options::new(), 2e-3).kinds(), ["attention"]);
     }
 }
 

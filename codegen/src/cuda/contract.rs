@@ -13,8 +13,8 @@ use crate::ir::{Contract, Kernel, Role};
 
 const SUMMED: &[Role] = &[Role::Tap, Role::Depth];
 
-/// With fewer blocks than this, smaller tiles keep more of a GPU's multiprocessors busy.
-const FEW_BLOCKS: i64 = 100;
+/// The multiprocessors of the GPU that the rules are made for, an H100.
+const MULTIPROCESSORS: i64 = 132;
 /// The most blocks that splitting the depth makes: about two for each multiprocessor.
 const SPLIT_BLOCKS: i64 = 256;
 /// The numbers of parts that a depth may be split into, each with how many times the least depth
@@ -87,6 +87,12 @@ impl<'k> Tiles<'k> {
         self.tiles.iter().rev().map(|&tile| self.choice(tile)).chain(splits.into_iter().rev()).collect()
     }
 
+    /// With no more blocks than this, a smaller tile does better. `wgmma` is so fast that tiles are bound
+    /// by what they load, which a smaller one doubles.
+    fn few_blocks(&self) -> i64 {
+        if self.tiles[0].family == Family::Wgmma { MULTIPROCESSORS / 2 } else { MULTIPROCESSORS * 3 / 4 }
+    }
+
     /// The largest tile that makes enough blocks. Where none does, a long depth is split.
     fn preferred(&self) -> Vec<Choice> {
         let (kernel, smallest) = (self.kernel, self.tiles[0]);
@@ -104,19 +110,21 @@ impl<'k> Tiles<'k> {
 
         for pair in self.tiles.windows(2) {
             let (choice, next) = (self.choice(pair[0]), pair[1]);
+            let next_blocks = next.blocks(kernel);
+            choices.push(choice.clone().up_to(&next_blocks, self.few_blocks()));
             if next.rows > pair[0].rows {
-                choices.push(choice.clone().up_to(&rows, pair[0].rows));
-                choices.push(choice.up_to(&next.blocks(kernel), FEW_BLOCKS));
-            } else {
-                // The widest tile has a multiprocessor to itself, so it needs a long main loop to hide its
-                // epilogue, two full waves of blocks, and columns that fill it.
-                let columns = Count::points(kernel, &[Role::Column]).fixed();
-                if columns.is_some_and(|columns| columns < 1024 && (1..=128).contains(&(columns % 256))) {
-                    choices.push(choice.clone());
-                }
-                choices.push(choice.clone().up_to(&depth, 1023));
-                choices.push(choice.up_to(&next.blocks(kernel), 255));
+                choices.push(choice.up_to(&rows, pair[0].rows));
+                continue;
             }
+            // The widest tile has a multiprocessor to itself, so it needs a main loop that dwarfs its
+            // epilogue, columns that fill it, and no second wave of blocks that is less than half full.
+            let columns = Count::points(kernel, &[Role::Column]).fixed();
+            if columns.is_some_and(|columns| columns < 1024 && (1..=128).contains(&(columns % 256))) {
+                choices.push(choice.clone());
+            }
+            choices.push(choice.clone().up_to(&depth, 1023));
+            choices.push(self.choice(next).up_to(&next_blocks, MULTIPROCESSORS));
+            choices.push(choice.up_to(&next_blocks, MULTIPROCESSORS * 3 / 2));
         }
         choices.extend(self.tiles.last().map(|&largest| self.choice(largest)));
         choices

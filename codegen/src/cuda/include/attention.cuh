@@ -125,7 +125,8 @@ DEVICE void attend(Region<Index> region, Index keys, Query query, Key key, Value
     output.clear();
     Softmax softmax[2];
 #pragma unroll 1
-    for (Index first_key = 0; first_key < keys; first_key += KEYS) {
+    while (pipeline.has_next()) {
+        const Index first_key = pipeline.next();
         Scores scores(warp);
         const u32 stage = pipeline.advance(
             [&](u32 stage) { scores.template add<true>(queries, typename Keys::Target{stage}); });

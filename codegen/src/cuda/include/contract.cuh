@@ -22,7 +22,7 @@ DEVICE void accumulate(Sums& sums, Region<Index> region, Index first, Index end,
     pipeline.start();
     sums.clear();
 #pragma unroll 1
-    for (Index depth = first; depth < end; depth += DEPTH) {
+    while (pipeline.has_next()) {
         pipeline.advance([&](u32 stage) { sums.add(Left{stage}, Right{stage + Left::BYTES}); });
         sums.template wait<1>();
     }

@@ -14,6 +14,14 @@ template <class T> DEVICE T* in_shared(u32 address) {
     return static_cast<T*>(__cvta_shared_to_generic(address));
 }
 
+// Hides how an address was made. The compiler then keeps it in a register through a loop, where it
+// would otherwise make it again at each step.
+template <class T> DEVICE T opaque(T address) {
+    if constexpr (sizeof address == 4) asm("" : "+r"(address));
+    else asm("" : "+l"(address));
+    return address;
+}
+
 // Stores 8 or 16 bytes at once. The compiler splits some plain stores, whose parts then share banks.
 template <class T, int WIDTH> DEVICE void store_shared(u32 target, Pack<T, WIDTH> pack) {
     const auto words = bit_cast<Pack<f32, sizeof pack / 4>>(pack);
@@ -29,7 +37,7 @@ template <class T, int WIDTH> DEVICE void store_shared(u32 target, Pack<T, WIDTH
 DEVICE void start_copy(u32 target, const void* source, bool present) {
 #if __CUDA_ARCH__ >= 800
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
-                 :: "r"(target), "l"(__cvta_generic_to_global(source)), "r"(present ? 16 : 0) : "memory");
+                 :: "r"(target), "l"(source), "r"(present ? 16 : 0) : "memory");
 #else
     store_shared(target, load<4>(static_cast<const u32*>(source), present));
 #endif

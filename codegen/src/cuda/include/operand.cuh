@@ -19,22 +19,27 @@ enum class Fetch {
 };
 
 // `line` and `depth` each give the `Place` of a position. One instruction can read GRAIN elements.
-template <Fetch FETCH_, int GRAIN_, int WINDOWS_, class T, class Line, class Depth, class Index> struct Operand {
+template <Fetch FETCH_, int GRAIN_, int WINDOWS_, class T, class Lines, class Depths, class Index> struct Operand {
     static constexpr Fetch FETCH = FETCH_;
     static constexpr int GRAIN = GRAIN_, WINDOWS = WINDOWS_;
     using Element = T;
 
     const T* base;
-    Line line;
-    Depth depth;
+    Lines line;
+    Depths depth;
     Index window_sizes[WINDOWS ? WINDOWS : 1];
 };
 
-template <Fetch FETCH, int GRAIN, class Index, class T, class Line, class Depth, class... Size>
-DEVICE auto make_operand(const T* base, Line line, Depth depth, Size... window_sizes) {
-    return Operand<FETCH, GRAIN, sizeof...(Size), T, Line, Depth, Index>{
+template <Fetch FETCH, int GRAIN, class Index, class T, class Lines, class Depths, class... Size>
+DEVICE auto make_operand(const T* base, Lines line, Depths depth, Size... window_sizes) {
+    return Operand<FETCH, GRAIN, sizeof...(Size), T, Lines, Depths, Index>{
         base, line, depth, {Index(window_sizes)...}};
 }
+
+template <class At, class T> struct Line {
+    At place;
+    const T* start;
+};
 
 template <class T, int COUNT> struct Array { T items[COUNT]; };
 
@@ -52,6 +57,7 @@ template <class Format, int LINES, int DEPTH, int THREADS, class Source> struct 
     static constexpr bool COPIES = GRAINS == 1 && (is_same<Stored, Format> || sizeof(Stored) == 4);
 
     Source source;
+    u32 own = opaque(Target::offset(row(), chunk()));
 
     static constexpr bool ACROSS = Source::FETCH == Fetch::AcrossLines;
     static DEVICE u32 row() { return ACROSS ? threadIdx.x % SPACING : threadIdx.x / CHUNKS; }
@@ -70,7 +76,15 @@ template <class Format, int LINES, int DEPTH, int THREADS, class Source> struct 
         return places;
     }
 
-    template <class Index> DEVICE auto lines(Index first) const { return places<!TRANSPOSED>(source.line, first); }
+    template <class Index> DEVICE auto lines(Index first) const {
+        const auto locate = [&](Index position) {
+            const auto place = source.line(position);
+            const Stored* start = source.base + place.offset;
+            return Line<decltype(source.line(position)), Stored>{place, COPIES ? opaque(start) : start};
+        };
+        return places<!TRANSPOSED>(locate, first);
+    }
+
     template <class Index> DEVICE auto depths(Index first) const { return places<TRANSPOSED>(source.depth, first); }
 
     template <class At> DEVICE bool is_present(const At& line, const At& depth) const {
@@ -88,17 +102,18 @@ template <class Format, int LINES, int DEPTH, int THREADS, class Source> struct 
 #pragma unroll
         for (int item = 0; item < ROWS * Target::PANELS; ++item) {
             const int i = item / Target::PANELS, panel = item % Target::PANELS;
-            const u32 target = slice.at(row(), i * SPACING, chunk() % CHUNKS) + panel * Target::PANEL_BYTES;
+            const u32 target = slice.at(own, i * SPACING, panel * CHUNKS);
             Pack<Format, CHUNK> pack;
 #pragma unroll
             for (int grain = 0; grain < GRAINS; ++grain) {
                 const int j = panel * GRAINS + grain;
-                const auto &line = lines.items[TRANSPOSED ? j : i], &depth = depths.items[TRANSPOSED ? i : j];
-                const auto* address = source.base + line.offset + depth.offset;
+                const auto& line = lines.items[TRANSPOSED ? j : i];
+                const auto& depth = depths.items[TRANSPOSED ? i : j];
+                const bool present = is_present(line.place, depth);
                 if constexpr (COPIES) {
-                    start_copy(target, address, is_present(line, depth));
+                    start_copy(target, line.start + depth.offset, present);
                 } else {
-                    const auto read = load<GRAIN>(address, is_present(line, depth));
+                    const auto read = load<GRAIN>(line.start + depth.offset, present);
 #pragma unroll
                     for (int k = 0; k < GRAIN; ++k) pack[grain * GRAIN + k] = convert(read[k]);
                 }

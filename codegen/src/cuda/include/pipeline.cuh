@@ -12,15 +12,21 @@ struct Pipeline {
     static_assert(LEAD > 0);
 
     u32 base;
+    // Where the next stage to be filled starts along the axis, and where the axis ends.
     Index position, end;
     Load load;
-    u32 reading = 0, writing = 0;
+    // The stage to be multiplied next, and the two before it.
+    u32 current = base, last = base + (STAGES - 1) * STAGE_BYTES, before_last = last - STAGE_BYTES;
 
     // Copies that were started before this land with the first stage.
     DEVICE void start() {
 #pragma unroll 1
-        for (int step = 0; step < LEAD; ++step) refill();
+        for (u32 stage = base; stage != base + LEAD * STAGE_BYTES; stage += STAGE_BYTES) refill(stage);
     }
+
+    // Where the stage to be multiplied next starts along the axis.
+    DEVICE Index next() const { return position - LEAD * STEP; }
+    DEVICE bool has_next() const { return position < end + LEAD * STEP; }
 
     // Calls `multiply(stage)` once the next stage is full, and returns its address. The products that
     // read the stage before the last must have been waited for.
@@ -28,11 +34,12 @@ struct Pipeline {
         wait_for_copies<LEAD - 1>();
         if constexpr (LAGS && !COPIES) publish_stores();
         __syncthreads();
-        const u32 stage = take(reading);
-        if constexpr (!LAGS) refill();
-        multiply(stage);
-        if constexpr (LAGS) refill();
-        return stage;
+        if constexpr (!LAGS) refill(last);
+        multiply(current);
+        if constexpr (LAGS) refill(before_last);
+        before_last = last, last = current;
+        current = last == base + (STAGES - 1) * STAGE_BYTES ? base : last + STAGE_BYTES;
+        return last;
     }
 
     // Waits for the last product. Shared memory is then free for other uses.
@@ -42,16 +49,9 @@ struct Pipeline {
         __syncthreads();
     }
 
-    DEVICE void refill() {
-        const u32 stage = take(writing);
+    DEVICE void refill(u32 stage) {
         if (position < end) load(stage, position);
         position += STEP;
         commit_copies();
-    }
-
-    DEVICE u32 take(u32& offset) {
-        const u32 stage = base + offset;
-        offset = offset == (STAGES - 1) * STAGE_BYTES ? 0 : offset + STAGE_BYTES;
-        return stage;
     }
 };

@@ -19,26 +19,30 @@ template <class Format, int LINES, int DEPTH_, bool TRANSPOSED_> struct Slice {
 
     u32 address;
 
-    // A chunk of row `row + below`. With a constant `below`, all but the last sum is computed once.
-    DEVICE u32 at(u32 row, u32 below, u32 chunk) const {
-        row += below % 8;
-        const u32 permuted = (chunk ^ row * WIDTH / 128) % CHUNKS;
-        return address + (row * WIDTH + permuted * 16) + (chunk / CHUNKS * PANEL_BYTES + below / 8 * 8 * WIDTH);
+    static DEVICE u32 offset(u32 row, u32 chunk) {
+        return chunk / CHUNKS * PANEL_BYTES + row * WIDTH + (chunk ^ row * WIDTH / 128) % CHUNKS * 16;
+    }
+
+    // The chunk that is `rows` below and `chunks` after a thread's `own`, whose row and chunk have no
+    // bits in common with those. The permutation then carries over as one `xor`.
+    DEVICE u32 at(u32 own, u32 rows, u32 chunks) const {
+        const u32 near = offset(rows % 8, chunks % CHUNKS), far = offset(rows / 8 * 8, chunks / CHUNKS * CHUNKS);
+        return ((address + own) ^ near) + far;
     }
 
     // For FMA: chunk number `chunk` of line `line + below`.
     DEVICE Pack<Format, CHUNK> read(u32 line, int below, int chunk) const {
         static_assert(!TRANSPOSED);
-        return load<CHUNK>(in_shared<Format>(at(line, below, chunk)));
+        return load<CHUNK>(in_shared<Format>(at(offset(line, 0), below, chunk)));
     }
 
     // For `mma`: 16 lines from `line + below` on, and the 32 bytes number `step` of their depth.
     template <Side SIDE> DEVICE Fragment fragment(u32 line, int below, int step) const {
         const u32 row = lane_number() % 8, odd = lane_number() / 8 % 2, late = lane_number() / 16;
         const u32 lines = SIDE == Side::Left ? odd : late, deep = SIDE == Side::Left ? late : odd;
+        const u32 own = TRANSPOSED ? offset(8 * deep + row, line / 8 + lines) : offset(line + 8 * lines + row, deep);
         return load_fragment<Format, TRANSPOSED>(
-            TRANSPOSED ? at(8 * deep + row, 16 * step, (line + below) / 8 + lines)
-                       : at(line + 8 * lines + row, below, 2 * step + deep));
+            at(opaque(own), TRANSPOSED ? 16 * step : below, TRANSPOSED ? below / 8 : 2 * step));
     }
 
     // For `wgmma`: the lines from `line` on, which is a multiple of 64, and the same 32 bytes.
