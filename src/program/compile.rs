@@ -133,7 +133,7 @@ fn concurrency(device: &Device) -> Concurrency {
 
 fn prepare(plan: Plan, device: &Device, options: &Options) -> Result<Box<dyn Executable>> {
     match &device.0 {
-        DeviceKind::Cuda(gpu) => cuda::compile(plan, *gpu, &options.bounds),
+        DeviceKind::Cuda(gpu) => cuda::compile(plan, *gpu, &options.bounds, options.tune),
         _ => cpu::compile(plan, cpu::Settings { threads: options.threads, winograd: options.winograd }),
     }
 }

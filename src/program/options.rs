@@ -17,6 +17,7 @@ pub struct Options {
     pub(super) threads: Option<usize>,
     pub(super) fuse: bool,
     pub(super) winograd: bool,
+    pub(super) tune: bool,
     pub(super) outputs: Option<Vec<String>>,
     pub(super) targets: Vec<String>,
     pub(super) bounds: Bounds,
@@ -25,7 +26,16 @@ pub struct Options {
 impl Default for Options {
     fn default() -> Self {
         let (precision, targets, bounds) = Default::default();
-        Self { precision, threads: None, fuse: true, winograd: true, outputs: None, targets, bounds }
+        Self {
+            precision,
+            threads: None,
+            fuse: true,
+            winograd: true,
+            tune: false,
+            outputs: None,
+            targets,
+            bounds,
+        }
     }
 }
 
@@ -54,6 +64,15 @@ impl Options {
     /// differently and may turn an infinity into NaNs nearby.
     pub fn winograd(self, winograd: bool) -> Self {
         Self { winograd, ..self }
+    }
+
+    /// With `true`, compiling for a GPU times the ways to run each kernel on it, and keeps the fastest.
+    /// The first time takes many times as long as a compilation, and the choices are then cached on disk.
+    ///
+    /// Kernels that depend on a named size are not tuned, nor are those that are saved or exported.
+    /// Different choices may round differently.
+    pub fn tune(self, tune: bool) -> Self {
+        Self { tune, ..self }
     }
 
     /// Computes these values in place of the graph's outputs: any that [`Graph::node`](crate::Graph::node) finds.

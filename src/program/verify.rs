@@ -4,7 +4,8 @@ use std::fmt;
 
 use super::{Inputs, KernelInfo, Options, Program, Source};
 use crate::Precision;
-use crate::device::Device;
+use crate::backend::cuda;
+use crate::device::{Device, DeviceKind};
 use crate::error::Result;
 use crate::graph::{Dag, Graph};
 use crate::tensor::{DType, Number, Tensor};
@@ -28,11 +29,22 @@ impl fmt::Display for Difference {
     }
 }
 
+impl Device {
+    /// An error if some of this GPU's tensor-core kernels have failed their self-check in this process.
+    ///
+    /// Each family of them is checked when a program first needs it. One that fails is replaced by
+    /// a slower one, with a warning through `tracing`, so results stay right.
+    pub fn self_check(&self) -> Result<()> {
+        if let DeviceKind::Cuda(gpu) = self.0 { cuda::self_check_verdict(gpu) } else { Ok(()) }
+    }
+}
+
 impl Graph {
     /// Runs the graph on `device` and on the [reference](Device::reference), and compares.
     ///
     /// Integers must be equal. A float may be off by 0.1% of its own size plus the tensor's median
-    /// size; with a narrower precision or type, by 2% (`F16`, `TF32`) or 10% (`BF16`).
+    /// size; with a narrower precision or type, by 2% (`F16`, `TF32`) or 10% (`BF16`). A failed
+    /// [self-check](Device::self_check) is an error.
     pub fn verify<'a>(
         &self,
         device: &Device,
@@ -45,6 +57,7 @@ impl Graph {
         let first_difference = |dag: &Dag| -> Result<Option<(usize, String)>> {
             let got =
                 Program::new(Source::new(dag.clone(), options.clone())?, device)?.run(inputs.clone())?;
+            device.self_check()?;
             let wanted = Program::new(Source::new(dag.clone(), options.clone())?, &Device::reference())?
                 .run(inputs.clone())?;
             for (number, (got, wanted)) in got.tensors.iter().zip(&wanted.tensors).enumerate() {

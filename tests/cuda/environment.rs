@@ -1,12 +1,13 @@
 //! Other GPUs, and machines on which something is missing or broken. A process finds its driver
 //! once, so each test runs a test of this file again in a child process.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use fusegraph::{DType, Device, ErrorKind, Graph, Options};
+use fusegraph::{DType, Device, ErrorKind, Graph, Options, Precision};
+use sha2::{Digest, Sha256};
 
-use crate::{Pair, data};
+use crate::{Pair, assert_close, data, gpu};
 
 /// Holds what a test is to check, when it runs as a child.
 const ROLE: &str = "FUSEGRAPH_TEST_ROLE";
@@ -22,6 +23,12 @@ fn passes(command: &mut Command) {
     let output = command.output().unwrap();
     let [out, errors] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
     assert!(output.status.success() && !out.contains(" 0 passed"), "{out}\n{errors}");
+}
+
+/// The entries of one kind in a cache.
+fn entries(cache: &Path, extension: &str) -> Vec<PathBuf> {
+    let paths = cache.read_dir().unwrap().map(|entry| entry.unwrap().path());
+    paths.filter(|path| path.extension().unwrap() == extension).collect()
 }
 
 fn small_graph() -> Graph {
@@ -41,7 +48,90 @@ fn turing_has_no_asynchronous_copies_and_gets_the_same_results() {
 
 #[test]
 fn copies_may_land_as_early_as_they_like() {
-    passes(child("sm_90", &["products::convs", "products::attention_is"]).env("GPUSIM_ASYNC", "early"));
+    passes(
+        child("sm_90", &["products::convs", "products::attention_is", "products::a_long"])
+            .env("GPUSIM_ASYNC", "early"),
+    );
+}
+
+#[test]
+fn hopper_keeps_its_products_in_flight_with_no_spill_or_bank_conflict() {
+    let (cache, counters) = (tempfile::tempdir().unwrap(), tempfile::NamedTempFile::new().unwrap());
+    let mut tests = child("sm_90", &["products::sixteen_bit", "--test-threads=1"]);
+    passes(tests.env("FUSEGRAPH_CACHE_DIR", cache.path()).env("GPUSIM_COUNTERS", counters.path()));
+
+    let units = entries(cache.path(), "kernels").into_iter().map(|path| std::fs::read(path).unwrap());
+    let text = String::from_utf8_lossy(&units.collect::<Vec<_>>().concat()).into_owned();
+    for width in [32, 64, 128, 256] {
+        assert!(
+            text.contains(&format!("wgmma.mma_async.sync.aligned.m64n{width}k16")),
+            "no tile is {width} wide"
+        );
+    }
+    assert!(!text.contains("serialized") && !text.contains("mma.sync"));
+    assert_eq!(text.matches(" 0 bytes spill stores").count(), text.matches("spill stores").count());
+
+    let lines = std::fs::read_to_string(counters.path()).unwrap();
+    let launches = lines.lines().map(|line| serde_json::from_str::<serde_json::Value>(line).unwrap());
+    let products: Vec<_> = launches.filter(|launch| launch["tensor_instructions"] != 0).collect();
+    assert!(!products.is_empty());
+    products.iter().for_each(|launch| assert_eq!(launch["bank_conflicts"], 0, "{launch}"));
+}
+
+#[test]
+fn a_family_that_fails_its_self_check_is_replaced() {
+    if let Ok(state) = std::env::var(ROLE) {
+        let (graph, options) = (Graph::new(), Options::new().precision(Precision::BF16));
+        graph.output("y", graph.input("x", DType::F32, [16, 16]).matmul(data(&[16, 8])));
+        let x = data(&[16, 16]);
+        let [got, wanted] = [gpu(), Device::reference()]
+            .map(|device| graph.compile(&device, options.clone()).unwrap().run([("x", &x)]).unwrap());
+        assert_close("y", got.get("y").unwrap(), wanted.get("y").unwrap(), 0.0);
+        return match graph.verify(&gpu(), options, [("x", &x)]) {
+            Ok(difference) => assert!(state == "sound" && difference.is_none()),
+            Err(error) => {
+                assert!(state == "faulty" && error.to_string().contains("self-check failed"), "{error}")
+            }
+        };
+    }
+    let cache = tempfile::tempdir().unwrap();
+    let run = |state| {
+        passes(child("sm_90", &["a_family"]).env("FUSEGRAPH_CACHE_DIR", cache.path()).env(ROLE, state))
+    };
+    run("sound");
+    // As a faulty compiler might, make each `wgmma` take its operands for another type.
+    let (right, wrong) = (b"k16.f32.bf16.bf16 {%", b"k16.f32.f16.f16   {%");
+    for path in entries(cache.path(), "kernels") {
+        let mut parts = std::fs::read(&path).unwrap().split_off(32);
+        while let Some(at) = parts.windows(right.len()).position(|bytes| bytes == right) {
+            parts[at..][..wrong.len()].copy_from_slice(wrong);
+        }
+        let name = path.file_stem().unwrap().as_encoded_bytes();
+        let checksum = Sha256::new().chain_update(name).chain_update(&parts).finalize();
+        std::fs::write(&path, [&checksum[..], &parts].concat()).unwrap();
+    }
+    run("faulty");
+}
+
+#[test]
+fn tuning_is_cached_and_each_of_its_choices_is_right() {
+    if std::env::var_os(ROLE).is_some() {
+        let graph = Graph::new();
+        graph.output("y", (graph.input("x", DType::F32, [40, 72]).matmul(data(&[72, 24])) + 1.0).relu());
+        return Pair::with(&graph, Options::new().tune(true), 0.0).check(&[data(&[40, 72])]);
+    }
+    let cache = tempfile::tempdir().unwrap();
+    let run =
+        || passes(child("sm_80", &["tuning_is"]).env("FUSEGRAPH_CACHE_DIR", cache.path()).env(ROLE, ""));
+    run();
+    let [entry] = &entries(cache.path(), "choice")[..] else { panic!("one kernel is tuned") };
+    // A number that names a choice is obeyed and kept. The first that names none is replaced.
+    let is_kept = |choice: &usize| {
+        std::fs::write(entry, choice.to_string()).unwrap();
+        run();
+        std::fs::read_to_string(entry).unwrap() == choice.to_string()
+    };
+    assert_eq!((0..10).take_while(is_kept).count(), 6, "three tiles, and three ways to split one");
 }
 
 #[test]

@@ -53,6 +53,7 @@ impl Pair {
 
     fn with(graph: &Graph, options: Options, tolerance: f64) -> Self {
         let program = graph.compile(&gpu(), options).unwrap();
+        gpu().self_check().unwrap();
         Self { program, reference: graph.compile(&Device::reference(), Options::new()).unwrap(), tolerance }
     }
 

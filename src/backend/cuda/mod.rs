@@ -4,6 +4,9 @@
 //! and the [`sources`] of its functions. On a GPU, [`functions`] loads or compiles those and [`weights`]
 //! uploads the constants; [`binding`] works the plan out for one set of sizes, and [`runner`] submits
 //! that, call by call, as a [`replay`] or with [`timing`].
+//!
+//! Before that, [`select`] settles how this GPU runs each kernel, with the [`self_check`] and by tuning.
+//! Both make a [`trial`] of a kernel.
 
 mod binding;
 pub(crate) mod formula;
@@ -12,8 +15,11 @@ mod lower;
 pub(crate) mod plan;
 mod replay;
 mod runner;
+mod select;
+mod self_check;
 mod sources;
 mod timing;
+mod trial;
 mod weights;
 
 use std::collections::VecDeque;
@@ -27,6 +33,7 @@ pub(crate) use lower::{Lowered, lower};
 use parking_lot::Mutex;
 use plan::LaunchPlan;
 use runner::Runner;
+pub(crate) use self_check::self_check_verdict;
 pub(crate) use sources::architecture;
 use weights::Weights;
 
@@ -52,9 +59,10 @@ struct CudaExecutable {
 
 /// Uploads the weights. If every named size has bounds the kernels are compiled now, and otherwise as
 /// runs call for them.
-pub(crate) fn compile(plan: Plan, gpu: Gpu, bounds: &Bounds) -> Result<Box<dyn Executable>> {
-    let target = Target::of(gpu.compiler()?.1);
-    let Lowered { plan, sources, tensors, is_bounded } = lower(&plan, target, Formulas::new(bounds.clone()))?;
+pub(crate) fn compile(plan: Plan, gpu: Gpu, bounds: &Bounds, tunes: bool) -> Result<Box<dyn Executable>> {
+    let recipes = select::recipes(&plan.work, gpu, tunes)?;
+    let Lowered { plan, sources, tensors, is_bounded } =
+        lower::lower_with(&plan, recipes, Formulas::new(bounds.clone()))?;
     let functions = Functions::new(gpu, &plan, Some(sources));
     if is_bounded {
         functions.prepare(&plan, (0..plan.functions.len()).collect())?;

@@ -105,6 +105,9 @@ pub struct Model {
     /// Never use Winograd's algorithm for convs
     #[arg(long)]
     no_winograd: bool,
+    /// Time the ways to run each kernel on the GPU, and cache the fastest; fix named sizes with --dim
+    #[arg(long)]
+    tune: bool,
 }
 
 impl Model {
@@ -118,6 +121,7 @@ impl Model {
             .threads(self.threads.map_or(0, NonZeroUsize::get))
             .fuse(!self.no_fuse)
             .winograd(!self.no_winograd)
+            .tune(self.tune)
     }
 }
 

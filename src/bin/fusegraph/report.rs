@@ -1,5 +1,5 @@
 //! What the library says through `tracing`: as a log if `FUSEGRAPH_LOG` asks for one, and otherwise as
-//! a line of progress on a terminal.
+//! its warnings and a line of progress on a terminal.
 
 use std::fmt;
 use std::io::{self, IsTerminal};
@@ -27,11 +27,28 @@ pub fn start() -> Result<()> {
         let log =
             tracing_subscriber::fmt::layer().with_span_events(FmtSpan::CLOSE).log_internal_errors(false);
         registry().with(log.with_writer(io::stderr)).with(filter).try_init()?;
-    } else if io::stderr().is_terminal() {
-        let stages = Targets::new().with_target("fusegraph", Level::INFO);
-        registry().with(Progress::default()).with(stages).try_init()?;
+    } else {
+        let progress = io::stderr().is_terminal().then(Progress::default);
+        let level = if progress.is_some() { Level::INFO } else { Level::WARN };
+        registry()
+            .with(Warnings)
+            .with(progress)
+            .with(Targets::new().with_target("fusegraph", level))
+            .try_init()?;
     }
     Ok(())
+}
+
+struct Warnings;
+
+impl<S: Subscriber> Layer<S> for Warnings {
+    fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
+        if *event.metadata().level() <= Level::WARN {
+            event.record(&mut |_: &Field, news: &dyn fmt::Debug| {
+                crate::log(format_args!("warning: {news:?}"))
+            });
+        }
+    }
 }
 
 /// Shows the name of the outermost span, which is a stage of a compilation, and the latest event in it.

@@ -1,4 +1,4 @@
-//! Compiles translation units in parallel, through a cache on disk.
+//! Compiles translation units in parallel, through a cache on disk that also keeps what tuning chose.
 //!
 //! An entry is named by a hash of all that went into it, holds a checksum, and appears by a rename.
 //! So processes share the folder with no lock, and an entry that is damaged, or cannot be written,
@@ -13,10 +13,11 @@ use std::{env, io, thread};
 use sha2::{Digest, Sha256};
 
 use super::nvrtc::OPTIONS;
-use super::{Binary, Nvrtc};
+use super::{Binary, Gpu, Nvrtc};
 use crate::error::Result;
 
 const EXTENSION: &str = "kernels";
+const CHOICE_EXTENSION: &str = "choice";
 /// Past this size the entries that were used longest ago are removed.
 const MOST_BYTES: u64 = 512 << 20;
 /// NVRTC recurses deeply over long bodies.
@@ -26,8 +27,7 @@ const COMPILER_STACK: usize = 64 << 20;
 pub(crate) fn compile_cached(nvrtc: &Nvrtc, sources: &[String], architecture: u32) -> Result<Vec<Binary>> {
     let (folder, has_grown) = (folder(), AtomicBool::new(false));
     let obtain = |source: &String| {
-        let key = Sha256::digest(format!("{:?} {OPTIONS:?} {architecture}\n{source}", nvrtc.version()));
-        let name: String = key.iter().map(|byte| format!("{byte:02x}")).collect();
+        let name = name_of(nvrtc, architecture, source);
         let path = folder.as_ref().map(|folder| folder.join(&name).with_extension(EXTENSION));
         if let Some(binary) = path.as_ref().and_then(|path| read(path, &name)) {
             return Ok(binary);
@@ -71,6 +71,36 @@ pub(crate) fn compile_cached(nvrtc: &Nvrtc, sources: &[String], architecture: u3
     results.into_iter().map(|(_, binary)| binary).collect()
 }
 
+/// The best of the `count` kernels in `source` on this model of GPU, which `choose` finds if it is not
+/// known. The entry is the kernel's number as text. It needs no checksum, as any of them is right.
+pub(crate) fn choose_cached(
+    gpu: Gpu,
+    source: &str,
+    count: usize,
+    choose: impl FnOnce() -> Result<usize>,
+) -> Result<usize> {
+    let (nvrtc, architecture) = gpu.compiler()?;
+    let name = name_of(nvrtc, architecture, &format!("{}\n{source}", gpu.name()));
+    let Some(path) = folder().map(|folder| folder.join(name).with_extension(CHOICE_EXTENSION)) else {
+        return choose();
+    };
+    let known = fs::read_to_string(&path).ok().and_then(|text| text.parse().ok());
+    if let Some(choice) = known.filter(|&choice| choice < count) {
+        touch(&path);
+        return Ok(choice);
+    }
+    let choice = choose()?;
+    if let Err(why) = replace(&path, choice.to_string().as_bytes()) {
+        tracing::debug!("could not write to the kernel cache: {why}");
+    }
+    Ok(choice)
+}
+
+fn name_of(nvrtc: &Nvrtc, architecture: u32, source: &str) -> String {
+    let key = Sha256::digest(format!("{:?} {OPTIONS:?} {architecture}\n{source}", nvrtc.version()));
+    key.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
 /// `FUSEGRAPH_CACHE_DIR`, which is empty for no cache, or else a folder in the user's cache.
 fn folder() -> Option<PathBuf> {
     if let Some(folder) = env::var_os("FUSEGRAPH_CACHE_DIR") {
@@ -99,22 +129,30 @@ fn read(path: &Path, name: &str) -> Option<Binary> {
         Some(part.to_vec())
     };
     let binary = Binary { cubin: part()?, ptx: part()?, log: part()? };
-    // In a read-only cache the time of last use stays as it is.
-    let _ = File::options().write(true).open(path).and_then(|file| file.set_modified(SystemTime::now()));
+    touch(path);
     Some(binary)
 }
 
+/// Notes that an entry was used. In a read-only cache the time of last use stays as it is.
+fn touch(path: &Path) {
+    let _ = File::options().write(true).open(path).and_then(|file| file.set_modified(SystemTime::now()));
+}
+
 fn write(path: &Path, name: &str, binary: &Binary) -> io::Result<()> {
-    static WRITES: AtomicUsize = AtomicUsize::new(0);
     let mut parts = Vec::new();
     for part in [&binary.cubin, &binary.ptx, &binary.log] {
         parts.extend((part.len() as u64).to_le_bytes());
         parts.extend_from_slice(part);
     }
+    replace(path, &[&checksum(name, &parts)[..], &parts].concat())
+}
+
+fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    static WRITES: AtomicUsize = AtomicUsize::new(0);
     let writer = format!("{}-{}", std::process::id(), WRITES.fetch_add(1, Ordering::Relaxed));
     let partial = path.with_extension(format!("{writer}.{EXTENSION}"));
     path.parent().map(fs::create_dir_all).transpose()?;
-    fs::write(&partial, [&checksum(name, &parts)[..], &parts].concat())
+    fs::write(&partial, bytes)
         .and_then(|()| fs::rename(&partial, path))
         .inspect_err(|_| drop(fs::remove_file(&partial)))
 }
@@ -122,8 +160,11 @@ fn write(path: &Path, name: &str, binary: &Binary) -> io::Result<()> {
 /// Removes entries, and what writers that died left behind, but no file of another kind.
 fn evict(folder: &Path, most_bytes: u64) {
     let files = folder.read_dir().into_iter().flatten().flatten();
-    let entries =
-        files.filter(|file| file.path().extension().is_some_and(|extension| extension == EXTENSION));
+    let entries = files.filter(|file| {
+        file.path()
+            .extension()
+            .is_some_and(|extension| extension == EXTENSION || extension == CHOICE_EXTENSION)
+    });
     let describe = |file: fs::DirEntry| {
         let metadata = file.metadata().ok()?;
         Some((metadata.modified().ok()?, metadata.len(), file.path()))

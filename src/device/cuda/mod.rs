@@ -10,7 +10,7 @@ mod recording;
 mod staging;
 mod stream;
 
-pub(crate) use cache::compile_cached;
+pub(crate) use cache::{choose_cached, compile_cached};
 pub(crate) use driver::Gpu;
 pub(crate) use memory::{Address, GpuMemory};
 pub(crate) use module::{Function, Module};

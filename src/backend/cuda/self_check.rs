@@ -1,0 +1,139 @@
+//! Checks a family of tensor-core kernels against the plain kernel, the first time that a GPU needs it.
+
+use fusegraph_codegen::cuda::{Choice, Family, Recipe, Target};
+use fusegraph_codegen::ir::{
+    Access, Atom, Attention, Axis, Buffer, Contract, Index, Inst, Kernel, Op, Role, Size, Skeleton, Store,
+    Type, Value,
+};
+use parking_lot::Mutex;
+
+use super::trial::Trial;
+use crate::Precision;
+use crate::device::cuda::Gpu;
+use crate::error::{Result, bail};
+use crate::tensor::DType;
+
+/// The sizes of the problems. They end inside a tile, and take more steps than a pipeline has stages.
+const ROWS: i64 = 136;
+const COLUMNS: i64 = 264;
+const DEPTH: i64 = 328;
+const FEATURES: i64 = 64;
+/// A matmul's sums are exact. Attention's weights are rounded differently by each family.
+const ATTENTION_TOLERANCE: f32 = 1.0 / 128.0;
+
+/// Kernels that are made of the same instructions.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Subject {
+    ordinal: usize,
+    family: Family,
+    precision: Precision,
+    is_attention: bool,
+}
+
+/// What this process has checked, each with what was wrong with it. It is locked during a check.
+static VERDICTS: Mutex<Vec<(Subject, Option<String>)>> = Mutex::new(Vec::new());
+
+/// Whether `family` may run kernels like this one. Only a family that the target has may be asked about.
+pub(super) fn is_trusted(gpu: Gpu, target: Target, kernel: &Kernel, family: Family) -> Result<bool> {
+    let (precision, is_attention) = match &kernel.skeleton {
+        Skeleton::Contract(contract) if family != Family::Plain => (contract.precision, false),
+        Skeleton::Attention(attention) if family != Family::Plain => (attention.precision, true),
+        _ => return Ok(true),
+    };
+    let subject = Subject { ordinal: gpu.ordinal(), family, precision, is_attention };
+    let mut verdicts = VERDICTS.lock();
+    if let Some((_, fault)) = verdicts.iter().find(|(known, _)| *known == subject) {
+        return Ok(fault.is_none());
+    }
+    let fault =
+        check(gpu, target, subject)?.inspect(|fault| tracing::warn!("{fault}; slower kernels take over"));
+    let is_trusted = fault.is_none();
+    verdicts.push((subject, fault));
+    Ok(is_trusted)
+}
+
+/// An error if any check on this GPU has failed.
+pub(crate) fn self_check_verdict(gpu: Gpu) -> Result<()> {
+    let verdicts = VERDICTS.lock();
+    let mut on_gpu = verdicts.iter().filter(|(subject, _)| subject.ordinal == gpu.ordinal());
+    match on_gpu.find_map(|(_, fault)| fault.as_ref()) {
+        Some(fault) => bail!(Device, "{fault}"),
+        None => Ok(()),
+    }
+}
+
+/// Runs each of the family's tiles, and describes the first difference.
+fn check(gpu: Gpu, target: Target, subject: Subject) -> Result<Option<String>> {
+    let Subject { family, precision, is_attention, .. } = subject;
+    let _stage = tracing::info_span!("checking tensor cores").entered();
+    let (name, (kernel, elements), tolerance) = match is_attention {
+        true => ("attention", attention(precision), ATTENTION_TOLERANCE),
+        false => ("matmul", matmul(precision), 0.0),
+    };
+    let recipe = Recipe::new(&kernel, target);
+    let legal = recipe.legal(&[]);
+    let of = |family| legal.iter().filter(move |it| it.family() == family && it.geometry.passes == 1);
+    let choices: Vec<Choice> = of(Family::Plain).take(1).chain(of(family)).cloned().collect();
+    let results =
+        Trial { gpu, kernel: &kernel, recipe: &recipe, choices: &choices, elements: &elements }.results()?;
+
+    let mut pairs = results[1..].iter().flat_map(|result| result.iter().zip(&results[0]));
+    let difference = pairs.find(|&(got, wanted)| got.is_nan() || (got - wanted).abs() > tolerance);
+    Ok(difference.map(|(got, wanted)| {
+        format!(
+            "self-check failed on the {}: a {precision} {name} with {family} gives {got} where the plain \
+             kernel gives {wanted}",
+            gpu.name()
+        )
+    }))
+}
+
+/// A kernel and the elements of its buffers.
+type Problem = (Kernel, Vec<usize>);
+
+/// Both operands are row-major, so the right one is read transposed.
+fn matmul(precision: Precision) -> Problem {
+    let axes = [(Role::Row, ROWS), (Role::Column, COLUMNS), (Role::Depth, DEPTH)];
+    problem(precision, &axes, [[0, 2], [2, 1], [0, 1]], |[lhs, rhs, target]| {
+        let store = Store { target, value: Value(0), per_row: false };
+        (Skeleton::Contract(Contract { lhs, rhs, windows: Vec::new(), precision }), vec![store])
+    })
+}
+
+fn attention(precision: Precision) -> Problem {
+    let axes = [(Role::Row, ROWS), (Role::Column, FEATURES), (Role::Key, DEPTH), (Role::Depth, FEATURES)];
+    problem(precision, &axes, [[0, 3], [2, 3], [2, 1], [0, 1]], |[query, key, value, output]| {
+        let attention =
+            Attention { query, key, value, output, score: Value(0), zero_nan_rows: false, precision };
+        (Skeleton::Attention(attention), Vec::new())
+    })
+}
+
+/// A product of row-major `matrices`, each given by its two axes. The last is the result.
+fn problem<const N: usize>(
+    precision: Precision,
+    axes: &[(Role, i64)],
+    matrices: [[usize; 2]; N],
+    skeleton: impl FnOnce([Access; N]) -> (Skeleton, Vec<Store>),
+) -> Problem {
+    let (skeleton, stores) = skeleton(std::array::from_fn(|buffer| {
+        let [down, across] = matrices[buffer];
+        let mut terms =
+            vec![(Atom::Axis(down), Size::Fixed(axes[across].1)), (Atom::Axis(across), Size::Fixed(1))];
+        terms.sort_by_key(|&(atom, _)| atom);
+        Access { buffer, index: Index { offset: Size::Fixed(0), terms } }
+    }));
+    let buffer = |written| {
+        let dtype = if written { DType::F32 } else { precision.storage() };
+        Buffer { dtype, written, alignment: 16, packable: false }
+    };
+    let kernel = Kernel {
+        axes: axes.iter().map(|&(role, extent)| Axis { extent: Size::Fixed(extent), role }).collect(),
+        buffers: (1..=N).map(|count| buffer(count == N)).collect(),
+        params: Vec::new(),
+        body: vec![Inst { op: Op::Product, ty: Type::Data(DType::F32) }],
+        stores,
+        skeleton,
+    };
+    (kernel, matrices.iter().map(|&[down, across]| (axes[down].1 * axes[across].1) as usize).collect())
+}
