@@ -12,14 +12,14 @@ use crate::{Pair, assert_close, data, gpu};
 /// Holds what a test is to check, when it runs as a child.
 const ROLE: &str = "FUSEGRAPH_TEST_ROLE";
 
-fn child(architecture: &str, tests: &[&str]) -> Command {
+pub fn child(architecture: &str, tests: &[&str]) -> Command {
     let mut command = Command::new(std::env::current_exe().unwrap());
     gpusim_harness::simulate(&mut command, architecture).args(tests);
     command
 }
 
 #[track_caller]
-fn passes(command: &mut Command) {
+pub fn passes(command: &mut Command) {
     let output = command.output().unwrap();
     let [out, errors] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
     assert!(output.status.success() && !out.contains(" 0 passed"), "{out}\n{errors}");

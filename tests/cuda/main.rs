@@ -6,6 +6,7 @@ mod pointwise;
 mod products;
 mod rows;
 mod runtime;
+mod traffic;
 
 use fusegraph::{DType, Device, Graph, Node, Options, Program, Tensor};
 

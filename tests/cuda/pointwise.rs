@@ -2,7 +2,7 @@
 
 use fusegraph::{DType, ErrorKind, Graph, Node, Options, Tensor};
 
-use crate::{Case, Pair, data};
+use crate::{Case, Pair, data, gpu};
 
 const INTEGERS: [DType; 8] =
     [DType::U8, DType::U16, DType::U32, DType::U64, DType::I8, DType::I16, DType::I32, DType::I64];
@@ -64,6 +64,27 @@ fn float_ops_agree_on_infinities_and_nan() {
 }
 
 #[test]
+fn a_divisor_that_a_vector_shares_gives_the_same_quotients() {
+    let ordinary = (1..=600).map(|at| (at as f32).sin() * 1.1_f32.powi(at % 97 - 48));
+    let extreme = [0.0, -0.0, 1e-40, 1e-45, 3e38, -1e38, f32::INFINITY, f32::NAN];
+    let values: Vec<f32> = ordinary.chain(extreme).collect();
+    let case = Case::default();
+    let x = case.given(Tensor::from_vec(values.clone(), [values.len()]).unwrap());
+    case.output(x / x.unsqueeze(1));
+    let program = case.graph.compile(&gpu(), Options::new()).unwrap();
+    let outputs = program.run([("x0", &case.inputs.borrow()[0])]).unwrap();
+    let quotients = outputs.iter().next().unwrap().1.to_vec::<f32>().unwrap();
+    for (at, got) in quotients.into_iter().enumerate() {
+        let (a, b) = (values[at % values.len()], values[at / values.len()]);
+        let wanted = a / b;
+        // Near underflow the remainder is not exact.
+        let slack = u32::from(wanted.is_subnormal() || a.is_subnormal());
+        let is_right = got.to_bits().abs_diff(wanted.to_bits()) <= slack || got.is_nan() && wanted.is_nan();
+        assert!(is_right, "{a:e} / {b:e} gives {got:e}, not {wanted:e}");
+    }
+}
+
+#[test]
 fn integer_ops_wrap_and_never_trap() {
     for dtype in INTEGERS {
         let case = Case::default();
@@ -105,6 +126,39 @@ fn views_are_right_whether_or_not_they_are_aligned() {
     case.output(x.cast(DType::F16) * case.given(data(&[5, 16]).cast(DType::F16).unwrap()));
     case.output(x + case.graph.iota(16).cast(DType::F32));
     case.check();
+}
+
+#[test]
+fn the_last_vector_and_the_last_turn_may_be_partial() {
+    let graph = Graph::new();
+    let x = graph.input("x", DType::F32, [graph.dim("length")]);
+    graph.output("flat", x.exp());
+    graph.output("shifted", x.pad(0, 1, 2, 7.0_f32).unsqueeze(1) * data(&[3]));
+    let pair = Pair::new(&graph);
+    for length in [0, 1, 3, 4, 1027, 2048, 2050] {
+        pair.check(&[data(&[length])]);
+    }
+}
+
+#[test]
+fn transposes_of_any_shape_and_type_take_their_neighbours_along() {
+    let graph = Graph::new();
+    let x = graph.input("x", DType::F32, (2, graph.dim("rows"), graph.dim("columns")));
+    graph.output("y", x.pad(1, 1, 0, 7.0_f32).transpose(1, 2).exp());
+    let pair = Pair::new(&graph);
+    for shape in [[2, 3, 70], [2, 70, 15], [2, 15, 16], [2, 130, 67]] {
+        pair.check(&[data(&shape)]);
+    }
+    for dtype in [DType::U8, DType::F16, DType::F32, DType::I64] {
+        let case = Case::default();
+        let whole_numbers = |shape: [usize; 2], step| {
+            let counting = (0..shape[0] * shape[1]).map(|at| (at * step % 61) as i64).collect();
+            case.given(Tensor::from_vec(counting, shape).unwrap().cast(dtype).unwrap())
+        };
+        let turned = [1, 2, 3].map(|step| whole_numbers([40, 72], step).transpose(0, 1));
+        case.output(turned.into_iter().fold(whole_numbers([72, 40], 5), |sum, x| sum + x));
+        case.check();
+    }
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Row and Sweep kernels, on each side of every length at which their strategy changes.
 
-use fusegraph::{Conv, DType, Graph, Pool, Tensor};
+use fusegraph::{Conv, DType, Graph, Options, Pool, Precision, Tensor};
 
 use crate::{Case, Pair, data};
 
@@ -12,7 +12,7 @@ fn rows_of_any_length_take_two_rounds_of_compilation() {
     graph.output("sum", x.sum(1));
     graph.output("column softmax", x.log_softmax(0));
     let pair = Pair::new(&graph);
-    let lengths = [0, 1, 31, 64, 65, 128, 129, 1024, 1025, 4097, 8192, 8193, 33_000];
+    let lengths = [0, 1, 16, 17, 128, 129, 256, 257, 1024, 1025, 2049, 8192, 8193, 66_000];
     for shape in lengths.into_iter().flat_map(|length| [[3, length], [length, 2]]) {
         pair.check(&[data(&shape)]);
     }
@@ -21,11 +21,62 @@ fn rows_of_any_length_take_two_rounds_of_compilation() {
 
 #[test]
 fn rows_of_a_fixed_length_use_vectors_and_small_teams() {
-    for length in [3, 12, 40, 384, 1000, 4100] {
+    for (rows, length) in [(37, 3), (37, 12), (37, 40), (600, 384), (37, 1000), (5, 4100), (2, 40_000)] {
         let case = Case::default();
-        let (x, gamma) = (case.input(&[37, length]), case.input(&[length]));
+        let (x, gamma) = (case.input(&[rows, length]), case.input(&[length]));
         case.output((x + gamma).layer_norm(gamma, data(&[length]), 1e-5));
         assert_eq!(case.check().kinds(), ["row"]);
+    }
+}
+
+#[test]
+fn columns_are_taken_in_vectors_through_every_pass() {
+    let graph = Graph::new();
+    let x = graph.input("x", DType::F32, (graph.dim("batch"), graph.dim("length"), 12));
+    let shared = graph.input("shared", DType::F32, (graph.dim("length"), 1));
+    graph.output("softmax", (x * 3.0 + shared.exp()).softmax(1) * 100.0);
+    graph.output("largest", x.argmax(1));
+    graph.output("spread", (x - x.mean_keepdims([0, 1])).abs().sum([0, 1]));
+    let pair = Pair::new(&graph);
+    for (batch, length) in [(2, 1), (3, 16), (3, 17), (1, 1025), (1, 8200)] {
+        pair.check(&[data(&[batch, length, 12]), data(&[length, 1])]);
+    }
+    for length in [7, 100, 3000] {
+        let case = Case::default();
+        case.output(case.input(&[length, 24]).log_softmax(0));
+        case.check();
+    }
+    let case = Case::default();
+    case.output(case.input(&[33, 65_601]).sum(0));
+    case.check();
+}
+
+#[test]
+fn several_named_axes_reduce_together() {
+    let graph = Graph::new();
+    let x = graph.input("x", DType::F32, (graph.dim("batch"), 3, graph.dim("length"), 4));
+    graph.output("centred", x - x.mean_keepdims([0, 2, 3]));
+    graph.output("refolded", x.transpose(0, 2).reshape((x.dim(0), 3, x.dim(2), 4)).sum(2));
+    let pair = Pair::new(&graph);
+    for (batch, length) in [(1, 1), (7, 9), (64, 3), (13, 700)] {
+        pair.check(&[data(&[batch, 3, length, 4])]);
+    }
+}
+
+#[test]
+fn depthwise_convs_are_exact_in_strips_and_alone() {
+    for precision in [Precision::F32, Precision::F16] {
+        let graph = Graph::new();
+        let x = graph.input("x", DType::F32, (2, graph.dim("height"), graph.dim("width"), 8));
+        let (x, conv) = (x.permute([0, 3, 1, 2]), || Conv::new().groups(8));
+        let trained = graph.input("trained", DType::F32, [8, 1, 2, 3]);
+        graph.output("plain", (x.conv(data(&[8, 1, 3, 3]), conv().pad(1)) + x).relu());
+        graph.output("strided", x.conv(data(&[8, 1, 5, 5]), conv().pad(2).stride([1, 2])));
+        graph.output("dilated", x.conv(trained, conv().pad_ends(3, 1).dilation(2)));
+        let pair = Pair::with(&graph, Options::new().precision(precision), 0.0);
+        for (height, width) in [(1, 1), (5, 11), (130, 203)] {
+            pair.check(&[data(&[2, height, width, 8]), data(&[8, 1, 2, 3])]);
+        }
     }
 }
 

@@ -1,11 +1,11 @@
 //! Prints a kernel's body and its stores, at one point or at a vector of them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::printer::{Printer, emit, index, size};
 use super::vector::Vector;
 use crate::DType;
-use crate::ir::{Access, BinaryOp, Op, Scalar, Store, Type, UnaryOp, Value};
+use crate::ir::{Access, BinaryOp, Kernel, Op, Scalar, Size, Store, Type, UnaryOp, Value};
 
 /// A part of the body to evaluate.
 #[derive(Default)]
@@ -20,16 +20,27 @@ pub(super) struct Part<'a> {
     pub given: BTreeMap<Value, String>,
 }
 
+impl Part<'_> {
+    fn roots(&self) -> impl Iterator<Item = Value> {
+        let stored = self.stores.iter().flat_map(|store| store.target.index.values().chain([store.value]));
+        stored.chain(self.effects.iter().map(|effect| effect.0))
+    }
+
+    /// The values that it must compute itself, in order.
+    pub fn computed(&self, kernel: &Kernel) -> Vec<Value> {
+        kernel.needed(self.roots(), |value| self.defined.contains(&value) || self.given.contains_key(&value))
+    }
+}
+
 impl<'k> Printer<'k> {
     /// Values that are the same all along the vector come first, then loads of whole vectors, then
     /// a loop over the vector's points, then stores of whole vectors.
     pub fn evaluate(&mut self, part: Part<'_>) {
-        let Part { vector, stores, effects, defined, mut given } = part;
-        let roots = stores.iter().flat_map(|store| store.target.index.values().chain([store.value]));
-        let roots: Vec<Value> = roots.chain(effects.iter().map(|effect| effect.0)).collect();
-        let mut values =
-            self.kernel.needed(roots, |value| defined.contains(&value) || given.contains_key(&value));
-        values.extend(given.keys());
+        let (mut values, roots) = (part.computed(self.kernel), part.roots().collect::<Vec<_>>());
+        let Part { vector, stores, effects, mut given, .. } = part;
+        let used = values.iter().flat_map(|value| self.kernel.body[value.0].op.operands());
+        let used: BTreeSet<Value> = used.chain(roots).collect();
+        values.extend(given.keys().filter(|value| used.contains(value)));
         values.sort();
         let (varying, uniform): (Vec<_>, Vec<_>) =
             values.iter().partition(|&&value| self.varies(value, vector));
@@ -46,7 +57,12 @@ impl<'k> Printer<'k> {
                 && !guard.is_some_and(|guard| self.varies(guard, vector))
             {
                 let guard = guard.map_or(String::new(), |guard| format!(", {}", name(guard)));
-                emit!(self, "const auto loaded{} = load<{width}>({}{guard});", value.0, self.address(source));
+                emit!(
+                    self,
+                    "const auto loaded{} = fetch<{width}>({}{guard});",
+                    value.0,
+                    self.address(source)
+                );
                 given.insert(value, format!("widen(loaded{}[lane])", value.0));
             }
         }
@@ -119,14 +135,26 @@ impl<'k> Printer<'k> {
         self.line(&self.assignment(target, value, lanes));
     }
 
-    fn varies(&self, value: Value, vector: Option<Vector>) -> bool {
+    pub fn varies(&self, value: Value, vector: Option<Vector>) -> bool {
         vector.is_some_and(|vector| self.variation[value.0].contains(vector.axis))
     }
 
-    /// Whether one instruction can move the whole vector.
-    fn is_whole(&self, access: &Access, vector: Option<Vector>) -> bool {
-        vector.is_some_and(|vector| vector.covers(self.kernel, access))
+    /// Where `value` is among a vector's: it is defined outside the loop over them unless it varies.
+    pub fn lane_of(&self, value: Value, vector: Option<Vector>) -> &'static str {
+        if self.varies(value, vector) { "lane" } else { "0" }
+    }
+
+    /// Whether the vector can be moved as a whole.
+    pub fn is_whole(&self, access: &Access, vector: Option<Vector>) -> bool {
+        vector.is_some_and(|vector| vector.is_aligned(self.kernel, access))
             && !access.index.values().any(|value| self.varies(value, vector))
+    }
+
+    /// Whether one reciprocal of `value` would serve many points.
+    fn is_shared_divisor(&self, value: Value, lanes: Option<Vector>) -> bool {
+        let inst = &self.kernel.body[value.0];
+        let is_shared = matches!(inst.op, Op::Constant(_)) || lanes.is_some() && !self.varies(value, lanes);
+        is_shared && inst.ty == Type::Data(DType::F32)
     }
 
     pub fn define(&mut self, value: Value, given: Option<&String>, lanes: Option<Vector>) {
@@ -143,6 +171,9 @@ impl<'k> Printer<'k> {
             }
             Op::Position(ref position) => index(position, lanes),
             Op::Quotient(ref dividend, divisor) if divisor.fixed() == Some(1) => index(dividend, lanes),
+            Op::Quotient(ref dividend, Size::Param(param)) => {
+                format!("{}.quotient({})", self.divisor(param), index(dividend, lanes))
+            }
             Op::Quotient(ref dividend, divisor) => {
                 format!("quotient<Index>({}, {})", index(dividend, lanes), size(divisor))
             }
@@ -154,6 +185,9 @@ impl<'k> Printer<'k> {
                 format!("lookup<Index>({}, {}, {guard}, failed)", name(position), size(end))
             }
             Op::Unary(op, a) => format!("{}({})", unary_function(op), name(a)),
+            Op::Binary(BinaryOp::Div, a, b) if self.is_shared_divisor(b, lanes) => {
+                format!("op::div_shared({}, {})", name(a), name(b))
+            }
             Op::Binary(op, a, b) => binary(op, &name(a), &name(b)),
             Op::Select(condition, a, b) => format!("{} ? {} : {}", name(condition), name(a), name(b)),
             Op::Cast(dtype, a) => format!("op::cast<{dtype}>({})", name(a)),

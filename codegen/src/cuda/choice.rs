@@ -2,10 +2,12 @@
 
 use std::ops::Mul;
 
+use super::depthwise::Strip;
+use super::map::Share;
 use super::row::Team;
 use super::target::Family;
 use super::tile::Tile;
-use super::vector::Vector;
+use super::transpose::Square;
 use crate::ir::{Kernel, Role, Size};
 
 /// The threads in a block of every kernel that is not tiled.
@@ -23,10 +25,12 @@ pub struct Choice {
 /// How a kernel's points are dealt to threads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Strategy {
-    /// Each thread takes one point, or one vector of them.
-    Points(Option<Vector>),
-    /// Each thread takes a vector of short rows.
-    Windows(Vector),
+    /// Each thread takes a few points, or vectors of them.
+    Points(Share),
+    /// Each block takes a square of points, and turns some operands in shared memory.
+    Squares(Square),
+    /// Each thread takes a strip of a depthwise conv's results.
+    Strips(Strip),
     /// Each row is taken by a team of threads.
     Teams(Team),
     /// Each block takes a tile of a product.
@@ -119,6 +123,14 @@ impl Count {
     pub(super) fn groups(kernel: &Kernel, roles: &[Role], size: i64) -> Self {
         let axes = kernel.axes.iter().filter(|axis| roles.contains(&axis.role));
         Self(vec![Factor { extents: axes.map(|axis| axis.extent).collect(), divisor: size }])
+    }
+
+    /// As [`Self::groups`], for any axes.
+    pub(super) fn along(kernel: &Kernel, axes: &[usize], size: i64) -> Self {
+        Self(vec![Factor {
+            extents: axes.iter().map(|&axis| kernel.axes[axis].extent).collect(),
+            divisor: size,
+        }])
     }
 
     /// The value, which saturates, given the kernel's arguments.

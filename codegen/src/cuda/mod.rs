@@ -15,9 +15,11 @@ mod attention;
 mod body;
 mod choice;
 mod contract;
+mod depthwise;
 mod map;
 mod operand;
 mod packing;
+mod passes;
 mod printer;
 mod reach;
 mod reduction;
@@ -25,8 +27,9 @@ mod row;
 mod sweep;
 mod target;
 mod tile;
+mod transpose;
+mod turns;
 mod vector;
-mod window;
 
 pub use arithmetic::Arithmetic;
 use choice::Strategy;
@@ -45,6 +48,7 @@ const HEADERS: &[&str] = &[
     include_str!("include/access.cuh"),
     include_str!("include/team.cuh"),
     include_str!("include/sweep.cuh"),
+    include_str!("include/depthwise.cuh"),
     include_str!("include/instructions.cuh"),
     include_str!("include/warpgroup.cuh"),
     include_str!("include/slice.cuh"),
@@ -147,7 +151,8 @@ impl Recipe {
             Skeleton::Attention(attention) => attention::choices(kernel, attention, *target, family),
             Skeleton::Contract(contract) => {
                 let reduction = self.reduction.as_ref().expect("a product has a reduction");
-                contract::choices(&Tiles::new(kernel, contract, *target, family), reduction)
+                let tiled = || contract::choices(&Tiles::new(kernel, contract, *target, family), reduction);
+                depthwise::choices(kernel, contract).unwrap_or_else(tiled)
             }
         }
     }
@@ -180,16 +185,17 @@ impl Recipe {
     pub fn source(&self, variant: Variant, name: &str, ops: &[impl AsRef<str>]) -> String {
         let Choice { strategy, geometry, .. } = &self.choices[variant.choice];
         let kernel = match (strategy, &self.reduction) {
-            (Strategy::Teams(_) | Strategy::Windows(_), Some(reduction)) => reduction,
+            (Strategy::Teams(_), Some(reduction)) => reduction,
             _ => &self.kernel,
         };
         let mut printer = Printer::new(kernel);
         printer.comment(ops);
         printer.function(name, geometry, variant.wide, |printer| match (*strategy, &kernel.skeleton) {
-            (Strategy::Points(vector), _) => map::print(printer, vector),
-            (Strategy::Windows(vector), _) => window::print(printer, vector),
+            (Strategy::Points(share), _) => map::print(printer, share),
+            (Strategy::Squares(square), _) => transpose::print(printer, square),
+            (Strategy::Strips(strip), _) => depthwise::print(printer, strip),
             (Strategy::Teams(team), &Skeleton::Sweep(sweep)) => sweep::print(printer, sweep, team),
-            (Strategy::Teams(team), _) => row::print(printer, team),
+            (Strategy::Teams(team), _) => passes::print(printer, team),
             (Strategy::Tiles(tile), Skeleton::Contract(contract)) => contract::print(printer, contract, tile),
             (Strategy::Tiles(tile), Skeleton::Attention(attention)) => {
                 attention::print(printer, attention, tile)
@@ -223,10 +229,11 @@ mod tests {
     }
 
     #[test]
-    fn vectors_are_as_wide_as_extents_and_addresses_allow() {
-        for (multiple_of, alignment, blocks) in [(64, 16, 1), (2, 16, 2), (64, 8, 2), (1, 16, 4), (64, 4, 4)]
-        {
-            assert_eq!(copy(multiple_of, alignment).choices[0].geometry.blocks.get(&[1024]), blocks);
+    fn vectors_are_as_wide_as_addresses_allow() {
+        for (multiple_of, alignment, width) in [(64, 16, 4), (1, 16, 4), (64, 8, 2), (64, 4, 1)] {
+            let recipe = copy(multiple_of, alignment);
+            let source = recipe.source(recipe.choose(&[1024]), "copy", &["copy"]);
+            assert!(source.contains(&format!("Fetched<f32, {width}>")), "{source}");
         }
     }
 

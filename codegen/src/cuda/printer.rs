@@ -2,6 +2,8 @@
 //!
 //! Buffers are `in0` or `out1` by their numbers, parameters `p0`, axes `i0` and values `v0`.
 
+use std::cell::RefCell;
+use std::collections::BTreeSet;
 use std::fmt::Display;
 
 use super::Geometry;
@@ -16,6 +18,8 @@ pub(super) struct Printer<'k> {
     pub variation: Vec<AxisSet>,
     text: String,
     depth: usize,
+    /// The parameters that the text so far divides by.
+    divisors: RefCell<BTreeSet<usize>>,
 }
 
 /// Writes one line, given as a format string.
@@ -29,7 +33,13 @@ pub(super) use emit;
 
 impl<'k> Printer<'k> {
     pub fn new(kernel: &'k Kernel) -> Self {
-        Self { kernel, variation: kernel.variation(), text: String::new(), depth: 0 }
+        Self {
+            kernel,
+            variation: kernel.variation(),
+            text: String::new(),
+            depth: 0,
+            divisors: RefCell::default(),
+        }
     }
 
     pub fn finish(self) -> String {
@@ -42,7 +52,7 @@ impl<'k> Printer<'k> {
 
     /// Writes `head {`, what `inside` writes, and `tail`, which closes the brace.
     pub fn enclose(&mut self, head: impl Display, tail: &str, inside: impl FnOnce(&mut Self)) {
-        emit!(self, "{head} {{");
+        self.line(format!("{head} {{").trim_start());
         self.depth += 1;
         inside(self);
         self.depth -= 1;
@@ -51,6 +61,11 @@ impl<'k> Printer<'k> {
 
     pub fn block(&mut self, head: impl Display, inside: impl FnOnce(&mut Self)) {
         self.enclose(head, "}", inside);
+    }
+
+    /// Keeps what `inside` defines from the code that follows.
+    pub fn scope(&mut self, inside: impl FnOnce(&mut Self)) {
+        self.enclose("", "}", inside);
     }
 
     /// Defines `name` as a function of `parameters`.
@@ -88,8 +103,20 @@ impl<'k> Printer<'k> {
         emit!(self, "    {}", arguments.join(",\n    "));
         self.block(")", |printer| {
             emit!(printer, "using Index = {index};");
+            let head = std::mem::take(&mut printer.text);
             inside(printer);
+            let rest = std::mem::replace(&mut printer.text, head);
+            for param in printer.divisors.take() {
+                emit!(printer, "const Divisor<Index> by_p{param}(p{param});");
+            }
+            printer.text += &rest;
         });
+    }
+
+    /// A parameter with its reciprocal, which the kernel works out first so that no loop divides.
+    pub fn divisor(&self, param: usize) -> String {
+        self.divisors.borrow_mut().insert(param);
+        format!("by_p{param}")
     }
 
     pub fn buffer(&self, buffer: usize) -> String {
@@ -102,7 +129,11 @@ impl<'k> Printer<'k> {
 
     /// The number of points along the axes that have one of `roles`.
     pub fn points(&self, roles: &[Role]) -> String {
-        let extents = self.axes(roles).into_iter().map(|axis| self.kernel.axes[axis].extent);
+        self.points_along(&self.axes(roles))
+    }
+
+    pub fn points_along(&self, axes: &[usize]) -> String {
+        let extents = axes.iter().map(|&axis| self.kernel.axes[axis].extent);
         let fixed = extents.clone().filter_map(Size::fixed).fold(1, i64::saturating_mul);
         let mut factors: Vec<String> = extents.filter(|extent| extent.fixed().is_none()).map(size).collect();
         if fixed != 1 || factors.is_empty() {
@@ -132,19 +163,26 @@ impl<'k> Printer<'k> {
     /// Defines the axes that have one of `roles` from the variable `position`, which it uses up.
     /// That counts points, or vectors along the last of the axes.
     pub fn unravel(&mut self, position: &str, roles: &[Role], vector: Option<Vector>) {
-        for (place, axis) in self.axes(roles).into_iter().enumerate().rev() {
+        self.unravel_axes(position, &self.axes(roles), vector);
+    }
+
+    /// As [`Self::unravel`], for any axes, slowest first.
+    pub fn unravel_axes(&mut self, position: &str, axes: &[usize], vector: Option<Vector>) {
+        for (place, &axis) in axes.iter().enumerate().rev() {
             let width = width(vector.filter(|vector| vector.axis == axis));
             let scale = if width > 1 { format!(" * {width}") } else { String::new() };
-            let extent = match self.kernel.axes[axis].extent {
+            let along = match self.kernel.axes[axis].extent {
+                _ if place == 0 => format!("{position}{scale}"),
                 // Nothing runs along an empty axis, but the compiler objects to dividing by 0.
-                Size::Fixed(extent) => (extent / width).max(1).to_string(),
-                extent if width > 1 => format!("{} / {width}", size(extent)),
-                extent => size(extent),
+                Size::Fixed(extent) => format!("peel({position}, {}){scale}", (extent / width).max(1)),
+                Size::Param(param) => {
+                    if width > 1 {
+                        emit!(self, "{position} *= {width};");
+                    }
+                    format!("peel({position}, {})", self.divisor(param))
+                }
             };
-            match place {
-                0 => emit!(self, "const Index i{axis} = {position}{scale};"),
-                _ => emit!(self, "const Index i{axis} = peel({position}, {extent}){scale};"),
-            }
+            emit!(self, "const Index i{axis} = {along};");
         }
     }
 }
@@ -153,6 +191,15 @@ pub(super) fn size(size: Size) -> String {
     match size {
         Size::Fixed(value) => value.to_string(),
         Size::Param(param) => format!("p{param}"),
+    }
+}
+
+/// The groups of `group` that it takes to cover `extent`, and at least one.
+pub(super) fn groups(extent: Size, group: i64) -> String {
+    match extent {
+        Size::Fixed(extent) => ((extent - 1).max(0) / group + 1).to_string(),
+        _ if group == 1 => size(extent),
+        Size::Param(param) => format!("((p{param} - 1) / {group} + 1)"),
     }
 }
 

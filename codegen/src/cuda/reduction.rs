@@ -1,7 +1,7 @@
 //! Rewrites a Contract kernel as a Row kernel with one row for each element of the result.
 //!
-//! That gives depthwise convs a thread for each output, matrix-vector products a warp, and long
-//! dot products many blocks, with no code of their own.
+//! That gives convs with narrow groups a thread for each output, matrix-vector products a team, and
+//! long dot products many blocks, with no code of their own.
 
 use std::cmp::Reverse;
 

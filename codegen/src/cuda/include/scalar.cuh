@@ -123,6 +123,18 @@ template <class T> DEVICE T div(T a, T b) {
     else return b == 0 ? T(0) : is_signed<T> && b == T(-1) ? neg(a) : T(a / b);
 }
 
+// A division by what many points share, with no branch: the reciprocal is worked out once, and one step
+// of Newton's method rounds the quotient as `div` does, unless the remainder underflows.
+DEVICE f32 div_shared(f32 a, f32 b) {
+    // The reciprocal of a scaled divisor is a normal number.
+    const f32 scale = ::fabs(b) < 0x1p-126f ? 0x1p24f : ::fabs(b) > 0x1p126f ? 0x1p-2f : 1.0f;
+    const f32 dividend = mul(a, scale), divisor = mul(b, scale), reciprocal = 1.0f / divisor;
+    const f32 estimate = mul(dividend, reciprocal), remainder = fmaf(-estimate, divisor, dividend);
+    // Zeros and infinities are right already, and the step would spoil them.
+    const f32 left = ::fabs(remainder);
+    return left > 0 && left <= 0x1.fffffep127f ? fmaf(remainder, reciprocal, estimate) : estimate;
+}
+
 template <class T> DEVICE T rem(T a, T b) {
     if constexpr (is_float<T>) return ::fmod(a, b);
     else return b == 0 || (is_signed<T> && b == T(-1)) ? T(0) : T(a % b);
