@@ -117,7 +117,7 @@ def triton_loop(case_at: Callable[[int], Any]) -> Loop:
         with tempfile.TemporaryDirectory() as folder:
             triton_cases().write(case_at(depth), Path(folder) / "case")
             runs.append(counters(command, PTX_CASES=folder, GPUSIM_ARCH="sm_90"))
-    return Loop.between(*runs)
+    return Loop.between(runs[0], runs[1])
 
 
 def triton_matmul(ours: Loop) -> tuple[str, Loop]:

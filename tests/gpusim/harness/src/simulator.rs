@@ -24,10 +24,13 @@ fn vector_flags() -> String {
 }
 
 /// The folder that holds the simulator under the driver's names. It is always built optimised, for
-/// this processor, whatever the profile of the tests.
+/// this processor, whatever the profile of the tests, unless `PREBUILT_GPUSIM` names one that is built.
 pub fn folder() -> &'static Path {
     static FOLDER: OnceLock<PathBuf> = OnceLock::new();
     FOLDER.get_or_init(|| {
+        if let Some(built) = std::env::var_os("PREBUILT_GPUSIM") {
+            return built.into();
+        }
         let (folder, _lock) = crate::locked_folder("driver");
         let mut cargo = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()));
         cargo.args(["build", "--release", "--package=gpusim", "--target-dir"]).arg(&folder);
