@@ -135,6 +135,18 @@ fn maps_at_every_edge_of_a_tile() {
     }
 }
 
+/// Results that are too large for the caches are stored past them, where they are aligned.
+#[test]
+fn a_map_larger_than_the_caches() {
+    let (rows, width) = (12_000, 1004);
+    let case = Case::new([noise(&[rows, 1], 1), noise(&[width], 2)], |[down, along]| vec![down - along]);
+    let [down, along] = [0, 1].map(|input| case.inputs[input].1.as_slice::<f32>().unwrap());
+    let results = case.run(Device::cpu(), Options::new());
+    for (row, down) in results[0].as_slice::<f32>().unwrap().chunks(width).zip(down) {
+        assert!(row.iter().zip(along).all(|(&result, along)| result == down - along));
+    }
+}
+
 #[test]
 fn floats_keep_their_special_values() {
     for dtype in [DType::F32, DType::F64] {
@@ -310,6 +322,8 @@ fn matmuls_at_every_edge_of_a_tile() {
         [1, 1, 1],
         [1, 300, 200],
         [200, 300, 1],
+        [2, 1030, 170],
+        [1, 7, 3300],
         [7, 5, 17],
         [13, 64, 65],
         [270, 9, 300],
@@ -358,6 +372,7 @@ fn convs_of_every_form() {
     conv_case(&[1, 16, 7, 7], &[8, 16, 1, 1], Conv::new().stride(2)).check();
     conv_case(&[1, 16, 2, 2], &[8, 16, 1, 1], padded(2)).check();
     conv_case(&[2, 12, 6, 7], &[18, 4, 3, 2], Conv::new().groups(3).pad_ends([0, 2], [1, 0])).check();
+    conv_case(&[1, 2, 3, 2], &[4, 2, 2, 3], padded(5).stride(3)).check();
     conv_case(&[2, 14, 30], &[6, 14, 5], Conv::new()).check();
     conv_case(&[1, 4, 4, 5, 6], &[7, 4, 3, 3, 3], padded(1)).check();
     conv_case(&[1, 5, 6, 6], &[10, 1, 3, 3], padded(1).groups(5)).check();
@@ -369,13 +384,24 @@ fn depthwise_convs() {
         let options = Conv::new().groups(channels).pad(taps / 2).stride(stride);
         conv_case(&[2, channels, 9, 15], &[channels, 1, taps, taps], options).check();
     }
+    let groups = |channels: usize| Conv::new().groups(channels);
+    conv_case(&[1, 140, 3, 70], &[140, 1, 3, 5], groups(140).stride(2)).check();
+    conv_case(&[1, 200, 5, 4], &[200, 1, 7, 7], groups(200).pad(3)).check();
+    conv_case(&[1, 9, 8, 21], &[9, 1, 3, 3], groups(9).pad(2).dilation(2)).check();
+    conv_case(&[2, 70, 300], &[70, 1, 3], groups(70).pad_ends([2], [0])).check();
+    conv_case(&[3, 17, 3], &[17, 1, 3], groups(17)).check();
+    conv_case(&[1, 10, 4, 5, 6], &[10, 1, 3, 2, 3], groups(10).pad(1)).check();
 }
 
 #[test]
 fn winograd_is_close_and_can_be_turned_off() {
-    for (input, filters, padding) in
-        [([1, 32, 7, 7], 32, 1), ([2, 25, 15, 18], 70, 1), ([1, 64, 27, 30], 24, 0), ([1, 24, 9, 9], 130, 2)]
-    {
+    for (input, filters, padding) in [
+        ([1, 32, 7, 7], 32, 1),
+        ([2, 25, 15, 18], 70, 1),
+        ([1, 64, 27, 30], 24, 0),
+        ([1, 24, 9, 9], 130, 2),
+        ([1, 300, 7, 7], 120, 1),
+    ] {
         let case = conv_case(&input, &[filters, input[1], 3, 3], Conv::new().pad(padding));
         case.check_with(Options::new(), 1e-4);
         let [on, off] =

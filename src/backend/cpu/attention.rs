@@ -8,7 +8,7 @@ use std::ops::Range;
 use fusegraph_codegen::ir::{self, Access, Kernel, Op, Role, Value};
 
 use super::context::part;
-use super::contract::micro::{self, Block, Finish, ROWS};
+use super::contract::micro::{Block, Finish, Micro, ROWS};
 use super::contract::pack::Matrix;
 use super::contract::{Strides, extent, seek, stride};
 use super::simd::{Compiled, Routine, Vector, math};
@@ -92,7 +92,7 @@ impl Attention {
     pub fn new(
         kernel: &Kernel<i64>,
         attention: &ir::Attention<i64>,
-        Machine { simd, threads }: Machine,
+        Machine { simd, threads, .. }: Machine,
     ) -> Self {
         let [row, column, key_axis, depth] =
             [Role::Row, Role::Column, Role::Key, Role::Depth].map(|role| kernel.axes_with(role).start);
@@ -128,7 +128,7 @@ impl Attention {
             read_queries: (rounds || !query.is_plain()).then(|| tile::read(simd, query.dtype, rounding)),
             round_weights: rounds.then(|| tile::read(simd, DType::F32, rounding)),
             write_results: (!output.is_plain()).then(|| tile::write(simd, output.dtype)),
-            kernel: micro::kernel(simd, false),
+            kernel: simd.compiled::<Micro>(),
             softmax: simd.compiled::<Softmax>(),
             zero_nan_rows: attention.zero_nan_rows,
             program: builder.finish(),
@@ -271,7 +271,8 @@ impl Routine for Softmax {
     #[inline(always)]
     unsafe fn run<V: Vector>(softmax: &Self) {
         let Operands { out, inputs: [input, ..], rows, width } = softmax.operands;
-        let (whole, rest) = ((width - 1) / V::LANES * V::LANES, (width - 1) % V::LANES + 1);
+        let (whole, rest) = (width - width % V::LANES, width % V::LANES);
+        let wide = width - width % (4 * V::LANES);
         // SAFETY: the caller's promise.
         unsafe {
             let (zero, lowest) = (V::splat(0.0), V::splat(f32::NEG_INFINITY));
@@ -289,12 +290,16 @@ impl Routine for Softmax {
             }
             for row in 0..rows {
                 let (source, target, largest) = (input.at::<f32>(row, 0), out.at::<f32>(row, 0), totals[row]);
-                let mut sum = math::exp(tails[row] - largest);
-                sum.store(target.add(whole));
-                for lane in (0..whole).step_by(V::LANES) {
-                    let weight = math::exp(V::load(source.add(lane)) - largest);
-                    weight.store(target.add(lane));
-                    sum = sum + weight;
+                let mut sum = zero;
+                if rest > 0 {
+                    [sum] = math::exp_of_normal([tails[row] - largest]);
+                    sum.store(target.add(whole));
+                }
+                for lane in (0..wide).step_by(4 * V::LANES) {
+                    sum = sum + weigh::<V, 4>(source.add(lane), target.add(lane), largest);
+                }
+                for lane in (wide..whole).step_by(V::LANES) {
+                    sum = sum + weigh::<V, 1>(source.add(lane), target.add(lane), largest);
                 }
                 totals[row] = Sum::across(sum);
             }
@@ -307,4 +312,21 @@ impl Routine for Softmax {
             }
         }
     }
+}
+
+/// Stores the exponentials of some vectors of scores less the largest, and gives their sum.
+#[inline(always)]
+unsafe fn weigh<V: Vector, const VECTORS: usize>(source: *const f32, target: *mut f32, largest: V) -> V {
+    let (mut scores, mut sum) = ([largest; VECTORS], largest.constant(-0.0));
+    // SAFETY: the caller's promise.
+    unsafe {
+        for (vector, score) in scores.iter_mut().enumerate() {
+            *score = V::load(source.add(vector * V::LANES)) - largest;
+        }
+        for (vector, &weight) in math::exp_of_normal(scores).iter().enumerate() {
+            weight.store(target.add(vector * V::LANES));
+            sum = sum + weight;
+        }
+    }
+    sum
 }

@@ -297,6 +297,6 @@ fn runnable(mut kernel: Kernel<i64>, packed: Option<&Layout>, machine: Machine) 
     Some(match &kernel.skeleton {
         Skeleton::Contract(product) => contract::bind(&kernel, product, packed, machine),
         Skeleton::Attention(attention) => Arc::new(Attention::new(&kernel, attention, machine)),
-        _ => Arc::new(Nest::new(&kernel, machine.simd)),
+        _ => Arc::new(Nest::new(&kernel, machine)),
     })
 }

@@ -5,6 +5,7 @@
 
 mod attention;
 mod bound;
+mod caches;
 mod context;
 mod contract;
 mod nest;
@@ -18,6 +19,7 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use self::bound::Bound;
+use self::caches::Caches;
 use self::context::{Context, Needs, Runnable, Scratch};
 use self::simd::Simd;
 use self::weights::Weights;
@@ -43,13 +45,14 @@ pub(crate) struct Settings {
 #[derive(Clone, Copy)]
 struct Machine {
     simd: Simd,
+    caches: Caches,
     threads: usize,
 }
 
 pub(crate) fn compile(mut plan: Plan, options: Settings) -> Result<Box<dyn Executable>> {
     let _stage = tracing::info_span!("packing weights").entered();
     let threads = options.threads.unwrap_or_else(threads::available).clamp(1, threads::MOST);
-    let machine = Machine { simd: Simd::chosen()?, threads };
+    let machine = Machine { simd: Simd::chosen()?, caches: Caches::get(), threads };
     let weights = Weights::take(&mut plan.work, machine, options.winograd)?;
     Ok(Box::new(CpuProgram { plan, weights, machine, bound: Mutex::default(), workspaces: Mutex::default() }))
 }

@@ -5,14 +5,16 @@ use std::ops::Range;
 use fusegraph_codegen::ir::{Access, AxisSet, Kernel, Op, Role, Skeleton, Store, Sweep, Value};
 use smallvec::SmallVec;
 
-use super::simd::Simd;
+use super::simd::{self, MAX_LANES};
 use super::tile::{Builder, Frame, Program, Sequence, Tiling};
-use super::{Context, Needs, Runnable};
+use super::{Context, Machine, Needs, Runnable};
 
 /// The points of a tile: with a few registers of `f32`, it fits the first-level cache.
 const TILE: usize = 1024;
 /// The longest row that is reduced in one piece, so that nothing is computed twice.
 const WHOLE_ROW: usize = 8192;
+/// The most rows and lanes of a tile that is reduced down its columns.
+const COLUMNS: (usize, usize) = (64, 128);
 /// A kernel with this many points streams from memory, so it fetches each tile while it works on the one before.
 const STREAMING: usize = 256 << 10;
 /// An axis shorter than this leaves most of a vector empty.
@@ -51,6 +53,8 @@ pub(super) struct Nest {
     /// What follows the passes. If a tile holds whole rows, that is everything.
     last: Sequence,
     tiles_per_task: usize,
+    /// Whether its stores bypass the caches.
+    streams: bool,
 }
 
 fn tiles(levels: &[Level]) -> usize {
@@ -71,9 +75,16 @@ fn accesses(kernel: &Kernel<i64>) -> impl Iterator<Item = &Access<i64>> {
     loads.chain(kernel.stores.iter().filter(|store| !store.per_row).map(|store| &store.target))
 }
 
+/// Roughly the bytes that an access touches.
+fn footprint(kernel: &Kernel<i64>, access: &Access<i64>) -> usize {
+    let axes = kernel.axes.iter().enumerate().filter(|&(axis, _)| access.index.stride(axis).is_some());
+    let size = kernel.buffers[access.buffer].dtype.size();
+    axes.fold(size, |bytes, (_, axis)| bytes.saturating_mul(axis.extent.max(0) as usize))
+}
+
 impl Nest {
-    pub fn new(kernel: &Kernel<i64>, simd: Simd) -> Self {
-        let tiling = choose_tiling(kernel);
+    pub fn new(kernel: &Kernel<i64>, machine: Machine) -> Self {
+        let tiling = choose_tiling(kernel, machine.threads);
         let levels = |role| -> Vec<Level> {
             let level = |axis: usize| {
                 let step = match Some(axis) {
@@ -90,7 +101,10 @@ impl Nest {
         };
         let (outer, inner) = (levels(Role::Outer), levels(Role::Inner));
         let variation = kernel.variation();
-        let mut builder = Builder::new(kernel, simd, tiling);
+        let mut builder = Builder::new(kernel, machine.simd, tiling);
+        // What is stored would be out of the caches before anything could use it.
+        let bytes = accesses(kernel).map(|access| footprint(kernel, access)).fold(0, usize::saturating_add);
+        let streams = bytes >= machine.caches.last && tiling.width >= 8 * MAX_LANES;
         let hoisted = builder.sequence();
         let mut passes = Vec::new();
         let last;
@@ -105,16 +119,22 @@ impl Nest {
             if let Some(fastest) =
                 outer.last().filter(|_| tiles(&outer) * tiling.rows * tiling.width >= STREAMING)
             {
-                accesses(kernel).for_each(|access| builder.prefetch(access, fastest.axis, fastest.step));
+                let is_fetched = |access: &&Access<i64>| !streams || !kernel.buffers[access.buffer].written;
+                accesses(kernel)
+                    .filter(is_fetched)
+                    .for_each(|access| builder.prefetch(access, fastest.axis, fastest.step));
             }
             kernel.stores.iter().for_each(|store| builder.store(store));
         } else {
             (passes, last) = compile_passes(kernel, &mut builder, &variation, tiles(&inner));
         }
-        let program = builder.finish();
+        let mut program = builder.finish();
+        if streams {
+            program.stream();
+        }
         let work = program.cost(tiling.rows, tiling.width) * tiles(&inner);
         let tiles_per_task = TASK_WORK.div_ceil(work.max(1));
-        Self { program, tiling, outer, inner, hoisted, passes, last, tiles_per_task }
+        Self { program, tiling, outer, inner, hoisted, passes, last, tiles_per_task, streams }
     }
 
     /// Moves the frame to this point along one axis.
@@ -180,7 +200,10 @@ impl Runnable for Nest {
         context.split(tiles(&self.outer), self.tiles_per_task, &|range, mut scratch| {
             let mut frame = Frame::new(&self.program, context, &mut scratch);
             // SAFETY: the caller's promise; the ranges are disjoint.
-            unsafe { self.run_tiles(&mut frame, range) }
+            unsafe { self.run_tiles(&mut frame, range) };
+            if self.streams {
+                simd::end_streaming();
+            }
         });
     }
 }
@@ -238,7 +261,7 @@ fn compile_passes(
 }
 
 /// Picks the axes that a tile spans, so that most accesses are contiguous along long lanes.
-fn choose_tiling(kernel: &Kernel<i64>) -> Tiling {
+fn choose_tiling(kernel: &Kernel<i64>, threads: usize) -> Tiling {
     let extent = |axis: Option<usize>| axis.map_or(1, |axis| kernel.axes[axis].extent.max(1) as usize);
     let last_two = |role| {
         let mut axes = kernel.axes_with(role).rev().filter(|&axis| kernel.axes[axis].extent > 1);
@@ -260,8 +283,20 @@ fn choose_tiling(kernel: &Kernel<i64>) -> Tiling {
         Skeleton::Row if inner.is_some() => {
             let is_awkward = extent(inner) < SHORT || strided(inner) > strided(outer);
             if is_awkward && extent(outer) >= SHORT.min(extent(inner)) {
-                let deep = extent(inner) >= SHORT || next_outer.is_none();
-                ((outer, if deep { inner } else { next_outer }), if deep { TILE / 4 } else { TILE })
+                if extent(inner) >= SHORT {
+                    // Long columns. The threads share the lanes, which leaves the order of each sum as it is.
+                    let parts = extent(outer)
+                        .div_ceil(COLUMNS.1)
+                        .next_multiple_of(threads.div_ceil(extent(next_outer)));
+                    let width = extent(outer).div_ceil(parts).next_multiple_of(MAX_LANES).min(extent(outer));
+                    return Tiling {
+                        row_axis: inner,
+                        lane_axis: outer,
+                        rows: extent(inner).min(COLUMNS.0),
+                        width,
+                    };
+                }
+                if next_outer.is_none() { ((outer, inner), TILE / 4) } else { ((outer, next_outer), TILE) }
             } else if next_inner.is_some() {
                 ((inner, next_inner), TILE)
             } else {
@@ -273,5 +308,8 @@ fn choose_tiling(kernel: &Kernel<i64>) -> Tiling {
         _ => (along_outer, TILE),
     };
     let width = extent(lane_axis).min(widest);
-    Tiling { row_axis, lane_axis, rows: extent(row_axis).min((TILE / width).clamp(1, 64)), width }
+    // A tile of windows, as in pooling, needs few registers but evaluates its guards at every tap.
+    let points =
+        if inner.is_some() && (lane_axis, row_axis) == (outer, next_outer) { 4 * TILE } else { TILE };
+    Tiling { row_axis, lane_axis, rows: extent(row_axis).min((points / width).clamp(1, 64)), width }
 }

@@ -6,29 +6,22 @@ use std::ops::Range;
 
 use fusegraph_codegen::ir::{Contract, Kernel};
 
-use super::epilogue::{Epilogue, Finisher};
-use super::micro::{self, Block, Finish, ROWS};
+use super::epilogue::{BAND, Epilogue, Finisher};
+use super::micro::{self, Block, Finish, Micro, ROWS};
 use super::rows::Rows;
-use super::{Axes, Layout, Multiply, Operands, Strides};
+use super::{Axes, Layout, Multiply, Operands, Strides, TASK_WORK, resident};
 use crate::backend::cpu::context::part;
 use crate::backend::cpu::simd::Compiled;
 use crate::backend::cpu::tile::View;
-
 use crate::backend::cpu::{Context, Machine, Needs, Scratch};
 
-/// The elements of the right operand that a task uses again and again, from the second-level cache.
-const RESIDENT: usize = 64 << 10;
 /// The rows of the right operand that are summed in one go. This also keeps long sums accurate.
 const SECTION: usize = 1024;
 /// The most columns and rows of a task.
 const WIDEST: usize = 256;
 const TALLEST: usize = 44 * ROWS;
-/// The sums of a *band*: the rows that go through the micro-kernel, and then the rest of the epilogue, together.
-const BAND: usize = 3072;
 /// So few rows at the end of a block join the band before them.
 const STRAGGLERS: usize = 2;
-/// The multiply-adds that make a task worth handing to another thread.
-const TASK_WORK: usize = 96 << 10;
 
 /// A part of the sum: whole segments, or a part of one.
 struct Section {
@@ -42,7 +35,6 @@ pub(super) struct Direct {
     /// The rows of the right operand: the depth of every tap.
     depth: usize,
     columns: usize,
-    depthwise: bool,
     sections: Vec<Section>,
     kernel: Compiled<Block>,
     panel: usize,
@@ -71,9 +63,14 @@ impl Direct {
         let (rows, depth, columns) = (lhs.count(), layout.matrix.rows(), layout.matrix.columns.0);
         let (panel, panels) = (machine.simd.panel(), layout.matrix.panels());
         // The larger operand is read once, and the smaller once for each part of it.
-        let by_columns = !axes.depthwise && columns * lhs.segments.len() > rows;
+        let by_columns = columns * lhs.segments.len() > rows;
 
-        let fitting = (RESIDENT / depth.clamp(1, SECTION)).min(WIDEST) / panel;
+        // A single strip uses no part of the right operand twice.
+        let fitting = if rows <= ROWS {
+            BAND / rows
+        } else {
+            (resident(machine) / depth.clamp(1, SECTION)).min(WIDEST)
+        } / panel;
         let (mut blocks, mut groups) = (rows.div_ceil(TALLEST), panels.div_ceil(fitting.max(1)));
 
         // Tasks are cut smaller until the threads get nearly equal shares.
@@ -95,9 +92,8 @@ impl Direct {
         let band = (BAND / width / ROWS).clamp(1, 16) * ROWS;
         Self {
             sections: sections(lhs.segments.len(), lhs.depth),
-            kernel: micro::kernel(machine.simd, axes.depthwise),
-            epilogue: Epilogue::new(kernel, axes, ((band + STRAGGLERS).min(height), width), machine.simd),
-            depthwise: axes.depthwise,
+            kernel: machine.simd.compiled::<Micro>(),
+            epilogue: Epilogue::new(kernel, axes, ((band + STRAGGLERS).min(height), width), machine),
             lhs,
             rhs_batch,
             depth,
@@ -169,7 +165,7 @@ impl Direct {
                     table: worker.table.as_ptr(),
                     rows: height,
                     segments: section.segments.len(),
-                    skip: if self.depthwise { columns.start } else { section.depth.start },
+                    skip: section.depth.start,
                     depth: section.depth.len(),
                     rhs,
                     rhs_rows: self.depth,

@@ -7,12 +7,11 @@ use fusegraph_codegen::ir::{Access, BinaryOp, Index, Kernel, Op, Value};
 use super::micro::Finish;
 use super::{Axes, Strides, extent, seek, stride};
 use crate::DType;
-use crate::backend::cpu::simd::Simd;
 use crate::backend::cpu::tile::{Builder, Frame, Program, Sequence, Slot, Tiling, View};
-use crate::backend::cpu::{Context, Scratch};
+use crate::backend::cpu::{Context, Machine, Scratch};
 
-/// A result of more points than this does not stay in the second-level cache.
-const NEAR: usize = 128 << 10;
+/// The sums of a *band*: the rows that go through a kernel, and then the rest of the epilogue, together.
+pub(super) const BAND: usize = 3072;
 
 /// An access to `f32` that moves evenly from row to row, and is contiguous along the columns.
 struct Plane {
@@ -55,7 +54,7 @@ pub(super) struct Epilogue {
 
 impl Epilogue {
     /// An epilogue that is given up to `rows` by `width` sums at a time.
-    pub fn new(kernel: &Kernel<i64>, axes: &Axes, (rows, width): (usize, usize), simd: Simd) -> Self {
+    pub fn new(kernel: &Kernel<i64>, axes: &Axes, (rows, width): (usize, usize), machine: Machine) -> Self {
         let sized = |axes: &[usize]| -> Vec<_> {
             axes.iter().map(|&axis| (axis, extent(kernel, axis))).filter(|&(_, extent)| extent > 1).collect()
         };
@@ -111,7 +110,7 @@ impl Epilogue {
         };
         let rest = target.map(Rest::Store).unwrap_or_else(|| {
             let tiling = Tiling { row_axis, lane_axis: Some(axes.column), rows: rows.min(run), width };
-            let mut builder = Builder::new(kernel, simd, tiling);
+            let mut builder = Builder::new(kernel, machine.simd, tiling);
             let sums = builder.given(chain.value);
             let body = builder.sequence();
             kernel.stores.iter().for_each(|store| builder.store(store));
@@ -124,7 +123,7 @@ impl Epilogue {
             .chain([&axes.column])
             .map(|&axis| extent(kernel, axis))
             .product();
-        let is_far = points > NEAR;
+        let is_far = points > machine.caches.second / size_of::<f32>();
         Self {
             addends,
             clamp,

@@ -1,8 +1,6 @@
 //! The micro-kernels: *strips* of up to [`ROWS`] rows times one packed panel after another, summed in registers.
 
-use std::ops::Range;
-
-use crate::backend::cpu::simd::{CACHE_LINE, Compiled, Routine, Simd, Vector, prefetch};
+use crate::backend::cpu::simd::{CACHE_LINE, Routine, Vector, prefetch};
 use crate::backend::cpu::tile::View;
 
 /// The rows of a register tile. With four vectors of columns it takes 29 of 32 registers; with two, 15 of 16.
@@ -33,15 +31,16 @@ impl Finish {
         Self { addends, out: self.out.from(row, 0), ..*self }
     }
 
-    /// Starts to fetch what finishing these points will touch.
+    /// Starts to fetch what [finishing](Self::apply) these points will touch.
     #[inline(always)]
-    fn prefetch(&self, rows: Range<usize>, columns: Range<usize>) {
-        let residual = self.addends[2].unwrap_or(self.out);
-        for row in rows {
-            for line in 0..(columns.len() * size_of::<f32>()).div_ceil(CACHE_LINE) {
-                let offset = columns.start * size_of::<f32>() + line * CACHE_LINE;
-                prefetch(self.out.at::<u8>(row, 0).wrapping_add(offset));
-                prefetch(residual.at::<u8>(row, 0).wrapping_add(offset));
+    fn prefetch<V: Vector, const ROWS: usize, const VECTORS: usize>(&self, first: usize, column: usize) {
+        for view in [Some(&self.out), self.addends[2].as_ref()] {
+            let Some(view) = view else { continue };
+            for row in 0..ROWS {
+                let start = view.at::<f32>(first + row, 0).wrapping_add(column).cast::<u8>();
+                for line in 0..(VECTORS * size_of::<V>()).div_ceil(CACHE_LINE) {
+                    prefetch(start.wrapping_add(line * CACHE_LINE));
+                }
             }
         }
     }
@@ -53,13 +52,29 @@ impl Finish {
     #[inline(always)]
     pub unsafe fn apply<V: Vector, const ROWS: usize, const VECTORS: usize>(
         &self,
+        sums: [[V; VECTORS]; ROWS],
+        at: (usize, usize),
+        last: usize,
+    ) {
+        // SAFETY: the caller's promise.
+        unsafe { self.apply_first(sums, ROWS, at, last) }
+    }
+
+    /// The same for no more than the first `rows` of the sums.
+    #[inline(always)]
+    pub unsafe fn apply_first<V: Vector, const ROWS: usize, const VECTORS: usize>(
+        &self,
         mut sums: [[V; VECTORS]; ROWS],
+        rows: usize,
         (first, column): (usize, usize),
         last: usize,
     ) {
         for addend in &self.addends {
             let Some(addend) = addend else { continue };
             for (row, sums) in sums.iter_mut().enumerate() {
+                if row == rows {
+                    break;
+                }
                 let source = addend.at::<f32>(first + row, 0).wrapping_add(column);
                 for (vector, sum) in sums.iter_mut().enumerate() {
                     // SAFETY: the caller's promise.
@@ -73,6 +88,9 @@ impl Finish {
             }
         }
         for (row, sums) in sums.iter().enumerate() {
+            if row == rows {
+                break;
+            }
             let target = self.out.at::<f32>(first + row, 0).wrapping_add(column);
             for (vector, sum) in sums.iter().enumerate() {
                 // SAFETY: the caller's promise.
@@ -105,8 +123,7 @@ pub(in crate::backend::cpu) struct Block {
     pub table: *const *const f32,
     pub rows: usize,
     pub segments: usize,
-    /// The elements of each segment to skip, and then to use. In a depthwise conv the columns follow, and
-    /// `depth` is 1.
+    /// The elements of each segment to skip, and then to use.
     pub skip: usize,
     pub depth: usize,
     /// The first panel, the rows that each panel has, and the first of them to use.
@@ -119,18 +136,15 @@ pub(in crate::backend::cpu) struct Block {
     pub ahead: (*const u8, usize),
 }
 
-pub(in crate::backend::cpu) fn kernel(simd: Simd, depthwise: bool) -> Compiled<Block> {
-    if depthwise { simd.compiled::<Micro<true>>() } else { simd.compiled::<Micro<false>>() }
-}
-
 /// The pace at which the strips of this many rows together fetch as much as each of them reads.
+/// A strip alone fetches half, and leaves the rest to the processor.
 pub(super) fn pace(panel: usize, rows: usize) -> usize {
-    (panel * size_of::<f32>()).div_ceil(rows.div_ceil(ROWS)).min(2 * CACHE_LINE)
+    (panel * size_of::<f32>()).div_ceil(rows.div_ceil(ROWS).max(2))
 }
 
-struct Micro<const DEPTHWISE: bool>;
+pub(in crate::backend::cpu) struct Micro;
 
-impl<const DEPTHWISE: bool> Routine for Micro<DEPTHWISE> {
+impl Routine for Micro {
     type Arguments = Block;
 
     #[inline(always)]
@@ -156,7 +170,7 @@ impl<const DEPTHWISE: bool> Routine for Micro<DEPTHWISE> {
     }
 }
 
-impl<const DEPTHWISE: bool> Micro<DEPTHWISE> {
+impl Micro {
     /// Multiplies `HEIGHT` rows by each panel. Returns how far the prefetching has come.
     #[inline(always)]
     unsafe fn strip<V: Vector, const HEIGHT: usize>(
@@ -165,6 +179,18 @@ impl<const DEPTHWISE: bool> Micro<DEPTHWISE> {
         mut ahead: *const u8,
     ) -> *const u8 {
         let mut column = 0;
+        // One or two rows take several panels at once, or each sum would wait for its last addition.
+        // SAFETY: the caller's promise.
+        unsafe {
+            while HEIGHT == 1 && column + 8 * V::LANES <= block.columns {
+                Self::tile::<V, HEIGHT, 8>(block, (row, column), V::LANES, ahead);
+                column += 8 * V::LANES;
+            }
+            while HEIGHT <= 2 && V::PANEL_VECTORS < 4 && column + 4 * V::LANES <= block.columns {
+                ahead = Self::tile::<V, HEIGHT, 4>(block, (row, column), V::LANES, ahead);
+                column += 4 * V::LANES;
+            }
+        }
         while column < block.columns {
             let width = (block.columns - column).min(V::LANES * V::PANEL_VECTORS);
             let (at, last) = ((row, column), (width - 1) % V::LANES + 1);
@@ -187,50 +213,95 @@ impl<const DEPTHWISE: bool> Micro<DEPTHWISE> {
     }
 
     #[inline(always)]
-    #[allow(clippy::needless_range_loop, reason = "constant indices keep the arrays in registers")]
     unsafe fn tile<V: Vector, const HEIGHT: usize, const VECTORS: usize>(
         block: &Block,
         (first, column): (usize, usize),
         last: usize,
-        mut ahead: *const u8,
+        ahead: *const u8,
     ) -> *const u8 {
-        let width = VECTORS * V::LANES;
-        let mut rhs = block.rhs.wrapping_add(column * block.rhs_rows + block.first_row * width);
         // SAFETY: the caller's promise.
         unsafe {
             if block.finish.is_far {
-                block.finish.prefetch(first..first + HEIGHT, column..column + width);
+                block.finish.prefetch::<V, HEIGHT, VECTORS>(first, column);
             }
-            let mut sums = [[V::splat(0.0); VECTORS]; HEIGHT];
-            let mut weights = [V::splat(0.0); VECTORS];
+            let mut tile = Tile::<V, HEIGHT, VECTORS> {
+                sums: [[V::splat(0.0); VECTORS]; HEIGHT],
+                rhs: block.rhs.wrapping_add(
+                    column * block.rhs_rows + block.first_row * Tile::<V, HEIGHT, VECTORS>::WIDTH,
+                ),
+                next_panel: block.rhs_rows * V::PANEL_VECTORS * V::LANES,
+                ahead: (ahead, block.ahead.1),
+            };
+            let end = block.skip + block.depth;
+            // With 16 registers a step is so short that the loop's own instructions take a twentieth of the time.
+            let unrolls = const { V::REGISTERS == 16 && HEIGHT >= 4 };
+            let unrolled = if unrolls { end - block.depth % 4 } else { block.skip };
             for segment in 0..block.segments {
                 let rows = *block.table.add(segment * block.rows + first).cast::<[*const f32; HEIGHT]>();
-                for depth in block.skip..block.skip + if DEPTHWISE { 1 } else { block.depth } {
-                    for vector in 0..VECTORS {
-                        weights[vector] = V::load(rhs.wrapping_add(vector * V::LANES));
-                    }
-                    rhs = rhs.wrapping_add(width);
-                    if const { !DEPTHWISE && HEIGHT > 1 && VECTORS > 1 } {
-                        prefetch(ahead);
-                        if width * size_of::<f32>() > 2 * CACHE_LINE {
-                            prefetch(ahead.wrapping_add(CACHE_LINE));
-                        }
-                        ahead = ahead.wrapping_add(block.ahead.1);
-                    }
-                    for row in 0..HEIGHT {
-                        let source = rows[row].wrapping_add(depth);
-                        for vector in 0..VECTORS {
-                            let x = match DEPTHWISE {
-                                true => load::<V, VECTORS>(source.wrapping_add(column), vector, last),
-                                false => V::splat(*source),
-                            };
-                            sums[row][vector] = x.mul_add(weights[vector], sums[row][vector]);
-                        }
-                    }
+                let mut depth = block.skip;
+                while unrolls && depth != unrolled {
+                    tile.fetch(2);
+                    tile.step(&rows, depth);
+                    tile.step(&rows, depth + 1);
+                    tile.fetch(2);
+                    tile.step(&rows, depth + 2);
+                    tile.step(&rows, depth + 3);
+                    depth += 4;
+                }
+                for depth in unrolled..end {
+                    tile.fetch(1);
+                    tile.step(&rows, depth);
                 }
             }
-            block.finish.apply(sums, (first, column), last);
+            block.finish.apply(tile.sums, (first, column), last);
+            tile.ahead.0
         }
-        ahead
+    }
+}
+
+/// Sums in registers, on their way down one or more panels.
+struct Tile<V, const HEIGHT: usize, const VECTORS: usize> {
+    sums: [[V; VECTORS]; HEIGHT],
+    /// The next row of the first panel, and the elements from there to that of the second.
+    rhs: *const f32,
+    next_panel: usize,
+    /// As in a [`Block`].
+    ahead: (*const u8, usize),
+}
+
+impl<V: Vector, const HEIGHT: usize, const VECTORS: usize> Tile<V, HEIGHT, VECTORS> {
+    /// The elements of a panel's row.
+    const WIDTH: usize = V::LANES * if VECTORS < V::PANEL_VECTORS { VECTORS } else { V::PANEL_VECTORS };
+
+    /// Prefetches for this many steps, at any [`pace`].
+    #[inline(always)]
+    fn fetch(&mut self, steps: usize) {
+        if const { HEIGHT > 1 && VECTORS > 1 } {
+            for line in 0..(steps * Self::WIDTH * size_of::<f32>() / 2).div_ceil(CACHE_LINE) {
+                prefetch(self.ahead.0.wrapping_add(line * CACHE_LINE));
+            }
+            self.ahead.0 = self.ahead.0.wrapping_add(steps * self.ahead.1);
+        }
+    }
+
+    /// Adds the products of the rows' elements at `depth` and the panels' next row.
+    #[inline(always)]
+    #[allow(clippy::needless_range_loop, reason = "constant indices keep the arrays in registers")]
+    unsafe fn step(&mut self, rows: &[*const f32; HEIGHT], depth: usize) {
+        let mut weights = self.sums[0];
+        // SAFETY: the caller's promise.
+        unsafe {
+            for vector in 0..VECTORS {
+                let (panel, within) = (vector / V::PANEL_VECTORS, vector % V::PANEL_VECTORS);
+                weights[vector] = V::load(self.rhs.wrapping_add(panel * self.next_panel + within * V::LANES));
+            }
+            self.rhs = self.rhs.wrapping_add(Self::WIDTH);
+            for row in 0..HEIGHT {
+                let x = V::splat(*rows[row].wrapping_add(depth));
+                for vector in 0..VECTORS {
+                    self.sums[row][vector] = x.mul_add(weights[vector], self.sums[row][vector]);
+                }
+            }
+        }
     }
 }

@@ -4,7 +4,9 @@
 //! a [table of pointers](rows) to its rows, or from a [staged](stage) copy if its rows are not contiguous
 //! `f32`. A [micro-kernel](micro) multiplies a few rows by a panel in registers, and the
 //! [epilogue](epilogue) follows while the result is in the first-level cache.
+//! [Depthwise](depthwise) convs have kernels of their own, and 3x3 convs may go by [Winograd](winograd).
 
+mod depthwise;
 mod direct;
 mod epilogue;
 pub(super) mod micro;
@@ -22,6 +24,16 @@ use smallvec::SmallVec;
 pub(super) use self::pack::Layout;
 use super::{Context, Machine, Needs, Runnable, Scratch};
 
+/// The multiply-adds that make a task worth handing to another thread.
+const TASK_WORK: usize = 96 << 10;
+
+/// The elements of a right operand that are used again and again. They share the second-level cache with
+/// those that are being fetched to follow them, and with the other operand. An eighth of it
+/// was as fast as a half on Zen 3, and gives more tasks to share out.
+fn resident(machine: Machine) -> usize {
+    machine.caches.second / 8 / size_of::<f32>()
+}
+
 /// Binds a Contract kernel. `packed` is its right operand's layout, if that was packed ahead.
 pub(super) fn bind(
     kernel: &Kernel<i64>,
@@ -31,9 +43,12 @@ pub(super) fn bind(
 ) -> Arc<dyn Runnable> {
     let axes = Axes::new(kernel, contract);
     let layout = packed.cloned().unwrap_or_else(|| Layout::new(kernel, contract, machine.simd));
-    let (stage, contract) = stage::Stage::new(kernel, contract, &axes, machine.simd);
+    let (stage, contract) = stage::Stage::new(kernel, contract, &axes, machine);
     let product: Box<dyn Multiply> = match layout.winograd {
         Some(_) => Box::new(winograd::Winograd::new(kernel, &contract, &axes, &layout, machine)),
+        None if axes.depthwise => {
+            Box::new(depthwise::Depthwise::new(kernel, &contract, &axes, &layout, machine))
+        }
         None => Box::new(direct::Direct::new(kernel, &contract, &axes, &layout, machine)),
     };
     let operands = [contract.lhs.buffer, contract.rhs.buffer];

@@ -88,7 +88,7 @@ pub(in crate::backend::cpu) struct Layout {
     batch_axes: Vec<usize>,
     batch: Strides,
     pub(super) matrix: Matrix,
-    /// The side of Winograd's input tiles, if the filter's taps are transformed into their points.
+    /// The side of Winograd's input tiles, if the filter's taps are transformed into a matrix for each point.
     pub(super) winograd: Option<usize>,
 }
 
@@ -158,11 +158,16 @@ impl Layout {
                     _ => matrix.simd.compiled::<Transform<Filter, 6>>(),
                 };
                 let mut taps = vec![0.0; place.len()];
-                // SAFETY: as above; there is one matrix, whose panels grow from 9 blocks to `side` squared.
+                let (block, stride) = (place.len() / 9, matrix.elements() / 9);
+                // SAFETY: as above; there is one matrix, whose 9 taps become a matrix for each point.
                 unsafe {
                     matrix.pack_panel(source, taps.as_mut_ptr(), panel);
-                    let target = target.add(place.start / 9 * side * side);
-                    transform(&Filter { source: taps.as_ptr(), target, block: place.len() / 9 });
+                    transform(&Filter {
+                        source: taps.as_ptr(),
+                        target: target.add(place.start / 9),
+                        block,
+                        stride,
+                    });
                 }
             }
         });

@@ -78,20 +78,29 @@ impl Rows {
             Border { axis, inside: (0..taps.count()).map(inside).collect() }
         });
         let borders: Vec<Border> = borders.collect();
-        let run = if axes.depthwise { extent(kernel, axes.column) } else { depth };
+        let zeros = match axes.depthwise {
+            true => extent(kernel, axes.column),
+            false if borders.is_empty() => 0,
+            false => depth,
+        };
         Self {
             offset,
             batch: Strides::of(kernel, index, axes.batch.iter().copied()),
             axes: rows,
             segments: (0..taps.count()).map(|segment| taps.offset(segment)).collect(),
             depth,
-            zeros: vec![0.0; if borders.is_empty() { 0 } else { run }],
+            zeros: vec![0.0; zeros],
             borders,
         }
     }
 
     pub fn count(&self) -> usize {
         self.axes.count()
+    }
+
+    /// What a segment in the padding points at. In a depthwise conv there is always a zero for each channel.
+    pub fn zeros(&self) -> *const f32 {
+        self.zeros.as_ptr()
     }
 
     /// The cursor at a row of a point of the batch.
@@ -122,10 +131,10 @@ impl Rows {
                 for Border { axis, inside } in &self.borders {
                     let inside = &inside[segment];
                     if *axis == last {
-                        entries[..inside.start.saturating_sub(first).min(length)].fill(self.zeros.as_ptr());
-                        entries[inside.end.saturating_sub(first).min(length)..].fill(self.zeros.as_ptr());
+                        entries[..inside.start.saturating_sub(first).min(length)].fill(self.zeros());
+                        entries[inside.end.saturating_sub(first).min(length)..].fill(self.zeros());
                     } else if !inside.contains(&position[*axis]) {
-                        entries.fill(self.zeros.as_ptr());
+                        entries.fill(self.zeros());
                     }
                 }
             }

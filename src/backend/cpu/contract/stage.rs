@@ -3,22 +3,24 @@
 //! The copy is dense, rounded `f32` with the depth last. Its last window is padded, so that when the
 //! depth is short, as in an image's three channels, a whole line of taps is one run of memory.
 
+use std::ops::Range;
+
 use fusegraph_codegen::ir::{
-    Access, Atom, Axis, Buffer, Contract, Index, Inst, Kernel, Op, Role, Skeleton, Store, Type, Value, Window,
+    Access, Atom, Axis, Buffer, Contract, Index, Inst, Kernel, Op, Role, Scalar, Skeleton, Store, Type,
+    Value, Window,
 };
 
 use super::{Axes, extent, stride};
 use crate::DType;
 use crate::backend::cpu::nest::{self, Nest};
-use crate::backend::cpu::simd::Simd;
-use crate::backend::cpu::{Context, Needs, Runnable, Scratch};
+use crate::backend::cpu::{Context, Machine, Needs, Runnable, Scratch};
 
 /// Runs of the depth shorter than this cost more to point at than to copy together.
 const SHORT_DEPTH: usize = 12;
 
-/// A Map kernel from the operand's buffer to the copy.
+/// Map kernels from the operand's buffer to the copy.
 pub(super) struct Stage {
-    nest: Nest,
+    nests: Vec<Nest>,
     elements: usize,
 }
 
@@ -28,7 +30,7 @@ impl Stage {
         kernel: &Kernel<i64>,
         contract: &Contract<i64>,
         axes: &Axes,
-        simd: Simd,
+        machine: Machine,
     ) -> (Option<Self>, Contract<i64>) {
         let mut product = contract.clone();
         product.windows.sort_by_key(|window| window.tap);
@@ -52,17 +54,14 @@ impl Stage {
         let moving = axes.batch.iter().chain(&axes.rows).filter(is_plain).map(|&axis| plain(axis));
         let mut loops: Vec<_> = moving.filter(|&(_, _, stride)| stride != 0).collect();
         loops.extend(product.windows.iter().map(|window| (window.row, window.size, window.step)));
-        let mut body = Vec::new();
-        let mut offset = index.offset;
-        if let Some(Window { row, tap, stride, padding, size, step, .. }) =
+        // The positions along the last of those loops that hold the input. Any others are padding.
+        let (padded, mut inside) = (loops.len().saturating_sub(1), None);
+        if let Some(Window { row, tap, stride, padding, size, .. }) =
             product.windows.last_mut().filter(|_| joins_taps)
         {
-            let last = loops.len() - 1;
-            let position = Index { offset: -*padding, terms: vec![(Atom::Axis(last), 1)] };
-            body.push(Inst { op: Op::Within(position, *size), ty: Type::Data(DType::Bool) });
-            offset -= *padding * *step;
-            (*padding, *size) = (0, (kernel.axes[*row].extent - 1) * *stride + kernel.axes[*tap].extent);
-            loops[last].1 = *size;
+            let length = (kernel.axes[*row].extent - 1) * *stride + kernel.axes[*tap].extent;
+            inside = Some((*padding, [*padding, *padding + *size].map(|end| end.clamp(0, length))));
+            (*padding, *size, loops[padded].1) = (0, length, length);
         }
         loops.push(plain(unit));
 
@@ -81,39 +80,49 @@ impl Stage {
         }
         product.lhs.index.terms.sort();
 
-        let access = |buffer, offset, strides: Vec<i64>| Access {
+        let (ty, length) = (Type::Data(DType::F32), loops[padded].1);
+        let access = |buffer, offset, strides: &[i64]| Access {
             buffer,
-            index: Index { offset, terms: (0..).map(Atom::Axis).zip(strides).collect() },
+            index: Index { offset, terms: (0..).map(Atom::Axis).zip(strides.iter().copied()).collect() },
         };
-        let source = access(0, offset, loops.iter().map(|&(.., stride)| stride).collect());
-        let ty = Type::Data(DType::F32);
-        body.push(Inst { op: Op::Load { source, guard: joins_taps.then_some(Value(0)) }, ty });
-        if rounding != dtype {
-            body.push(Inst { op: Op::Cast(rounding, Value(body.len() - 1)), ty });
-        }
-        let buffer = |dtype, written| Buffer { dtype, written, alignment: 1, packable: false };
-        let copy = Kernel {
-            axes: loops.iter().map(|&(_, extent, _)| Axis { extent, role: Role::Outer }).collect(),
-            buffers: vec![buffer(dtype, false), buffer(DType::F32, true)],
-            params: Vec::new(),
-            stores: vec![Store { target: access(1, 0, dense), value: Value(body.len() - 1), per_row: false }],
-            body,
-            skeleton: Skeleton::Map,
+        let fill = |positions: Range<i64>, ops: Vec<Op<i64>>| {
+            let mut axes: Vec<_> =
+                loops.iter().map(|&(_, extent, _)| Axis { extent, role: Role::Outer }).collect();
+            axes[padded].extent = positions.end - positions.start;
+            let buffer = |dtype, written| Buffer { dtype, written, alignment: 1, packable: false };
+            let target = access(1, positions.start * dense[padded], &dense);
+            let kernel = Kernel {
+                axes,
+                buffers: vec![buffer(dtype, false), buffer(DType::F32, true)],
+                params: Vec::new(),
+                stores: vec![Store { target, value: Value(ops.len() - 1), per_row: false }],
+                body: ops.into_iter().map(|op| Inst { op, ty }).collect(),
+                skeleton: Skeleton::Map,
+            };
+            (!nest::is_idle(&kernel)).then(|| Nest::new(&kernel, machine))
         };
-        let stage = (!nest::is_idle(&copy))
-            .then(|| Self { nest: Nest::new(&copy, simd), elements: elements as usize });
-        (stage, product)
+        let (padding, [start, end]) = inside.unwrap_or((0, [0, length]));
+        let strides: Vec<_> = loops.iter().map(|&(.., stride)| stride).collect();
+        let source = access(0, index.offset + (start - padding) * strides[padded], &strides);
+        let mut copy = vec![Op::Load { source, guard: None }];
+        copy.extend((rounding != dtype).then_some(Op::Cast(rounding, Value(0))));
+        let zero = || vec![Op::Constant(Scalar { dtype: DType::F32, bits: 0 })];
+        let nests = [fill(start..end, copy), fill(0..start, zero()), fill(end..length, zero())];
+        (Some(Self { nests: nests.into_iter().flatten().collect(), elements: elements as usize }), product)
     }
 }
 
 impl Runnable for Stage {
     /// The shared memory is the copy.
     fn needs(&self) -> Needs {
-        Needs { shared: Scratch::bytes::<f32>(self.elements), ..self.nest.needs() }
+        Needs {
+            shared: Scratch::bytes::<f32>(self.elements),
+            ..self.nests.iter().map(Nest::needs).fold(Needs::default(), Needs::then)
+        }
     }
 
     unsafe fn run(&self, context: &Context<'_>) {
         // SAFETY: the caller's promise.
-        unsafe { self.nest.run(context) }
+        self.nests.iter().for_each(|nest| unsafe { nest.run(context) });
     }
 }

@@ -34,11 +34,13 @@ fn square<L: Line, V: Vector, const SIDE: usize>(
     rows
 }
 
-/// A panel's 3 by 3 blocks of `block` elements, a multiple of the lanes, to its `SIDE` by `SIDE` blocks.
+/// A panel's 3 by 3 blocks of `block` elements, a multiple of the lanes, to its `SIDE` by `SIDE` blocks,
+/// which are `stride` elements apart.
 pub(super) struct Filter {
     pub source: *const f32,
     pub target: *mut f32,
     pub block: usize,
+    pub stride: usize,
 }
 
 impl Line for Filter {
@@ -127,7 +129,7 @@ impl<const SIDE: usize> Routine for Transform<Filter, SIDE> {
     type Arguments = Filter;
 
     #[inline(always)]
-    unsafe fn run<V: Vector>(&Filter { source, target, block }: &Filter) {
+    unsafe fn run<V: Vector>(&Filter { source, target, block, stride }: &Filter) {
         // SAFETY: the caller's promise.
         unsafe {
             let mut taps = [[V::splat(0.0); MAX_SIDE]; MAX_SIDE];
@@ -137,7 +139,7 @@ impl<const SIDE: usize> Routine for Transform<Filter, SIDE> {
                 }
                 let points = square::<Filter, V, SIDE>(&taps, (3, SIDE));
                 for point in 0..SIDE * SIDE {
-                    points[point / SIDE][point % SIDE].store(target.add(point * block + lane));
+                    points[point / SIDE][point % SIDE].store(target.add(point * stride + lane));
                 }
             }
         }
@@ -148,25 +150,39 @@ impl<const SIDE: usize> Routine for Transform<Input, SIDE> {
     type Arguments = Input;
 
     #[inline(always)]
-    #[allow(clippy::needless_range_loop, reason = "constant indices keep the arrays in registers")]
     unsafe fn run<V: Vector>(input: &Input) {
+        let whole = input.channels - input.channels % V::LANES;
+        // SAFETY: the caller's promise.
+        unsafe {
+            for channel in (0..whole).step_by(V::LANES) {
+                Self::vector::<V>(input, channel, V::LANES);
+            }
+            if whole < input.channels {
+                Self::vector::<V>(input, whole, input.channels - whole);
+            }
+        }
+    }
+}
+
+impl<const SIDE: usize> Transform<Input, SIDE> {
+    /// Transforms `count` channels.
+    #[inline(always)]
+    #[allow(clippy::needless_range_loop, reason = "constant indices keep the arrays in registers")]
+    unsafe fn vector<V: Vector>(input: &Input, channel: usize, count: usize) {
         // SAFETY: the caller's promise.
         unsafe {
             let mut pixels = [[V::splat(0.0); MAX_SIDE]; MAX_SIDE];
-            for channel in (0..input.channels).step_by(V::LANES) {
-                let count = V::LANES.min(input.channels - channel);
-                for x in 0..SIDE {
-                    for y in 0..SIDE {
-                        pixels[x][y] = V::load_first(input.pixels[y][x].add(channel), count);
-                    }
-                }
-                let points = square::<Input, V, SIDE>(&pixels, (SIDE, SIDE));
-                let (mut target, stride) = (input.target.add(channel), input.stride);
+            for x in 0..SIDE {
                 for y in 0..SIDE {
-                    for x in 0..SIDE {
-                        points[y][x].store(target);
-                        target = target.wrapping_add(stride);
-                    }
+                    pixels[x][y] = V::load_first(input.pixels[y][x].add(channel), count);
+                }
+            }
+            let points = square::<Input, V, SIDE>(&pixels, (SIDE, SIDE));
+            let (mut target, stride) = (input.target.add(channel), input.stride);
+            for y in 0..SIDE {
+                for x in 0..SIDE {
+                    points[y][x].store(target);
+                    target = target.wrapping_add(stride);
                 }
             }
         }
@@ -177,33 +193,38 @@ impl<const SIDE: usize> Routine for Transform<Output, SIDE> {
     type Arguments = Output;
 
     #[inline(always)]
-    #[allow(clippy::needless_range_loop, reason = "constant indices keep the arrays in registers")]
     unsafe fn run<V: Vector>(output: &Output) {
+        let whole = output.columns - output.columns % V::LANES;
+        // SAFETY: the caller's promise.
+        unsafe {
+            for column in (0..whole).step_by(V::LANES) {
+                Self::vector::<V>(output, column, V::LANES);
+            }
+            if whole < output.columns {
+                Self::vector::<V>(output, whole, output.columns - whole);
+            }
+        }
+    }
+}
+
+impl<const SIDE: usize> Transform<Output, SIDE> {
+    /// Transforms and finishes `count` columns.
+    #[inline(always)]
+    #[allow(clippy::needless_range_loop, reason = "constant indices keep the arrays in registers")]
+    unsafe fn vector<V: Vector>(output: &Output, column: usize, count: usize) {
         // SAFETY: the caller's promise.
         unsafe {
             let mut points = [[V::splat(0.0); MAX_SIDE]; MAX_SIDE];
-            for column in (0..output.columns).step_by(V::LANES) {
-                let count = V::LANES.min(output.columns - column);
-                for x in 0..SIDE {
-                    for y in 0..SIDE {
-                        points[x][y] = V::load(output.source.add((y * SIDE + x) * output.stride + column));
-                    }
+            for x in 0..SIDE {
+                for y in 0..SIDE {
+                    points[x][y] = V::load(output.source.add((y * SIDE + x) * output.stride + column));
                 }
-                let results = square::<Output, V, SIDE>(&points, (SIDE, SIDE - 2));
-                for y in 0..SIDE - 2 {
-                    let (Some(finish), line @ [a, b, c, d, ..]) = (&output.lines[y], results[y]) else {
-                        break;
-                    };
-                    match output.pixels {
-                        4 if SIDE == 6 => finish.apply([[a], [b], [c], [d]], (0, column), count),
-                        2 => finish.apply([[a], [b]], (0, column), count),
-                        pixels => {
-                            for x in 0..pixels {
-                                finish.apply([[line[x]]], (x, column), count);
-                            }
-                        }
-                    }
-                }
+            }
+            let results = square::<Output, V, SIDE>(&points, (SIDE, SIDE - 2));
+            for y in 0..SIDE - 2 {
+                let (Some(finish), [a, b, c, d, ..]) = (&output.lines[y], results[y]) else { break };
+                let pixels = output.pixels.min(SIDE - 2);
+                finish.apply_first([[a], [b], [c], [d]], pixels, (0, column), count);
             }
         }
     }

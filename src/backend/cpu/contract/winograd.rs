@@ -8,12 +8,12 @@ use std::ops::Range;
 use fusegraph_codegen::ir::{Contract, Kernel, Window};
 
 use super::epilogue::{Epilogue, Finisher};
-use super::micro::{self, Block, Finish, ROWS};
+use super::micro::{self, Block, Finish, Micro, ROWS};
 use super::transforms::{Input, MAX_SIDE, Output, Transform};
-use super::{Axes, Layout, Multiply, Operands, Strides, extent};
+use super::{Axes, Layout, Multiply, Operands, Strides, extent, resident};
 use crate::DType;
 use crate::backend::cpu::context::part;
-use crate::backend::cpu::simd::{Compiled, MAX_LANES};
+use crate::backend::cpu::simd::{CACHE_LINE, Compiled, MAX_LANES, prefetch};
 use crate::backend::cpu::tile::View;
 use crate::backend::cpu::{Context, Machine, Needs, Scratch};
 
@@ -66,17 +66,23 @@ pub(super) struct Winograd {
     kernel: Compiled<Block>,
     output: Compiled<Output>,
     panel: usize,
+    /// The elements of a point's packed weights.
+    matrix: usize,
     epilogue: Epilogue,
     /// A task is one block of tiles by one group of panels.
     blocks: usize,
     groups: usize,
+    /// The most columns of a group.
+    width: usize,
+    /// The columns whose weights for one point stay in the cache together.
+    resident: usize,
 }
 
 /// A thread's memory.
 struct Worker<'a> {
-    /// By tile, and then by point.
-    inputs: *mut f32,
-    sums: *mut f32,
+    /// For each tile, a *slot* for each point and one before them. A point's sums go to the slot before
+    /// its inputs, which the point before has just left in the cache.
+    slots: *mut f32,
     /// One tile's pixels, on their way to the rest of the epilogue.
     results: *mut f32,
     finisher: Finisher<'a>,
@@ -88,7 +94,7 @@ impl Winograd {
         contract: &Contract<i64>,
         axes: &Axes,
         layout: &Layout,
-        Machine { simd, threads }: Machine,
+        machine @ Machine { simd, threads, .. }: Machine,
     ) -> Self {
         let side = layout.winograd.expect("the filter has been transformed");
         let [y, x] = [0, 1].map(|window| {
@@ -103,6 +109,7 @@ impl Winograd {
         let mut blocks = tiles.div_ceil(BLOCK);
         let groups = if blocks >= threads { 1 } else { threads.div_ceil(blocks).min(panels) };
         blocks = blocks.next_multiple_of(threads.div_ceil(groups)).min(tiles.div_ceil(ROWS));
+        let width = (panels.div_ceil(groups) * simd.panel()).min(columns);
         let (input, output) = match side {
             4 => (simd.compiled::<Transform<Input, 4>>(), simd.compiled::<Transform<Output, 4>>()),
             _ => (simd.compiled::<Transform<Input, 6>>(), simd.compiled::<Transform<Output, 6>>()),
@@ -110,9 +117,12 @@ impl Winograd {
         Self {
             offset: contract.lhs.index.offset as isize,
             zeros: vec![0.0; channels],
-            kernel: micro::kernel(simd, false),
+            kernel: simd.compiled::<Micro>(),
             panel: simd.panel(),
-            epilogue: Epilogue::new(kernel, axes, (side - 2, simd.panel().min(columns)), simd),
+            epilogue: Epilogue::new(kernel, axes, (side - 2, width), machine),
+            matrix: layout.matrix.elements() / 9,
+            width,
+            resident: (resident(machine) / channels / simd.panel()).max(1) * simd.panel(),
             side,
             images,
             y,
@@ -134,20 +144,20 @@ impl Winograd {
         self.side * self.side
     }
 
-    /// The elements between a tile's transformed points: an odd number of cache lines, so that they spread over the cache.
-    fn input_stride(&self) -> usize {
-        (self.channels.div_ceil(MAX_LANES) | 1) * MAX_LANES
+    /// The elements of a slot. It has an odd number of cache lines, as a tile has of slots, so that both
+    /// spread over the cache.
+    fn slot(&self) -> usize {
+        (self.channels.max(self.width).div_ceil(MAX_LANES) | 1) * MAX_LANES
     }
 
-    /// The elements between the sums of neighbouring tiles, chosen likewise.
-    fn sum_stride(&self) -> usize {
-        self.points() * self.panel + MAX_LANES
+    /// The elements of a tile's slots.
+    fn tile_stride(&self) -> usize {
+        (self.points() + 1) * self.slot()
     }
 
-    /// The elements of a worker's inputs, sums and results.
-    fn pieces(&self) -> [usize; 3] {
-        let tiles = self.tiles().div_ceil(self.blocks);
-        [tiles * self.points() * self.input_stride(), tiles * self.sum_stride(), self.points() * self.panel]
+    /// The elements of a worker's slots and results.
+    fn pieces(&self) -> [usize; 2] {
+        [self.tiles().div_ceil(self.blocks) * self.tile_stride(), self.points() * self.width]
     }
 
     /// A tile's image, and its first output pixel there.
@@ -172,35 +182,43 @@ impl Winograd {
             }
         }
         // SAFETY: the caller's promise; each pixel is in the image or is zeros.
-        unsafe {
-            (self.input)(&Input { pixels, channels: self.channels, target, stride: self.input_stride() })
-        }
+        unsafe { (self.input)(&Input { pixels, channels: self.channels, target, stride: self.slot() }) }
     }
 
-    /// Multiplies each point of a block of `tiles` by a panel that is `columns` wide.
-    unsafe fn multiply(&self, worker: &Worker<'_>, tiles: usize, rhs: *const f32, columns: usize) {
-        let row =
-            |tile: usize| worker.inputs.wrapping_add(tile * self.points() * self.input_stride()).cast_const();
-        let table: [_; BLOCK] = std::array::from_fn(row);
-        let sums = View::floats(worker.sums, self.sum_stride() as isize);
+    /// Multiplies each point of a block of `tiles` by some columns of its weights.
+    unsafe fn multiply(&self, worker: &Worker<'_>, tiles: usize, rhs: *const f32, columns: Range<usize>) {
+        let slots = View::floats(worker.slots, self.tile_stride() as isize);
+        let table: [_; BLOCK] = std::array::from_fn(|tile| slots.at::<f32>(tile, self.slot()).cast_const());
         let pace = micro::pace(self.panel, tiles);
         for point in 0..self.points() {
-            let next = rhs.wrapping_add((point + 1) * self.channels * columns);
-            let block = Block {
-                table: table.as_ptr(),
-                rows: tiles,
-                segments: 1,
-                skip: point * self.input_stride(),
-                depth: self.channels,
-                rhs,
-                rhs_rows: self.points() * self.channels,
-                first_row: point * self.channels,
-                columns,
-                finish: Finish::plain(sums.from(0, point * self.panel)),
-                ahead: (next.cast(), pace),
-            };
-            // SAFETY: the caller's promise.
-            unsafe { (self.kernel)(&block) };
+            for tile in 0..tiles {
+                let next = slots.at::<u8>(tile, (point + 2) * self.slot());
+                (0..self.channels * size_of::<f32>())
+                    .step_by(CACHE_LINE)
+                    .for_each(|line| prefetch(next.wrapping_add(line)));
+            }
+            let weights =
+                |point: usize, column: usize| rhs.wrapping_add(point * self.matrix + column * self.channels);
+            for first in columns.clone().step_by(self.resident) {
+                let end = columns.end.min(first + self.resident);
+                let next =
+                    if end < columns.end { weights(point, end) } else { weights(point + 1, columns.start) };
+                let block = Block {
+                    table: table.as_ptr(),
+                    rows: tiles,
+                    segments: 1,
+                    skip: point * self.slot(),
+                    depth: self.channels,
+                    rhs: weights(point, first),
+                    rhs_rows: self.channels,
+                    first_row: 0,
+                    columns: end - first,
+                    finish: Finish::plain(slots.from(0, point * self.slot() + first - columns.start)),
+                    ahead: (next.cast(), pace),
+                };
+                // SAFETY: the caller's promise.
+                unsafe { (self.kernel)(&block) };
+            }
         }
     }
 
@@ -215,13 +233,13 @@ impl Winograd {
         let (lines, pixels) =
             ((self.y.outputs - top).min(self.side - 2), (self.x.outputs - left).min(self.side - 2));
         let row = |line: usize| (image * self.y.outputs + top + line) * self.x.outputs + left;
-        let results = View::floats(worker.results, self.panel as isize);
+        let results = View::floats(worker.results, columns.len() as isize);
         let results = |line: usize| results.from(line * self.side, 0);
         let finish =
             |line| (line < lines).then(|| worker.finisher.finish(0, row(line), columns.start, results(line)));
         let output = Output {
             source,
-            stride: self.panel,
+            stride: self.slot(),
             columns: columns.len(),
             lines: std::array::from_fn(finish),
             pixels,
@@ -239,27 +257,17 @@ impl Winograd {
     /// As [`Multiply::run`], and no other thread runs this task.
     unsafe fn run_task(&self, task: usize, operands: Operands, worker: &mut Worker<'_>) {
         let tiles = part(self.tiles(), self.blocks, task / self.groups);
+        let panels = part(self.columns.div_ceil(self.panel), self.groups, task % self.groups);
+        let columns = panels.start * self.panel..self.columns.min(panels.end * self.panel);
+        let slots = View::floats(worker.slots, self.tile_stride() as isize);
         // SAFETY: the caller's promise; the worker's pieces have room for a block.
         unsafe {
             for (number, tile) in tiles.clone().enumerate() {
-                self.transform_input(
-                    operands.lhs,
-                    tile,
-                    worker.inputs.add(number * self.points() * self.input_stride()),
-                );
+                self.transform_input(operands.lhs, tile, slots.at(number, self.slot()));
             }
-            for panel in part(self.columns.div_ceil(self.panel), self.groups, task % self.groups) {
-                let columns = panel * self.panel..self.columns.min((panel + 1) * self.panel);
-                let rhs = operands.rhs.add(columns.start * self.points() * self.channels);
-                self.multiply(worker, tiles.len(), rhs, columns.len());
-                for (number, tile) in tiles.clone().enumerate() {
-                    self.transform_output(
-                        worker,
-                        tile,
-                        worker.sums.add(number * self.sum_stride()),
-                        columns.clone(),
-                    );
-                }
+            self.multiply(worker, tiles.len(), operands.rhs, columns.clone());
+            for (number, tile) in tiles.enumerate() {
+                self.transform_output(worker, tile, slots.at(number, 0), columns.clone());
             }
         }
     }
@@ -279,9 +287,8 @@ impl Multiply for Winograd {
     unsafe fn run(&self, context: &Context<'_>, operands: Operands) {
         let operands = &operands;
         context.split(self.blocks * self.groups, 1, &|tasks, mut scratch| {
-            let [inputs, sums, results] = self.pieces().map(|elements| scratch.take(elements));
-            let mut worker =
-                Worker { inputs, sums, results, finisher: self.epilogue.start(context, &mut scratch) };
+            let [slots, results] = self.pieces().map(|elements| scratch.take(elements));
+            let mut worker = Worker { slots, results, finisher: self.epilogue.start(context, &mut scratch) };
             // SAFETY: the caller's promise; the ranges are disjoint.
             tasks.for_each(|task| unsafe { self.run_task(task, *operands, &mut worker) });
         });

@@ -35,8 +35,11 @@ pub(super) trait Vector:
     + BitXor<Output = Self>
 {
     const LANES: usize;
+    const REGISTERS: usize;
     /// How many vectors wide a matrix product's register tile is.
-    const PANEL_VECTORS: usize;
+    const PANEL_VECTORS: usize = Self::REGISTERS / 8;
+    /// The logarithm of a power of two at which `scale_to_normal` gives 0.
+    const LEAST_LOGARITHM: f32 = -105.0;
 
     /// # Safety
     /// The processor has this instruction set.
@@ -98,6 +101,23 @@ pub(super) trait Vector:
             }
             target.copy_from_nonoverlapping(self.lanes().as_ptr(), count);
         }
+    }
+
+    /// Stores past the caches, which spares reading what is overwritten.
+    ///
+    /// # Safety
+    /// As `store`. The target is aligned as a vector is, and nothing touches it until this thread has
+    /// called [`end_streaming`].
+    #[inline(always)]
+    unsafe fn stream(self, target: *mut f32) {
+        // SAFETY: the caller's promise.
+        unsafe { self.store(target) }
+    }
+
+    /// `scale` for an exponent from that of `LEAST_LOGARITHM` to 128, where the result may be infinite.
+    #[inline(always)]
+    fn scale_to_normal(self, exponent: Self) -> Self {
+        self.scale(exponent)
     }
 
     /// The lanes, followed by zeros.
@@ -204,6 +224,20 @@ macro_rules! methods {
     )*};
 }
 
+/// An array of an expression's values, in which each of the named arrays stands for its element. A closure
+/// would not do, as it need not be compiled with its caller's instruction set.
+macro_rules! each {
+    ($first:ident $(, $other:ident)* => $value:expr) => {{
+        let mut results = $first;
+        for index in 0..results.len() {
+            let ($first, $($other,)*) = ($first[index], $($other[index],)*);
+            results[index] = $value;
+        }
+        results
+    }};
+}
+
+pub(super) use each;
 use {methods, operators};
 
 /// A loop that is compiled once for each instruction set.
@@ -316,4 +350,14 @@ pub(super) fn prefetch(address: *const u8) {
         std::arch::asm!("prfm pldl2keep, [{0}]", in(reg) address, options(nostack, readonly, preserves_flags));
     }
     let _ = address;
+}
+
+/// Completes this thread's [streaming stores](Vector::stream).
+pub(super) fn end_streaming() {
+    #[cfg(target_arch = "x86_64")]
+    #[allow(unused_unsafe, reason = "newer compilers know that it is safe")]
+    // SAFETY: every x86-64 processor has SSE.
+    unsafe {
+        std::arch::x86_64::_mm_sfence();
+    }
 }

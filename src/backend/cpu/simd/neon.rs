@@ -19,7 +19,7 @@ operators!(Neon, |a, b|
 
 impl Vector for Neon {
     const LANES: usize = 4;
-    const PANEL_VECTORS: usize = 4;
+    const REGISTERS: usize = 32;
 
     #[inline(always)]
     unsafe fn splat(value: f32) -> Self {

@@ -29,7 +29,7 @@ operators!(Portable, |a, b|
 
 impl Vector for Portable {
     const LANES: usize = 4;
-    const PANEL_VECTORS: usize = 2;
+    const REGISTERS: usize = 16;
 
     #[inline(always)]
     unsafe fn splat(value: f32) -> Self {

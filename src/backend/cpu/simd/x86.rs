@@ -42,7 +42,7 @@ operators!(Avx512, |a, b|
 
 impl Vector for Avx512 {
     const LANES: usize = 16;
-    const PANEL_VECTORS: usize = 4;
+    const REGISTERS: usize = 32;
 
     #[inline(always)]
     unsafe fn splat(value: f32) -> Self {
@@ -72,6 +72,12 @@ impl Vector for Avx512 {
     unsafe fn store_first(self, target: *mut f32, count: usize) {
         // SAFETY: the caller's promise; masked lanes are not touched.
         unsafe { _mm512_mask_storeu_ps(target, !(!0_u32 << count) as u16, self.0) }
+    }
+
+    #[inline(always)]
+    unsafe fn stream(self, target: *mut f32) {
+        // SAFETY: the caller's promise.
+        unsafe { _mm512_stream_ps(target, self.0) }
     }
 
     // The processor's max and min give their second operand when either is NaN.
@@ -119,9 +125,21 @@ operators!(Avx2, |a, b|
     BitXor::bitxor => _mm256_xor_ps(a, b),
 );
 
+/// The mask of the first `count` of eight lanes.
+///
+/// # Safety
+/// The processor has AVX, and `count` is at most 8.
+#[inline(always)]
+unsafe fn mask(count: usize) -> __m256i {
+    static EDGE: [[i32; 8]; 2] = [[-1; 8], [0; 8]];
+    // SAFETY: the caller's promise keeps the eight lanes within the table.
+    unsafe { _mm256_loadu_si256(EDGE.as_ptr().cast::<i32>().add(8 - count).cast()) }
+}
+
 impl Vector for Avx2 {
     const LANES: usize = 8;
-    const PANEL_VECTORS: usize = 2;
+    const REGISTERS: usize = 16;
+    const LEAST_LOGARITHM: f32 = -88.0;
 
     #[inline(always)]
     unsafe fn splat(value: f32) -> Self {
@@ -144,9 +162,31 @@ impl Vector for Avx2 {
     #[inline(always)]
     unsafe fn load_first(source: *const f32, count: usize) -> Self {
         // SAFETY: the caller's promise; masked lanes are not touched.
-        Self(unsafe {
-            _mm256_maskload_ps(source, _mm256_castps_si256(Self::splat(0.0).first_lanes(count).0))
-        })
+        unsafe {
+            if count == Self::LANES {
+                Self::load(source)
+            } else {
+                Self(_mm256_maskload_ps(source, mask(count)))
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn store_first(self, target: *mut f32, count: usize) {
+        // SAFETY: the caller's promise; masked lanes are not touched.
+        unsafe {
+            if count == Self::LANES {
+                self.store(target)
+            } else {
+                _mm256_maskstore_ps(target, mask(count), self.0)
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn stream(self, target: *mut f32) {
+        // SAFETY: the caller's promise.
+        unsafe { _mm256_stream_ps(target, self.0) }
     }
 
     methods! {
@@ -163,6 +203,11 @@ impl Vector for Avx2 {
             let first = _mm256_castsi256_ps(_mm256_slli_epi32::<23>(half));
             let second = _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_sub_epi32(biased, half)));
             _mm256_mul_ps(_mm256_mul_ps(a, first), second)
+        },
+        // Adding 2^23 leaves the biased exponent in the lowest bits.
+        scale_to_normal(a, exponent) => {
+            let biased = _mm256_add_ps(exponent, _mm256_set1_ps(((1 << 23) + 127) as f32));
+            _mm256_mul_ps(a, _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(biased))))
         },
         equal(a, b) => _mm256_cmp_ps::<_CMP_EQ_OQ>(a, b),
         less(a, b) => _mm256_cmp_ps::<_CMP_LT_OQ>(a, b),

@@ -25,55 +25,92 @@ struct Ready {
     view: View,
 }
 
+/// Applies a function to `$length` of the values at a time, while the others wait in memory. Left to itself,
+/// the compiler makes room by keeping some of them there throughout the chain.
+macro_rules! by_parts {
+    ($values:ident, $length:literal, $function:path) => {{
+        let mut waiting = $values;
+        for part in std::hint::black_box(waiting.as_chunks_mut::<$length>().0) {
+            *part = $function(*part);
+        }
+        $values = waiting;
+    }};
+}
+
 /// Defines the operations, each by its effect on the accumulator `$a`, given an operand `$b`.
 macro_rules! operations {
-    (|$a:ident, $b:ident| unary { $($unary:ident => $function:expr,)* } binary { $($binary:ident => $result:expr,)* }) => {
+    (
+        |$a:ident, $b:ident|
+        long { $($long:ident => $in_step:path,)* }
+        unary { $($unary:ident => $function:expr,)* }
+        binary { $($binary:ident => $result:expr,)* }
+    ) => {
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub(super) enum Operation {
             Store,
+            /// A store that [streams](Vector::stream) where it can.
+            Stream,
+            DivByUniform,
             /// Starts to fetch the operand, which need not be valid memory.
             Prefetch,
+            $($long,)*
             $($unary,)*
             $($binary,)*
         }
 
-        /// Runs the links on `VECTORS` vectors from `lane` on. If there is one vector, it has `count` lanes.
+        /// Runs the links on `VECTORS` vectors from this row and lane on: side by side, or else `DOWN` the
+        /// rows, with `count` lanes each.
         #[inline(always)]
         #[allow(unused_variables, reason = "a load does not read the accumulator")]
-        unsafe fn run_links<V: Vector, const VECTORS: usize>(links: &[Ready], row: usize, lane: usize, count: usize) {
-            // SAFETY: the caller promises that each link's row covers these lanes, or one if it is uniform.
+        unsafe fn run_links<V: Vector, const VECTORS: usize, const DOWN: bool>(
+            links: &[Ready],
+            (row, lane): (usize, usize),
+            count: usize,
+        ) {
+            // SAFETY: the caller promises that each link's rows cover these lanes, or one if it is uniform.
             unsafe {
                 let mut values = [V::splat(0.0); VECTORS];
                 for link in links {
-                    let first = link.view.at::<f32>(row, 0);
-                    let place = first.wrapping_add(lane);
+                    let (first, down) = (link.view.at::<f32>(row, 0), if DOWN { link.view.row } else { 0 });
+                    let step = if DOWN { down } else { size_of::<V>() as isize };
+                    let uniform = |vector: usize| *first.wrapping_byte_offset(vector as isize * down);
+                    let place = |vector: usize| first.wrapping_add(lane).wrapping_byte_offset(vector as isize * step);
                     match link.operation {
-                        Operation::Prefetch => for line in 0..(VECTORS * size_of::<V>()).div_ceil(CACHE_LINE) {
-                            prefetch(place.cast::<u8>().wrapping_add(line * CACHE_LINE));
-                        },
-                        Operation::Store if VECTORS == 1 => values[0].store_first(place, count),
-                        Operation::Store => for vector in 0..VECTORS {
-                            values[vector].store(place.add(vector * V::LANES));
-                        },
-                        Operation::DivByUniform if (1.0..1e30).contains(&*first) => {
-                            let (divisor, reciprocal) = (V::splat(*first), V::splat(1.0 / *first));
-                            for vector in 0..VECTORS {
-                                values[vector] = values[vector].quotient(divisor, reciprocal);
+                        Operation::Prefetch => for vector in 0..VECTORS {
+                            if DOWN || (vector * size_of::<V>()).is_multiple_of(CACHE_LINE) {
+                                prefetch(place(vector).cast());
                             }
-                        }
+                        },
+                        Operation::Stream if !DOWN && place(0).cast::<V>().is_aligned() => for vector in 0..VECTORS {
+                            values[vector].stream(place(vector));
+                        },
+                        Operation::Store | Operation::Stream => for vector in 0..VECTORS {
+                            values[vector].store_first(place(vector), count);
+                        },
+                        Operation::DivByUniform => for vector in 0..VECTORS {
+                            let (dividend, divisor) = (values[vector], V::splat(uniform(vector)));
+                            values[vector] = match (1.0..1e30).contains(&uniform(vector)) {
+                                true => dividend.quotient(divisor, V::splat(1.0 / uniform(vector))),
+                                false => dividend / divisor,
+                            };
+                        },
+                        $(Operation::$long => match VECTORS {
+                            8 if const { V::REGISTERS < 32 } => by_parts!(values, 4, $in_step),
+                            6 if const { V::REGISTERS < 32 } => by_parts!(values, 3, $in_step),
+                            _ => values = $in_step(values),
+                        },)*
                         $(Operation::$unary => for vector in 0..VECTORS {
                             let $a = values[vector];
                             values[vector] = $function;
                         },)*
-                        $(Operation::$binary => if link.is_uniform || VECTORS == 1 {
-                            let $b = if link.is_uniform { V::splat(*first) } else { V::load_first(place, count) };
+                        $(Operation::$binary => if link.is_uniform {
                             for vector in 0..VECTORS {
-                                let $a = values[vector];
+                                let ($a, $b) = (values[vector], V::splat(uniform(vector)));
                                 values[vector] = $result;
                             }
                         } else {
                             for vector in 0..VECTORS {
-                                let ($a, $b) = (values[vector], V::load(place.add(vector * V::LANES)));
+                                let ($a, $b) = (values[vector], V::load_first(place(vector), count));
                                 values[vector] = $result;
                             }
                         },)*
@@ -86,6 +123,12 @@ macro_rules! operations {
 
 operations! {
     |a, b|
+    long {
+        Exp => math::exp,
+        Sigmoid => math::sigmoid,
+        Tanh => math::tanh,
+        Erf => math::erf,
+    }
     unary {
         Not => a.not(),
         Neg => a.neg(),
@@ -95,10 +138,6 @@ operations! {
         Ceil => a.neg().floor().neg(),
         Round => a.round(),
         Sqrt => a.sqrt(),
-        Exp => math::exp(a),
-        Sigmoid => math::sigmoid(a),
-        Tanh => math::tanh(a),
-        Erf => math::erf(a),
         Square => a * a,
     }
     binary {
@@ -108,7 +147,6 @@ operations! {
         SubFrom => b - a,
         Mul => a * b,
         Div => a / b,
-        DivByUniform => a / b,
         DivInto => b / a,
         Max => a.max(b),
         Min => a.min(b),
@@ -223,19 +261,26 @@ impl Routine for Chain {
                 });
             }
             let ready = std::slice::from_raw_parts(ready.as_ptr().cast(), links.len().min(ready.len()));
+            let (wide, tall) = (width - width % (8 * V::LANES), rows - rows % 6);
             for row in 0..rows {
-                let mut lane = 0;
-                while lane + 8 * V::LANES <= width {
-                    run_links::<V, 8>(ready, row, lane, V::LANES);
-                    lane += 8 * V::LANES;
+                for lane in (0..wide).step_by(8 * V::LANES) {
+                    run_links::<V, 8, false>(ready, (row, lane), V::LANES);
                 }
+            }
+            // The lanes that are left fill the accumulator by taking several rows at once.
+            for row in (0..tall).step_by(6) {
+                for lane in (wide..width).step_by(V::LANES) {
+                    run_links::<V, 6, true>(ready, (row, lane), V::LANES.min(width - lane));
+                }
+            }
+            for row in tall..rows {
+                let mut lane = wide;
                 if lane + 4 * V::LANES <= width {
-                    run_links::<V, 4>(ready, row, lane, V::LANES);
+                    run_links::<V, 4, false>(ready, (row, lane), V::LANES);
                     lane += 4 * V::LANES;
                 }
-                while lane < width {
-                    run_links::<V, 1>(ready, row, lane, V::LANES.min(width - lane));
-                    lane += V::LANES;
+                for lane in (lane..width).step_by(V::LANES) {
+                    run_links::<V, 1, true>(ready, (row, lane), V::LANES.min(width - lane));
                 }
             }
         }

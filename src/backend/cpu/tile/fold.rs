@@ -59,13 +59,12 @@ impl<F: Combine> Routine for Fold<F> {
         unsafe {
             let identity = V::splat(*identity.at(0, 0));
             if out.lane != 0 {
-                for lane in (0..width).step_by(V::LANES) {
-                    let count = V::LANES.min(width - lane);
-                    let mut total = V::load_first(out.at(0, lane), count);
-                    for row in 0..rows {
-                        total = F::combine(total, V::load_first(input.at(row, lane), count));
-                    }
-                    total.store_first(out.at(0, lane), count);
+                let wide = width - width % (4 * V::LANES);
+                for lane in (0..wide).step_by(4 * V::LANES) {
+                    Self::down([identity; 4], operands, lane, V::LANES);
+                }
+                for lane in (wide..width).step_by(V::LANES) {
+                    Self::down([identity], operands, lane, V::LANES.min(width - lane));
                 }
                 return;
             }
@@ -89,6 +88,31 @@ impl<F: Combine> Routine for Fold<F> {
                 }
                 let target = out.at::<f32>(row, 0);
                 *target = F::combine(V::splat(*target), F::across(total)).lanes()[0];
+            }
+        }
+    }
+}
+
+impl<F: Combine> Fold<F> {
+    /// Combines the rows of some vectors of `count` lanes, which start as the identity, from `lane` on.
+    #[inline(always)]
+    unsafe fn down<V: Vector, const VECTORS: usize>(
+        mut totals: [V; VECTORS],
+        operands: &Operands,
+        lane: usize,
+        count: usize,
+    ) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            for row in 0..operands.rows {
+                let source = operands.inputs[1].at::<f32>(row, lane);
+                for (vector, total) in totals.iter_mut().enumerate() {
+                    *total = F::combine(*total, V::load_first(source.add(vector * V::LANES), count));
+                }
+            }
+            for (vector, &total) in totals.iter().enumerate() {
+                let target = operands.out.at::<f32>(0, lane + vector * V::LANES);
+                F::combine(V::load_first(target, count), total).store_first(target, count);
             }
         }
     }

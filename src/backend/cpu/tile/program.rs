@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering;
 
 use smallvec::SmallVec;
 
-use super::chain::{Chain, Link};
+use super::chain::{Chain, Link, Operation};
 use super::{Loop, Operands, View};
 use crate::backend::cpu::simd::Compiled;
 use crate::backend::cpu::{Context, Scratch};
@@ -131,6 +131,23 @@ impl Program {
     /// The scratch memory that a frame takes.
     pub fn scratch_bytes(&self) -> usize {
         Scratch::bytes::<u8>(self.register_bytes) + Scratch::bytes::<View>(self.places.len())
+    }
+
+    /// Makes stores to buffers bypass the caches, where the program does not read them back. A thread that
+    /// has run it must then [end streaming](crate::backend::cpu::simd::end_streaming).
+    pub fn stream(&mut self) {
+        let mut mentions = vec![0_usize; self.places.len()];
+        self.sequences.iter().flatten().flat_map(Step::slots).for_each(|slot| mentions[slot.0] += 1);
+        for step in self.sequences.iter_mut().flatten() {
+            let Step::Chain { links, .. } = step else { continue };
+            for (operation, slot) in links {
+                // The other mention is the step that locates it.
+                let is_final = self.places[slot.0].home == Home::Elsewhere && mentions[slot.0] == 2;
+                if *operation == Operation::Store && is_final {
+                    *operation = Operation::Stream;
+                }
+            }
+        }
     }
 
     /// Roughly the time that a tile of this size takes, in SIMD operations on a point.
