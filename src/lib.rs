@@ -38,7 +38,7 @@ pub use graph::{
 pub use onnx::Onnx;
 pub use program::{
     Buffers, Difference, Explanation, Export, InputValue, Inputs, Kernel, KernelArgument, KernelInfo,
-    KernelLaunch, MemoryUse, Options, Outputs, Pending, Program, Session, Totals,
+    KernelLaunch, MemoryUse, Options, Outputs, Pending, Program, ProgramFile, Session, Totals,
 };
 pub use tensor::{DType, Dim, Element, Shape, Tensor, Tensors};
 pub use {half, ndarray};

@@ -133,6 +133,8 @@ impl Origin {
 #[derive(Clone, Debug)]
 pub(crate) enum Place {
     Code(&'static Location<'static>),
+    /// A line of code, as a saved program gives it.
+    Saved(String),
     /// The name of a node in a model file.
     Model(String),
 }
@@ -141,6 +143,7 @@ impl fmt::Display for Origin {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.place {
             Place::Code(location) => write!(f, "{} at {location}", self.op),
+            Place::Saved(location) => write!(f, "{} at {location}", self.op),
             Place::Model(name) => write!(f, "{} node {name:?}", self.op),
         }
     }

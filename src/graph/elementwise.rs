@@ -41,6 +41,26 @@ impl Graph {
     }
 }
 
+/// Whether a function takes `dtype`, and what it does take.
+pub(super) fn unary_takes(op: UnaryOp, dtype: DType) -> (bool, &'static str) {
+    match op {
+        UnaryOp::Not => (!dtype.is_float(), "integers or bool"),
+        UnaryOp::Neg | UnaryOp::Abs | UnaryOp::Sign => (dtype != DType::Bool, "numbers"),
+        _ => (dtype.is_float(), "floats"),
+    }
+}
+
+/// As [`unary_takes`].
+pub(super) fn binary_takes(op: BinaryOp, dtype: DType) -> (bool, &'static str) {
+    use BinaryOp::*;
+    match op {
+        Add | Sub | Mul | Div | Rem | Pow | Less | LessEqual => (dtype != DType::Bool, "numbers"),
+        And | Or | Xor => (!dtype.is_float(), "integers or bool"),
+        ShiftLeft | ShiftRight => (dtype.is_integer(), "integers"),
+        Max | Min | Equal | NotEqual => (true, ""),
+    }
+}
+
 macro_rules! unary_methods {
     ($($(#[$doc:meta])* $name:ident: $op:ident,)*) => {$(
         $(#[$doc])*
@@ -67,25 +87,17 @@ macro_rules! binary_methods {
 impl<'g> Node<'g> {
     pub(crate) fn unary(self, op: UnaryOp) -> Result<Self> {
         let dtype = self.dtype();
-        let (fits, wanted) = match op {
-            UnaryOp::Not => (!dtype.is_float(), "integers or bool"),
-            UnaryOp::Neg | UnaryOp::Abs | UnaryOp::Sign => (dtype != DType::Bool, "numbers"),
-            UnaryOp::Floor | UnaryOp::Ceil | UnaryOp::Round if dtype.is_integer() => return Ok(self),
-            _ => (dtype.is_float(), "floats"),
-        };
+        if matches!(op, UnaryOp::Floor | UnaryOp::Ceil | UnaryOp::Round) && dtype.is_integer() {
+            return Ok(self);
+        }
+        let (fits, wanted) = unary_takes(op, dtype);
         ensure!(fits, Graph, "it takes {wanted}, not {self:?}");
         self.graph.map(Map::Unary(op), [self], dtype)
     }
 
     pub(crate) fn binary(self, op: BinaryOp, other: impl Operand<'g>) -> Result<Self> {
-        use BinaryOp::*;
         let (dtype, other) = (self.dtype(), self.alike(other)?);
-        let (fits, wanted) = match op {
-            Add | Sub | Mul | Div | Rem | Pow | Less | LessEqual => (dtype != DType::Bool, "numbers"),
-            And | Or | Xor => (!dtype.is_float(), "integers or bool"),
-            ShiftLeft | ShiftRight => (dtype.is_integer(), "integers"),
-            Max | Min | Equal | NotEqual => (true, ""),
-        };
+        let (fits, wanted) = binary_takes(op, dtype);
         ensure!(fits, Graph, "it takes {wanted}, not {self:?}");
         self.graph.map(Map::Binary(op), [self, other], if op.compares() { DType::Bool } else { dtype })
     }

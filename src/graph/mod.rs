@@ -3,6 +3,7 @@
 //! Every public op is `#[track_caller]` and does its work inside [`Graph::op`], which records the
 //! first error with the user's line and puts all the nodes made meanwhile down to that one op.
 
+mod assemble;
 mod builder;
 mod composite;
 mod dag;
@@ -18,12 +19,13 @@ mod state;
 mod train;
 mod views;
 
+pub(crate) use assemble::Assembler;
 pub use builder::Graph;
 pub(crate) use builder::with_origins;
 pub(crate) use composite::{Activation, Cell, Filter, PoolAxis, last_axes};
 pub use composite::{Attention, Pool, Recurrent};
 pub use dag::Port;
-pub(crate) use dag::{Constraint, Dag, NodeData, NodeId, Origin, Origins, State};
+pub(crate) use dag::{Constraint, Dag, NodeData, NodeId, Origin, Origins, Place, State};
 pub use linear::{Conv, PerAxis};
 pub use node::{Axes, Node, Operand};
 pub(crate) use op::{AxisList, Constant, Convolution, Map, Op, ScanId, Sliding, View};

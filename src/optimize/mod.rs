@@ -17,7 +17,21 @@ pub(crate) type Evaluate<'a> = &'a dyn Fn(Dag) -> Result<Vec<Tensor>>;
 type Pass<'a> = (&'static str, &'a dyn Fn(&Dag) -> Result<Dag>);
 
 /// Runs the passes. Those that merge ops are left out without `fuse`. The result has no dead nodes.
-pub(crate) fn optimize(mut dag: Dag, fuse: bool, evaluate: Evaluate<'_>) -> Result<Dag> {
+pub(crate) fn optimize(dag: Dag, fuse: bool, evaluate: Evaluate<'_>) -> Result<Dag> {
+    run_passes(dag, fuse, &attention::recognise_attention, evaluate)
+}
+
+/// As [`optimize`], but it brings in none of the optimiser's own ops, which saved programs do not have.
+pub(crate) fn optimize_primitives(dag: Dag, fuse: bool, evaluate: Evaluate<'_>) -> Result<Dag> {
+    run_passes(dag, fuse, &|dag| Ok(dag.clone()), evaluate)
+}
+
+fn run_passes(
+    mut dag: Dag,
+    fuse: bool,
+    recognise: &dyn Fn(&Dag) -> Result<Dag>,
+    evaluate: Evaluate<'_>,
+) -> Result<Dag> {
     let _stage = tracing::info_span!("optimising").entered();
     dag.ids().for_each(|id| dag.set_original(id, id));
     let fold = |dag: &Dag| fold::fold_constants(dag, evaluate);
@@ -30,7 +44,7 @@ pub(crate) fn optimize(mut dag: Dag, fuse: bool, evaluate: Evaluate<'_>) -> Resu
     ];
     let merge: [Pass<'_>; 4] = [
         ("fold channel scales", &channels::fold_channel_scales),
-        ("recognise attention", &attention::recognise_attention),
+        ("recognise attention", recognise),
         ("share", &simplify::share),
         ("merge matmuls", &siblings::merge_matmuls),
     ];

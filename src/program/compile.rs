@@ -10,11 +10,11 @@ use crate::device::{Device, DeviceKind};
 use crate::error::{Result, ensure, error};
 use crate::fuse::{Work, fuse};
 use crate::graph::{Dag, Graph, NodeId};
-use crate::optimize::optimize;
+use crate::optimize::{optimize, optimize_primitives};
 use crate::schedule::{Concurrency, Plan, schedule};
 use crate::tensor::Tensor;
 
-pub(super) const CUDA_STREAMS: usize = 4;
+const CUDA_STREAMS: usize = 4;
 
 impl Graph {
     /// Runs the graph on the [best](Device::best) device. It is compiled on the first call, and
@@ -101,13 +101,18 @@ impl Program {
         }))
     }
 
-    fn from(compiled: Compiled) -> Self {
+    pub(super) fn from(compiled: Compiled) -> Self {
         Self(Arc::new(compiled))
     }
 }
 
 impl Compiled {
-    fn new(device: &Device, source: Source, signature: Signature, executable: Box<dyn Executable>) -> Self {
+    pub(super) fn new(
+        device: &Device,
+        source: Source,
+        signature: Signature,
+        executable: Box<dyn Executable>,
+    ) -> Self {
         let mut explanation = Explanation::default();
         explanation.target = device.to_string();
         Self {
@@ -125,6 +130,15 @@ impl Compiled {
 pub(super) fn kernels(dag: Dag, options: &Options) -> Result<Work> {
     let dag = optimize(dag, options.fuse, &|constants| evaluate(&constants, options))?;
     Ok(fuse(&dag, options.precision, options.fuse))
+}
+
+/// The graph optimised as far as it can be with the primitives that users build.
+pub(super) fn primitives(dag: Dag, options: &Options) -> Result<Dag> {
+    optimize_primitives(dag, options.fuse, &|constants| evaluate(&constants, options))
+}
+
+pub(super) fn cuda_plan(dag: Dag, options: &Options) -> Result<Plan> {
+    schedule(kernels(dag, options)?, Concurrency::Streams(CUDA_STREAMS))
 }
 
 fn concurrency(device: &Device) -> Concurrency {

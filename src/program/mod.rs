@@ -8,6 +8,7 @@ mod kernels;
 mod options;
 mod profile;
 mod run;
+mod saved;
 mod session;
 mod signature;
 mod source;
@@ -23,6 +24,7 @@ pub use explain::{Explanation, KernelInfo, MemoryUse, Totals};
 pub use export::Export;
 pub use kernels::{Kernel, KernelArgument, KernelLaunch};
 pub use options::Options;
+pub use saved::ProgramFile;
 pub use session::{Pending, Session};
 use signature::Signature;
 use source::Source;
@@ -90,9 +92,7 @@ impl Program {
 
     /// Each named size of the inputs, with the [range](Options::dim_range) that runs must keep it in.
     pub fn dim_ranges(&self) -> impl Iterator<Item = (&str, RangeInclusive<usize>)> {
-        let size = |size: i64| usize::try_from(size).ok().filter(|_| size < i64::MAX).unwrap_or(usize::MAX);
-        let ranges = self.0.signature.bounds.0.iter();
-        ranges.map(move |(name, range)| (&**name, size(*range.start())..=size(*range.end())))
+        self.0.signature.bounds.iter()
     }
 
     /// The device that it runs on.

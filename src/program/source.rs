@@ -5,12 +5,12 @@ use std::sync::{Arc, Weak};
 use fusegraph_codegen::cuda::Target;
 
 use super::Options;
-use super::compile::{CUDA_STREAMS, kernels};
+use super::compile::cuda_plan;
 use crate::backend::cuda;
 use crate::device::{Device, DeviceKind};
 use crate::error::{Result, error};
 use crate::graph::{Constant, Dag, Graph, Op};
-use crate::schedule::{Concurrency, Plan, schedule};
+use crate::schedule::Plan;
 
 /// The most weights in memory that a program holds on to besides its own packed or uploaded ones.
 const KEPT_WEIGHT_BYTES: usize = 16 << 20;
@@ -62,14 +62,14 @@ impl Source {
             error!(
                 Input,
                 "this needs the program's weights as its graph had them, and they were freed with the graph: \
-                 keep the `Graph` until then"
+                 keep the `Graph` or the `ProgramFile` until then"
             )
         })
     }
 
     /// The kernels, on a GPU's streams. [`cuda::lower`] makes a launch plan of them.
     pub fn cuda_plan(&self) -> Result<Plan> {
-        schedule(kernels(self.dag()?, &self.options)?, Concurrency::Streams(CUDA_STREAMS))
+        cuda_plan(self.dag()?, &self.options)
     }
 
     /// The first architecture, or else that of `device`, or else one whose code later GPUs run too.

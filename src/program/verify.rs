@@ -2,11 +2,12 @@
 
 use std::fmt;
 
+use super::run::States;
 use super::{Inputs, KernelInfo, Options, Program, Source};
 use crate::Precision;
 use crate::backend::cuda;
 use crate::device::{Device, DeviceKind};
-use crate::error::Result;
+use crate::error::{ErrorKind, Result};
 use crate::graph::{Dag, Graph};
 use crate::tensor::{DType, Number, Tensor};
 
@@ -51,30 +52,51 @@ impl Graph {
         options: Options,
         inputs: impl Into<Inputs<'a>>,
     ) -> Result<Option<Difference>> {
-        let (mut dag, inputs) = (self.snapshot(&options)?, inputs.into());
-        // The new values of states are compared as outputs.
-        dag.states.iter_mut().for_each(|state| state.output = None);
-        let first_difference = |dag: &Dag| -> Result<Option<(usize, String)>> {
-            let got =
-                Program::new(Source::new(dag.clone(), options.clone())?, device)?.run(inputs.clone())?;
-            device.self_check()?;
-            let wanted = Program::new(Source::new(dag.clone(), options.clone())?, &Device::reference())?
-                .run(inputs.clone())?;
-            for (number, (got, wanted)) in got.tensors.iter().zip(&wanted.tensors).enumerate() {
+        self.compile(device, options)?.verify(inputs)
+    }
+}
+
+impl Program {
+    /// As [`Graph::verify`], for a program that is compiled or [loaded](Self::load) already.
+    /// Large weights must still be at hand, as for [`save`](Self::save).
+    pub fn verify<'a>(&self, inputs: impl Into<Inputs<'a>>) -> Result<Option<Difference>> {
+        let (mut dag, inputs) = (self.0.source.dag()?, inputs.into());
+        let options = Options { targets: Vec::new(), ..self.0.source.options.clone() };
+        let compile = |dag: &Dag, device| Program::new(Source::new(dag.clone(), options.clone())?, device);
+        let reference = Device::reference();
+        let first_difference = |program: &Self, dag: &Dag| -> Result<Option<(usize, String)>> {
+            let (got, wanted) =
+                (program.results(inputs.clone())?, compile(dag, &reference)?.results(inputs.clone())?);
+            self.device().self_check()?;
+            for (number, (got, wanted)) in got.iter().zip(&wanted).enumerate() {
                 if let Some(detail) = mismatch(&got.to_host()?, wanted, options.precision)? {
                     return Ok(Some((number, detail)));
                 }
             }
             Ok(None)
         };
-        let Some((number, detail)) = first_difference(&dag)? else { return Ok(None) };
+        let Some((number, detail)) = first_difference(self, &dag)? else { return Ok(None) };
         let output = dag.outputs[number].0.to_string();
 
         // Run again with what each kernel stores as the outputs, in the order of the kernels.
-        let stored = super::compile::stored_values(&dag, device, &options)?;
+        let stored = super::compile::stored_values(&dag, self.device(), &options)?;
+        dag.states.iter_mut().for_each(|state| state.output = None);
         dag.outputs = stored.iter().map(|(id, kernel)| (kernel.name.as_str().into(), *id)).collect();
-        let kernel = first_difference(&dag)?.map(|(number, _)| stored[number].1.clone());
+        let kernel = match compile(&dag, self.device()) {
+            // A saved program runs without NVRTC.
+            Err(error) if error.kind() == ErrorKind::Unavailable => None,
+            program => first_difference(&program?, &dag)?.map(|(number, _)| stored[number].1.clone()),
+        };
         Ok(Some(Difference { output, detail, kernel }))
+    }
+
+    /// The outputs of a run from the initial state, and then the new value of each assigned state.
+    fn results(&self, inputs: Inputs<'_>) -> Result<Vec<Tensor>> {
+        let (mut states, signature) = (States::new(), &self.0.signature);
+        let outputs = self.0.run(inputs, None, &mut states)?.tensors;
+        let assigned =
+            signature.states.iter().filter_map(|state| states.remove(&signature.ports[state.input].name));
+        Ok(outputs.into_iter().chain(assigned).collect())
     }
 }
 

@@ -117,6 +117,33 @@ impl Tensor {
         Self { dtype, shape: shape.into(), storage: Arc::new(storage), offset: 0 }
     }
 
+    /// A vector of `U8` over bytes that never move or change.
+    pub(crate) fn over_bytes(bytes: impl AsRef<[u8]> + Send + Sync + 'static) -> Self {
+        Self::over(DType::U8, &[bytes.as_ref().len()], Storage::Foreign(Box::new(bytes)))
+    }
+
+    /// The elements that start `offset` bytes into this tensor. They are copied only if they are not
+    /// aligned, or are of a type that some bytes are no value of.
+    pub(crate) fn part(&self, offset: usize, dtype: DType, shape: &[usize]) -> Result<Self> {
+        let length = byte_count(dtype, shape)
+            .ok()
+            .filter(|&it| offset <= self.byte_len() && it <= self.byte_len() - offset);
+        let length =
+            length.ok_or_else(|| error!(Format, "{dtype}{shape:?} at byte {offset} is past the end"))?;
+        let bytes = Self {
+            dtype: DType::U8,
+            shape: [length][..].into(),
+            offset: self.offset + offset,
+            ..self.clone()
+        };
+        let is_misaligned =
+            matches!(bytes.location(), Location::Host(it) if it.as_ptr().addr() % dtype.size() != 0);
+        if is_misaligned || dtype == DType::Bool {
+            return Self::from_bytes(dtype, shape, bytes.to_host()?.bytes()?);
+        }
+        Ok(Self { dtype, shape: shape.into(), ..bytes })
+    }
+
     /// Wraps memory that holds at least this many valid elements.
     pub(crate) fn from_memory(dtype: DType, shape: &[usize], memory: Memory) -> Self {
         Self::over(dtype, shape, Storage::Memory(memory))

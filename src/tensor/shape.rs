@@ -115,6 +115,14 @@ impl Bounds {
     pub fn range(&self, name: &str) -> RangeInclusive<i64> {
         self.0.get(name).cloned().unwrap_or(0..=i64::MAX)
     }
+
+    /// The ranges as users write them. One with no most ends at `usize::MAX`.
+    pub fn iter(&self) -> impl Iterator<Item = (&str, RangeInclusive<usize>)> {
+        let size = |&size: &i64| {
+            if size == i64::MAX { usize::MAX } else { size.max(0).try_into().unwrap_or(usize::MAX) }
+        };
+        self.0.iter().map(move |(name, range)| (&**name, size(range.start())..=size(range.end())))
+    }
 }
 
 /// The values of named sizes. Equal bindings made in the same order are equal, so this is a cache key.

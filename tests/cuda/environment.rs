@@ -188,6 +188,40 @@ fn a_damaged_or_unwritable_cache_costs_only_a_compilation() {
 }
 
 #[test]
+fn a_warm_run_calls_the_driver_as_often_however_many_kernels_it_has() {
+    if std::env::var_os(ROLE).is_none() {
+        return passes(child("sm_80", &["a_warm_run"]).env(ROLE, ""));
+    }
+    let graph = Graph::new();
+    let xs = graph.input("xs", DType::F32, (graph.dim("steps"), 1, 4));
+    let lstm = || Recurrent::lstm(data(&[16, 4]), data(&[16, 4]));
+    graph.output("y", xs.bidirectional(lstm(), lstm()).0.softmax(-1));
+    let pair = Pair::new(&graph);
+    assert!(pair.program.explain().kernels.iter().any(|kernel| kernel.stream > 0 && kernel.loop_depth > 0));
+
+    let (simulator, mut kept) = (gpusim_harness::simulator(), Vec::new());
+    let mut calls = |steps: usize, keeps_output: bool| {
+        let (xs, before) = (data(&[steps, 1, 4]), simulator.calls());
+        let outputs = pair.program.run([("xs", &xs)]).unwrap();
+        let calls = simulator.calls() - before;
+        assert_close(
+            "y",
+            outputs.get("y").unwrap(),
+            pair.reference.run([("xs", &xs)]).unwrap().get("y").unwrap(),
+            2e-5,
+        );
+        kept.extend(keeps_output.then_some(outputs));
+        calls
+    };
+    // The first run launches each kernel, and the next records them. While outputs are kept, each is at a new address.
+    let [short, long] =
+        [5, 50].map(|steps| [false, false, false, true, true, true, true].map(|keeps| calls(steps, keeps)));
+    assert!(long[0] > 100 && long[2] < 8, "{long:?}");
+    assert_eq!((long[2], long[6]), (short[2], short[6]), "{long:?} and {short:?}");
+    println!("{long:?} and {short:?}");
+}
+
+#[test]
 fn running_out_of_memory_and_losing_the_gpu_are_errors() {
     if std::env::var_os(ROLE).is_none() {
         return passes(child("sm_80", &["running_out"]).env("GPUSIM_MEMORY_BYTES", "4000000").env(ROLE, ""));

@@ -1,8 +1,8 @@
-//! Builds a graph with its inputs and its right answers side by side, and runs it on every device.
+//! Builds a graph with its inputs and its right answers side by side, and runs it on every device and from a saved program.
 
 use std::cell::RefCell;
 
-use fusegraph::{DType, Device, Element, Graph, Inputs, Node, Options, Tensor};
+use fusegraph::{DType, Device, Element, Graph, Inputs, Node, Options, Program, Tensor};
 
 /// Of an element's own size, plus that of the largest finite one.
 const TOLERANCE: f64 = 1e-5;
@@ -47,8 +47,12 @@ impl Case {
 
     pub fn run(&self) {
         let floats = |tensor: &Tensor| tensor.cast(DType::F64).unwrap().to_vec::<f64>().unwrap();
-        for device in Device::list().into_iter().chain([Device::reference()]) {
-            let program = self.graph.compile(&device, Options::new()).unwrap();
+        let devices = Device::list().into_iter().chain([Device::reference()]);
+        let mut programs: Vec<_> =
+            devices.map(|it| self.graph.compile(&it, Options::new()).unwrap()).collect();
+        programs.push(Program::load_bytes(programs[0].to_bytes().unwrap(), &Device::cpu()).unwrap());
+        for program in programs {
+            let device = program.device();
             let inputs = self.inputs.borrow();
             let outputs =
                 program.run(Inputs::from_iter(inputs.iter().map(|(name, value)| (&name[..], value))));

@@ -14,31 +14,41 @@ mod ops;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use fusegraph::{Device, Graph, Inputs, Options, Tensor};
+use fusegraph::{Device, Graph, Inputs, Options, Program, Tensor};
 use generator::{Generator, RUNS, Value};
 
 /// How many failures are shown in full.
 const SHOWN: usize = 3;
 
+type Compile = fn(&Graph, &Device, Options) -> fusegraph::Result<Program>;
+
 #[test]
 fn cpu_matches_the_reference() {
-    check_seeds(&Device::cpu(), 0..1000);
+    check_seeds(&Device::cpu(), Graph::compile, 0..1000);
+}
+
+#[test]
+fn saved_programs_match_the_reference() {
+    let through_a_file: Compile = |graph, device, options| {
+        Program::load_bytes(graph.compile(&Device::reference(), options)?.to_bytes()?, device)
+    };
+    check_seeds(&Device::cpu(), through_a_file, 1000..1100);
 }
 
 #[test]
 fn cuda_matches_the_reference() {
     gpusim_harness::ensure_cuda();
-    check_seeds(&"cuda".parse().unwrap(), 0..40);
+    check_seeds(&"cuda".parse().unwrap(), Graph::compile, 0..40);
 }
 
-fn check_seeds(device: &Device, default: Range<u64>) {
+fn check_seeds(device: &Device, compile: Compile, default: Range<u64>) {
     let seeds = std::env::var("RANDOM_SEEDS").map_or(default, |text| {
         let number = |text: &str| text.parse::<u64>().expect("RANDOM_SEEDS is SEED or FIRST..END");
         text.split_once("..").map_or_else(|| number(&text)..number(&text) + 1, |(a, b)| number(a)..number(b))
     });
     let mut failed = Vec::new();
     for seed in seeds {
-        let outcome = catch_unwind(AssertUnwindSafe(|| check_seed(device, seed)));
+        let outcome = catch_unwind(AssertUnwindSafe(|| check_seed(device, compile, seed)));
         if let Err(report) = outcome.unwrap_or(Err("the generator panicked".into())) {
             let shown =
                 if failed.len() < SHOWN { &report } else { report.lines().next().unwrap_or_default() };
@@ -55,7 +65,7 @@ fn is_alive(device: &Device) -> bool {
     Tensor::scalar(0_u8).copy_to(device).is_ok()
 }
 
-fn check_seed(device: &Device, seed: u64) -> Result<(), String> {
+fn check_seed(device: &Device, compile: Compile, seed: u64) -> Result<(), String> {
     let graph = Graph::new();
     let mut generator = Generator::new(&graph, seed);
     let count = generator.random.usize(2..16);
@@ -71,7 +81,8 @@ fn check_seed(device: &Device, seed: u64) -> Result<(), String> {
     let check = |numbers: &[usize]| {
         let values: Vec<_> =
             numbers.iter().map(|&number| (format!("value {number}"), generator.pool[number])).collect();
-        let outcome = catch_unwind(AssertUnwindSafe(|| compare(&generator, device, &options, &values)));
+        let outcome =
+            catch_unwind(AssertUnwindSafe(|| compare(&generator, device, compile, &options, &values)));
         outcome.unwrap_or(Err("a panic".into())).map_err(|why| (why, values))
     };
     let Err(failure) = check(&outputs) else { return Ok(()) };
@@ -86,6 +97,7 @@ fn check_seed(device: &Device, seed: u64) -> Result<(), String> {
 fn compare(
     generator: &Generator<'_>,
     device: &Device,
+    compile: Compile,
     options: &Options,
     values: &[(String, Value<'_>)],
 ) -> Result<(), Box<dyn std::error::Error>> {
@@ -94,7 +106,7 @@ fn compare(
         name
     }));
     let reference = generator.graph.compile(&Device::reference(), options.clone())?;
-    let program = generator.graph.compile(device, options)?;
+    let program = compile(generator.graph, device, options)?;
     for run in 0..RUNS {
         let inputs: Inputs =
             generator.inputs.iter().map(|(name, data)| (name.as_str(), &data[run])).collect();

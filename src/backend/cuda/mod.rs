@@ -9,6 +9,7 @@
 //! Both make a [`trial`] of a kernel.
 
 mod binding;
+mod check;
 pub(crate) mod formula;
 mod functions;
 mod lower;
@@ -34,7 +35,7 @@ use parking_lot::Mutex;
 use plan::LaunchPlan;
 use runner::Runner;
 pub(crate) use self_check::self_check_verdict;
-pub(crate) use sources::architecture;
+pub(crate) use sources::{Unit, architecture};
 use weights::Weights;
 
 use super::{Destination, Executable, Stopwatch};
@@ -57,17 +58,32 @@ struct CudaExecutable {
     idle: Mutex<Vec<Runner>>,
 }
 
+/// As [`lower`], with the kernels that pass the self-check on `gpu`, and maybe those that are fastest there.
+pub(crate) fn lower_on(plan: &Plan, gpu: Gpu, bounds: &Bounds, tunes: bool) -> Result<Lowered> {
+    lower::lower_with(plan, select::recipes(&plan.work, gpu, tunes)?, Formulas::new(bounds.clone()))
+}
+
 /// Uploads the weights. If every named size has bounds the kernels are compiled now, and otherwise as
 /// runs call for them.
 pub(crate) fn compile(plan: Plan, gpu: Gpu, bounds: &Bounds, tunes: bool) -> Result<Box<dyn Executable>> {
-    let recipes = select::recipes(&plan.work, gpu, tunes)?;
-    let Lowered { plan, sources, tensors, is_bounded } =
-        lower::lower_with(&plan, recipes, Formulas::new(bounds.clone()))?;
+    let Lowered { plan, sources, tensors, is_bounded } = lower_on(&plan, gpu, bounds, tunes)?;
     let functions = Functions::new(gpu, &plan, Some(sources));
     if is_bounded {
         functions.prepare(&plan, (0..plan.functions.len()).collect())?;
     }
     CudaExecutable::start(gpu, plan, functions, &tensors)
+}
+
+/// Uploads the weights of a plan that has been [checked](LaunchPlan::check), and loads all its functions.
+pub(crate) fn load(
+    plan: LaunchPlan,
+    tensors: &[Tensor],
+    units: &[Unit],
+    gpu: Gpu,
+) -> Result<Box<dyn Executable>> {
+    let functions = Functions::new(gpu, &plan, None);
+    functions.load(&plan, units)?;
+    CudaExecutable::start(gpu, plan, functions, tensors)
 }
 
 impl CudaExecutable {

@@ -131,6 +131,9 @@ impl Runner {
             for ((input, &target), &bytes) in inputs.iter().zip(&addresses.inputs).zip(&binding.input_bytes) {
                 match *input {
                     _ if bytes == 0 => {}
+                    Location::Host(source) if source.len() < bytes => {
+                        bail!(Format, "the plan reads past the end of an input")
+                    }
                     Location::Host(source) => first.upload(target, &source[..bytes])?,
                     Location::Device(memory, offset) => match address_of(memory, offset)? {
                         source if source == target => {}

@@ -37,7 +37,7 @@ impl Weight {
             let bytes =
                 packing.as_ref().map_or(tensors[*tensor].byte_len(), |it| it.elements * it.dtype.size());
             let start = end;
-            end += bytes.next_multiple_of(ALIGNMENT);
+            end = bytes.next_multiple_of(ALIGNMENT).saturating_add(start);
             start
         };
         (weights.iter().map(place).collect(), end)

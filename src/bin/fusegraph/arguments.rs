@@ -59,6 +59,17 @@ pub enum Command {
         #[command(flatten)]
         model: Model,
     },
+    /// Save a program that runs on the CPU, and on the targets' GPUs with the driver alone
+    Compile {
+        #[command(flatten)]
+        model: Model,
+        /// CUDA architectures, such as sm_80,sm_90; they need NVRTC but no GPU
+        #[arg(long, value_name = "ARCH", value_delimiter = ',')]
+        target: Vec<String>,
+        /// The .fgp file to write
+        #[arg(long, short, value_name = "FILE", value_parser = PathBufValueParser::new().try_map(saved))]
+        output: PathBuf,
+    },
     /// Write the kernels as CUDA, with a launcher in C and a self-test on any --input given
     Export {
         #[command(flatten)]
@@ -80,7 +91,7 @@ pub enum Command {
 /// A model, its inputs, and how to compile it.
 #[derive(Args)]
 pub struct Model {
-    /// An ONNX file
+    /// An ONNX file, or a saved program, whose name ends in .fgp
     #[arg(value_name = "MODEL")]
     pub path: PathBuf,
     /// An .npz or .safetensors file of inputs by name, or one input as NAME=FILE.npy; may be repeated
@@ -92,10 +103,10 @@ pub struct Model {
     pub dims: Vec<(String, Extent)>,
     /// auto, cpu, cuda, cuda:N or reference
     #[arg(long, default_value = "auto", value_parser = device)]
-    pub device: fusegraph::Result<Device>,
-    /// What the f32 operands of matmul, conv and attention are rounded to
-    #[arg(long, default_value = "f32", value_parser = precision())]
-    pub precision: Precision,
+    pub device: DeviceChoice,
+    /// What the f32 operands of matmul, conv and attention are rounded to [default: f32, or a saved program's]
+    #[arg(long, value_parser = precision())]
+    pub precision: Option<Precision>,
     /// Threads for the CPU [default: one for each core]
     #[arg(long, value_name = "N")]
     threads: Option<NonZeroUsize>,
@@ -107,23 +118,31 @@ pub struct Model {
     no_winograd: bool,
     /// Time the ways to run each kernel on the GPU, and cache the fastest; fix named sizes with --dim
     #[arg(long)]
-    tune: bool,
+    pub tune: bool,
 }
 
 impl Model {
-    pub fn options(&self) -> Options {
-        let bound = |options: Options, (name, extent): &(String, Extent)| match extent {
-            Extent::Within(range) => options.dim_range(name, range.clone()),
-            Extent::Fixed(_) => options,
-        };
-        (self.dims.iter().fold(Options::new(), bound))
-            .precision(self.precision)
-            .threads(self.threads.map_or(0, NonZeroUsize::get))
-            .fuse(!self.no_fuse)
-            .winograd(!self.no_winograd)
-            .tune(self.tune)
+    pub fn is_saved(&self) -> bool {
+        has_extension(&self.path, &["fgp"])
+    }
+
+    /// `options` with all that the command line sets.
+    pub fn adjust(&self, mut options: Options) -> Options {
+        for (name, extent) in &self.dims {
+            if let Extent::Within(range) = extent {
+                options = options.dim_range(name, range.clone());
+            }
+        }
+        let options = self.precision.into_iter().fold(options, Options::precision);
+        let options = if self.no_fuse { options.fuse(false) } else { options };
+        let options = if self.no_winograd { options.winograd(false) } else { options };
+        options.threads(self.threads.map_or(0, NonZeroUsize::get)).tune(self.tune)
     }
 }
+
+/// None for `auto`, as the best device depends on the model. One that is not there is an error, kept for later.
+#[derive(Clone)]
+pub struct DeviceChoice(pub Option<fusegraph::Result<Device>>);
 
 /// What `--dim` says of a named size.
 #[derive(Clone)]
@@ -160,6 +179,10 @@ fn output(path: PathBuf) -> Result<PathBuf, &'static str> {
         .ok_or("expected FILE.npz or FILE.safetensors")
 }
 
+fn saved(path: PathBuf) -> Result<PathBuf, &'static str> {
+    has_extension(&path, &["fgp"]).then_some(path).ok_or("expected FILE.fgp")
+}
+
 fn dim(text: &str) -> Result<(String, Extent), &'static str> {
     let extent = |text: &str| match text.split_once("..") {
         Some((least, most)) => Some(least.parse().ok()?..=most.parse().ok()?)
@@ -173,11 +196,11 @@ fn dim(text: &str) -> Result<(String, Extent), &'static str> {
     )
 }
 
-/// A misspelt device is bad usage. One that is not there is an error, which is kept for later.
-fn device(text: &str) -> fusegraph::Result<fusegraph::Result<Device>> {
-    match text.parse::<Device>() {
-        Err(error) if error.kind() == ErrorKind::Input => Err(error),
-        device => Ok(device),
+/// A misspelt device is bad usage.
+fn device(text: &str) -> fusegraph::Result<DeviceChoice> {
+    match (text != "auto").then(|| text.parse::<Device>()) {
+        Some(Err(error)) if error.kind() == ErrorKind::Input => Err(error),
+        device => Ok(DeviceChoice(device)),
     }
 }
 

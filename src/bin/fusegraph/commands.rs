@@ -5,10 +5,11 @@ use std::path::Path;
 use std::process::ExitCode;
 use std::time::Instant;
 
-use fusegraph::{DType, Device, Export, Graph, Inputs, Onnx, Program, Tensor, Tensors};
+use fusegraph::{DType, Device, Export, Tensor, Tensors};
 use serde_json::json;
 
-use crate::arguments::{Extent, Model};
+use crate::arguments::Model;
+use crate::job::Job;
 use crate::{Result, inputs, json, print};
 
 /// The runs that `bench` makes before it starts timing, the first included.
@@ -17,50 +18,9 @@ const WARM_UP_RUNS: usize = 3;
 /// How many of an output's elements its summary shows.
 const SHOWN_ELEMENTS: usize = 8;
 
-/// A model's graph, and what the command line gave to run it with.
-struct Job {
-    graph: Graph,
-    inputs: Tensors,
-    device: Device,
-}
-
-impl Job {
-    fn load(model: &Model) -> Result<Self> {
-        let device = model.device.clone()?;
-        let given = inputs::read(&model.inputs)?;
-        let importer = model.dims.iter().fold(Onnx::new(), |onnx, (name, extent)| match extent {
-            Extent::Fixed(size) => onnx.dim(name, *size),
-            Extent::Within(_) => onnx,
-        });
-        let importer = given.iter().fold(importer, |onnx, (name, tensor)| onnx.example(name, tensor.clone()));
-        let graph = importer.load(&model.path)?;
-        Ok(Self { inputs: inputs::convert(&given, &graph)?, graph, device })
-    }
-
-    /// As [`Self::load`], but with seeded inputs if no file of them is named.
-    fn load_or_seed(model: &Model) -> Result<Self> {
-        let job = Self::load(model)?;
-        Ok(if model.inputs.is_empty() {
-            Self { inputs: inputs::seeded(&job.graph.inputs(), &model.dims)?, ..job }
-        } else {
-            job
-        })
-    }
-
-    fn inputs(&self) -> Inputs<'_> {
-        self.inputs.iter().collect()
-    }
-
-    /// One whole run, with its outputs on the host in the model's order.
-    fn run(&self, program: &Program) -> Result<Vec<(String, Tensor)>> {
-        let outputs = program.run(self.inputs())?;
-        outputs.iter().map(|(name, tensor)| Ok((name.into(), tensor.to_device(&Device::cpu())?))).collect()
-    }
-}
-
 pub fn run(model: &Model, output: Option<&Path>) -> Result<ExitCode> {
     let job = Job::load(model)?;
-    let outputs = job.run(&job.graph.compile(&job.device, model.options())?)?;
+    let outputs = job.run(&job.program(None)?)?;
     match output {
         Some(path) => Tensors::from_iter(outputs).save(path)?,
         None => outputs.iter().try_for_each(|(name, tensor)| print(summary(name, tensor)?))?,
@@ -99,7 +59,7 @@ fn first_elements<T: fusegraph::Element>(tensor: &Tensor) -> Result<String> {
 
 pub fn bench(model: &Model, runs: NonZeroUsize, profile: bool, json: bool) -> Result<ExitCode> {
     let (job, load_ms) = timed(|| Job::load_or_seed(model))?;
-    let (program, compile_ms) = timed(|| Ok(job.graph.compile(&job.device, model.options())?))?;
+    let (program, compile_ms) = timed(|| job.program(None))?;
     let time_runs =
         |count| (0..count).map(|_| Ok(timed(|| job.run(&program))?.1)).collect::<Result<Vec<_>>>();
     let first_run_ms = time_runs(WARM_UP_RUNS)?[0];
@@ -108,7 +68,7 @@ pub fn bench(model: &Model, runs: NonZeroUsize, profile: bool, json: bool) -> Re
     let last = times.len() - 1;
     let (min_ms, median_ms, max_ms) =
         (times[0], times[last / 2].midpoint(times[last.div_ceil(2)]), times[last]);
-    let (device, precision, kernels) = (&job.device, model.precision, program.explain().kernels.len());
+    let (device, precision, kernels) = (program.device(), job.precision, program.explain().kernels.len());
     let profile = profile.then(|| program.profile(job.inputs(), runs.get())).transpose()?;
     if json {
         let mut report = json!({
@@ -138,7 +98,7 @@ fn timed<T>(work: impl FnOnce() -> Result<T>) -> Result<(T, f64)> {
 
 pub fn explain(model: &Model, target: Option<String>, json: bool, html: Option<&Path>) -> Result<ExitCode> {
     let job = Job::load(model)?;
-    let program = job.graph.compile(&job.device, model.options().targets(target))?;
+    let program = job.program(target)?;
     let explanation = program.explain().at(inputs::sizes(&job.inputs, &program))?;
     match html {
         Some(path) => std::fs::write(path, explanation.to_html())
@@ -149,9 +109,18 @@ pub fn explain(model: &Model, target: Option<String>, json: bool, html: Option<&
     Ok(ExitCode::SUCCESS)
 }
 
+pub fn compile(model: &Model, targets: Vec<String>, output: &Path) -> Result<ExitCode> {
+    let job = Job::load(model)?;
+    // Saving starts from the graph, so but for tuning any device will do. The reference takes no preparing.
+    let device =
+        if model.tune { job.device.clone().map_or_else(Device::best_gpu, Ok)? } else { Device::reference() };
+    job.graph().compile(&device, job.options.clone().targets(targets))?.save(output)?;
+    Ok(ExitCode::SUCCESS)
+}
+
 pub fn export(model: &Model, target: String, prefix: String, folder: &Path) -> Result<ExitCode> {
     let job = Job::load(model)?;
-    let program = job.graph.compile(&Device::cpu(), model.options().targets([target]))?;
+    let program = job.graph().compile(&Device::cpu(), job.options.clone().targets([target]))?;
     let export = Export::new().prefix(prefix);
     program.export(folder, if model.inputs.is_empty() { export } else { export.test(job.inputs()) })?;
     Ok(ExitCode::SUCCESS)
@@ -159,9 +128,10 @@ pub fn export(model: &Model, target: String, prefix: String, folder: &Path) -> R
 
 pub fn verify(model: &Model) -> Result<ExitCode> {
     let job = Job::load_or_seed(model)?;
-    match job.graph.verify(&job.device, model.options(), job.inputs())? {
+    let program = job.program(None)?;
+    match program.verify(job.inputs())? {
         Some(difference) => print(difference).and(Ok(ExitCode::FAILURE)),
-        None => print(format_args!("every output on {} matches the reference", job.device))
+        None => print(format_args!("every output on {} matches the reference", program.device()))
             .and(Ok(ExitCode::SUCCESS)),
     }
 }

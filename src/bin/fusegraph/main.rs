@@ -1,10 +1,11 @@
-//! The `fusegraph` command: runs, times, explains and verifies ONNX models.
+//! The `fusegraph` command: runs, times, explains, verifies and compiles ONNX models and saved programs.
 //!
 //! Results go to standard output and everything else to standard error. It uses only the public API.
 
 mod arguments;
 mod commands;
 mod inputs;
+mod job;
 mod json;
 mod report;
 
@@ -30,6 +31,7 @@ fn main() -> ExitCode {
             commands::explain(&model, target, json, html.as_deref())
         }
         Command::Verify { model } => commands::verify(&model),
+        Command::Compile { model, target, output } => commands::compile(&model, target, &output),
         Command::Export { model, target, prefix, output } => {
             commands::export(&model, target, prefix, &output)
         }

@@ -175,6 +175,11 @@ impl Gpu {
         10 * self.0.capability.0 + self.0.capability.1
     }
 
+    /// The major version of CUDA that its driver is for.
+    pub fn driver_version(self) -> Result<i32> {
+        Ok(version()? / 1000)
+    }
+
     /// The free bytes and the total.
     pub fn memory(self) -> Result<(usize, usize)> {
         self.enter()?;
@@ -187,7 +192,7 @@ impl Gpu {
 
     /// NVRTC, if the driver can run what it makes, and the architecture to ask it for.
     pub fn compiler(self) -> Result<(&'static Nvrtc, u32)> {
-        let (nvrtc, driver) = (Nvrtc::get()?, version()? / 1000);
+        let (nvrtc, driver) = (Nvrtc::get()?, self.driver_version()?);
         let (major, minor) = nvrtc.version();
         ensure!(
             major <= driver,

@@ -197,7 +197,41 @@ fn extents(plan: &Plan, launch: usize) -> String {
     roles.collect::<Vec<_>>().join(", ")
 }
 
+impl KernelInfo {
+    /// A kernel of a saved plan that this release would not have made, so that its cost is unknown.
+    pub(super) fn uncosted(number: usize, launch: usize, kind: &str) -> Self {
+        let kinds = ["map", "row", "contract", "attention", "scatter", "sweep"];
+        let kind = kinds.into_iter().find(|known| *known == kind).unwrap_or("kernel");
+        Self {
+            name: format!("{kind}_{number}"),
+            kind,
+            ops: Vec::new(),
+            places: Vec::new(),
+            results: Vec::new(),
+            extents: String::new(),
+            stream: 0,
+            loop_depth: 0,
+            cut: "another release fused it",
+            launches: 0,
+            bytes: 0,
+            flops: 0,
+            time: None,
+            registers: None,
+            spill_bytes: None,
+            source: None,
+            launch,
+            cost: Cost { launches: Dim::ZERO, bytes: Dim::ZERO, flops: Dim::ZERO },
+            buffers: Vec::new(),
+        }
+    }
+}
+
 impl Explanation {
+    /// This explanation with other kernels for the same graph.
+    pub(super) fn with_kernels(self, kernels: impl Iterator<Item = KernelInfo>) -> Self {
+        Self { kernels: kernels.collect(), ..self }.evaluated()
+    }
+
     /// Explains a plan that was made from the graph that `unfused` describes.
     pub(super) fn of(plan: &Plan, unfused: &Unfused, target: String, is_cuda: bool) -> Self {
         let terminals = plan.work.buffers.iter().enumerate().filter_map(|(buffer, data)| {

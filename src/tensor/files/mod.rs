@@ -103,7 +103,7 @@ fn open(path: &Path) -> Result<(BufReader<File>, u64)> {
 }
 
 /// Writes a file beside `path`, and renames it once it is complete.
-fn replace(path: &Path, write: impl FnOnce(&mut BufWriter<&File>) -> Result<()>) -> Result<()> {
+pub(crate) fn replace(path: &Path, write: impl FnOnce(&mut BufWriter<&File>) -> Result<()>) -> Result<()> {
     // A symbolic link stays, and the file that it names is replaced.
     let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path));
     let path = path.map_err(|why| error!(Io, "{why}"))?;

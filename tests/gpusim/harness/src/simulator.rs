@@ -88,6 +88,12 @@ impl Simulator {
         unsafe { self.entry::<extern "C" fn() -> usize>("gpusim_live_resources")() }
     }
 
+    /// How many calls this thread has made to the driver.
+    pub fn calls(&self) -> usize {
+        // SAFETY: this is its signature.
+        unsafe { self.entry::<extern "C" fn() -> usize>("gpusim_calls")() }
+    }
+
     /// The last line that this thread's calls made the simulator print, or an empty string.
     pub fn take_report(&self) -> String {
         let mut buffer = [0; 4096];

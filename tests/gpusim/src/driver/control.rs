@@ -2,7 +2,7 @@
 
 use std::ffi::c_char;
 
-use super::{LAST_REPORT, status, text, with_driver};
+use super::{CALLS, LAST_REPORT, status, text, with_driver};
 use crate::fault::Status;
 
 /// Changes a setting, named as its environment variable is after `GPUSIM_`.
@@ -19,6 +19,12 @@ extern "C" fn gpusim_live_resources() -> usize {
         let in_contexts: usize = driver.contexts.0.values().map(|context| 1 + context.live_resources()).sum();
         in_contexts + driver.graphs.0.len() + driver.executables.0.len()
     })
+}
+
+/// How many calls this thread has made to the driver.
+#[unsafe(no_mangle)]
+extern "C" fn gpusim_calls() -> usize {
+    CALLS.get()
 }
 
 /// Moves the last line that this thread's calls reported into `buffer`, and returns its length.

@@ -19,7 +19,7 @@ mod stream;
 mod tensor_map;
 mod work;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char};
 use std::io::Write;
@@ -114,6 +114,8 @@ thread_local! {
     /// The thread's stack of contexts.
     static CURRENT: RefCell<Vec<Handle>> = const { RefCell::new(Vec::new()) };
     static LAST_REPORT: RefCell<String> = const { RefCell::new(String::new()) };
+    /// The entry points that this thread has called, of those that need `cuInit`.
+    static CALLS: Cell<usize> = const { Cell::new(0) };
 }
 
 fn report(fault: &Fault) {
@@ -149,6 +151,7 @@ fn with_driver<T>(body: impl FnOnce(&mut Driver) -> T) -> T {
 
 /// Runs an entry point that needs `cuInit`.
 fn call(body: impl FnOnce(&mut Driver) -> Result) -> Status {
+    CALLS.set(CALLS.get() + 1);
     status(with_driver(|driver| match driver.is_initialised {
         _ if driver.settings.stub => Err(Status::StubLibrary.quietly()),
         true => body(driver),

@@ -1,0 +1,86 @@
+//! Checks a launch plan that comes from a file, so that carrying it out cannot panic or harm the host.
+//!
+//! What its kernels do on the GPU is beyond checking: they are code.
+
+use super::plan::{Argument, LaunchPlan, PackedAxis, Packing, Place, Step};
+use crate::error::{Result, ensure};
+use crate::tensor::Tensor;
+
+/// Far more than any plan has use for.
+const MOST_STREAMS: usize = 64;
+const MOST_PACKED_AXES: usize = 64;
+const MOST_PACKED_ELEMENTS: usize = 1 << 40;
+
+impl LaunchPlan {
+    /// Checks that it refers only to what there is, in a program with this many inputs and outputs.
+    pub fn check(&self, inputs: usize, outputs: usize, tensors: &[Tensor]) -> Result<()> {
+        let buffers = self.buffers.iter().all(|buffer| match buffer.place {
+            Place::Input(input) => input < inputs,
+            Place::Output(output) => output < outputs,
+            Place::Weight(weight) => weight < self.weights.len(),
+            Place::Workspace(_) => true,
+        });
+        let weights = self.weights.iter().all(|weight| {
+            let fits = |tensor: &Tensor| weight.packing.as_ref().is_none_or(|it| it.fits(tensor.elements()));
+            tensors.get(weight.tensor).is_some_and(fits)
+        });
+        let launches = self.launches.iter().all(|launch| {
+            let exists = |argument: &Argument| !matches!(*argument, Argument::Pointer(it) if it >= launch.pointers.len());
+            let mut calls = launch.variants.iter().flat_map(|variant| &variant.calls);
+            launch.variants.last().is_some_and(|variant| variant.limits.is_empty())
+                && calls.all(|call| call.function < self.functions.len() && call.arguments.iter().all(exists))
+                && launch.pointers.iter().all(|pointer| {
+                    pointer.buffer < self.buffers.len() && pointer.cursors.iter().all(|it| it.scope < self.loops.len())
+                })
+        });
+        let tasks = self.tasks.iter().enumerate().all(|(number, task)| {
+            task.stream < self.streams
+                && task.waits.iter().all(|&earlier| earlier < number)
+                && self.has(&task.step)
+        });
+        let streams = (1..=MOST_STREAMS).contains(&self.streams);
+        let parts = [
+            ("buffers", buffers),
+            ("weights", weights),
+            ("launches", launches),
+            ("tasks", tasks),
+            ("streams", streams),
+        ];
+        for (part, is_sound) in parts {
+            ensure!(is_sound, Format, "the {part} of a launch plan are out of range");
+        }
+        Ok(())
+    }
+
+    fn has(&self, step: &Step) -> bool {
+        match step {
+            Step::Launch(launch) => *launch < self.launches.len(),
+            Step::Loop(scope, body) => *scope < self.loops.len() && body.iter().all(|step| self.has(step)),
+        }
+    }
+}
+
+impl Packing {
+    /// Whether the copy stays within a source of this many elements and within its target.
+    fn fits(&self, source_elements: usize) -> bool {
+        let points = self
+            .axes
+            .iter()
+            .try_fold(1_usize, |points, axis| points.checked_mul(axis.extent.try_into().ok()?));
+        let is_small = self.axes.len() <= MOST_PACKED_AXES && self.elements <= MOST_PACKED_ELEMENTS;
+        let is_inside = |start: i64, stride: fn(&PackedAxis) -> i64, elements: usize| {
+            let reaches = self.axes.iter().map(|axis| i128::from(axis.extent - 1) * i128::from(stride(axis)));
+            let (low, high) =
+                reaches.fold((0, 0), |(low, high), reach| (low + reach.min(0), high + reach.max(0)));
+            i128::from(start) + low >= 0 && i128::from(start) + high < elements as i128
+        };
+        match points.filter(|&points| is_small && points <= self.elements) {
+            None => false,
+            Some(0) => true,
+            Some(_) => {
+                is_inside(self.offset, |axis| axis.source_stride, source_elements)
+                    && is_inside(0, |axis| axis.target_stride, self.elements)
+            }
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! A model of either kind, with the device, the options and the inputs that the command line gives it.
+
+use fusegraph::{Device, Graph, Inputs, Onnx, Options, Precision, Program, ProgramFile, Tensor, Tensors};
+
+use crate::arguments::{Extent, Model};
+use crate::{Result, inputs};
+
+pub struct Job {
+    source: Source,
+    pub options: Options,
+    pub precision: Precision,
+    pub inputs: Tensors,
+    /// What the file and then the command line say of named sizes.
+    dims: Vec<(String, Extent)>,
+    /// With none, the best.
+    pub device: Option<Device>,
+}
+
+enum Source {
+    Onnx(Box<Graph>),
+    Saved(Box<ProgramFile>),
+}
+
+impl Job {
+    pub fn load(model: &Model) -> Result<Self> {
+        let (device, given) = (model.device.0.clone().transpose()?, inputs::read(&model.inputs)?);
+        let (source, options, precision, dims) = if model.is_saved() {
+            let file = ProgramFile::open(&model.path)?;
+            let (options, precision) = (narrowed(&file, &model.dims)?, file.precision());
+            let ranges =
+                file.dim_ranges().map(|(name, range)| (name.to_owned(), Extent::Within(range))).collect();
+            (Source::Saved(file.into()), options, precision, ranges)
+        } else {
+            (Source::Onnx(import(model, &given)?.into()), Options::new(), Precision::default(), Vec::new())
+        };
+        let (options, precision) = (model.adjust(options), model.precision.unwrap_or(precision));
+        let job = Self {
+            source,
+            options,
+            precision,
+            inputs: Tensors::default(),
+            dims: [dims, model.dims.clone()].concat(),
+            device,
+        };
+        Ok(Self { inputs: inputs::convert(&given, job.graph())?, ..job })
+    }
+
+    /// As [`Self::load`], but with seeded inputs if no file of them is named.
+    pub fn load_or_seed(model: &Model) -> Result<Self> {
+        let mut job = Self::load(model)?;
+        if model.inputs.is_empty() {
+            job.inputs = inputs::seeded(&job.graph().inputs(), &job.dims)?;
+        }
+        Ok(job)
+    }
+
+    pub fn graph(&self) -> &Graph {
+        match &self.source {
+            Source::Onnx(graph) => graph,
+            Source::Saved(file) => file.graph(),
+        }
+    }
+
+    /// The program on the device asked for, with `targets` to plan for as well.
+    pub fn program(&self, targets: Option<String>) -> Result<Program> {
+        let (options, device) = (self.options.clone().targets(targets), self.device.clone());
+        Ok(match &self.source {
+            Source::Onnx(graph) => graph.compile(&device.unwrap_or_else(Device::best), options),
+            Source::Saved(file) => file.load(&device.unwrap_or_else(|| file.best_device()), options),
+        }?)
+    }
+
+    pub fn inputs(&self) -> Inputs<'_> {
+        self.inputs.iter().collect()
+    }
+
+    /// One whole run, with its outputs on the host in the model's order. States have their initial values.
+    pub fn run(&self, program: &Program) -> Result<Vec<(String, Tensor)>> {
+        let outputs = program.session()?.run(self.inputs())?;
+        outputs.iter().map(|(name, tensor)| Ok((name.into(), tensor.to_device(&Device::cpu())?))).collect()
+    }
+}
+
+fn import(model: &Model, examples: &Tensors) -> Result<Graph> {
+    let importer = model.dims.iter().fold(Onnx::new(), |onnx, (name, extent)| match extent {
+        Extent::Fixed(size) => onnx.dim(name, *size),
+        Extent::Within(_) => onnx,
+    });
+    let importer = examples.iter().fold(importer, |onnx, (name, tensor)| onnx.example(name, tensor.clone()));
+    Ok(importer.load(&model.path)?)
+}
+
+/// A file's options, with each size that `dims` fixes held to that value, which must be in its range.
+fn narrowed(file: &ProgramFile, dims: &[(String, Extent)]) -> Result<Options> {
+    dims.iter().try_fold(file.options(), |options, (name, extent)| {
+        let Extent::Fixed(size) = *extent else { return Ok(options) };
+        if let Some((_, range)) =
+            file.dim_ranges().find(|(other, range)| other == name && !range.contains(&size))
+        {
+            let (least, most) = range.into_inner();
+            return Err(format!(
+                "the size {name:?} is {size}, but the program was compiled for {least} to {most}"
+            )
+            .into());
+        }
+        Ok(options.dim_range(name, size..=size))
+    })
+}

@@ -1,0 +1,107 @@
+//! The frame of a saved program: a header, an index, the bytes of tensors, and a checksum.
+//!
+//! The header is the same in every version, and has a checksum of its own. So a changed version or
+//! length is never taken for a file that is too new or cut short.
+
+use std::io::Write;
+
+use crate::error::{Result, bail, ensure, error};
+use crate::tensor::{DType, Tensor};
+
+/// The newest version of the format that is read, and the one that is written.
+pub(super) const VERSION: u32 = 1;
+
+/// As PNG's does, it changes if the file is treated as text.
+const MAGIC: [u8; 8] = *b"\x89FGP\r\n\x1a\n";
+const HEADER_BYTES: usize = 32;
+const CHECKSUM_BYTES: usize = 4;
+/// Tensors start on multiples of this many bytes, and so does the part of the file that holds them.
+const ALIGNMENT: usize = 64;
+/// How much of a file is read at a time for its checksum.
+const CHUNK_BYTES: usize = 1 << 20;
+
+/// Where each tensor starts in the part of the file that holds them, and where that ends.
+pub(super) fn layout(tensors: &[Tensor]) -> (Vec<usize>, usize) {
+    let mut end = 0;
+    let place = |tensor: &Tensor| {
+        let start = end;
+        end += tensor.byte_len().next_multiple_of(ALIGNMENT);
+        start
+    };
+    (tensors.iter().map(place).collect(), end)
+}
+
+fn header(version: u32, file_bytes: u64, index_bytes: u64) -> Vec<u8> {
+    let fields =
+        [&MAGIC[..], &version.to_le_bytes(), &file_bytes.to_le_bytes(), &index_bytes.to_le_bytes()].concat();
+    [&fields[..], &crc32fast::hash(&fields).to_le_bytes()].concat()
+}
+
+/// Writes a whole file. Only one tensor at a time is brought into memory.
+pub(super) fn write(file: &mut impl Write, index: &[u8], tensors: &[Tensor]) -> Result<()> {
+    let length =
+        (HEADER_BYTES + index.len()).next_multiple_of(ALIGNMENT) + layout(tensors).1 + CHECKSUM_BYTES;
+    let failed = |why| error!(Io, "{why}");
+    let mut checksum = crc32fast::Hasher::new();
+    let mut write_padded = |bytes: &[u8]| {
+        let padding = &[0; ALIGNMENT][..bytes.len().next_multiple_of(ALIGNMENT) - bytes.len()];
+        [bytes, padding].into_iter().try_for_each(|bytes| {
+            checksum.update(bytes);
+            file.write_all(bytes).map_err(failed)
+        })
+    };
+    write_padded(&[&header(VERSION, length as u64, index.len() as u64)[..], index].concat())?;
+    tensors.iter().try_for_each(|tensor| write_padded(tensor.to_host()?.bytes()?))?;
+    file.write_all(&checksum.finalize().to_le_bytes()).map_err(failed)
+}
+
+/// Checks a whole file, and gives its index and the part that holds the tensors. All three are bytes.
+pub(super) fn read(file: &Tensor) -> Result<(Tensor, Tensor)> {
+    let (length, part) = (file.byte_len(), |start, bytes| file.part(start, DType::U8, &[bytes]));
+    let start = part(0, length.min(HEADER_BYTES))?.to_vec::<u8>()?;
+    let is_marked = start.iter().zip(MAGIC).all(|(&found, wanted)| found == wanted);
+    let foreign = "it is not a saved program: it does not start as one does";
+    if length < HEADER_BYTES {
+        ensure!(is_marked, Format, "{foreign}");
+        bail!(Format, "the file is truncated: it has {length} bytes, less than a header");
+    }
+    let field =
+        |at: usize, bytes: usize| start[at..][..bytes].iter().rfold(0, |n, &byte| n << 8 | u64::from(byte));
+    let (version, file_bytes, index_bytes) = (field(8, 4) as u32, field(12, 8), field(20, 8));
+    let is_intact = start[MAGIC.len()..] == header(version, file_bytes, index_bytes)[MAGIC.len()..];
+    ensure!(is_marked || is_intact, Format, "{foreign}");
+    ensure!(
+        is_marked && is_intact,
+        Format,
+        "the file has been altered: its header does not match its checksum"
+    );
+    ensure!(
+        version <= VERSION,
+        Unsupported,
+        "the file is too new: it is in version {version} of the format, and fusegraph {} reads up to version \
+         {VERSION}. Load it with a newer release",
+        env!("CARGO_PKG_VERSION")
+    );
+    ensure!(
+        length as u64 >= file_bytes,
+        Format,
+        "the file is truncated: it has {length} of its {file_bytes} bytes"
+    );
+    ensure!(
+        length as u64 == file_bytes,
+        Format,
+        "the file has been altered: it has {length} bytes, not {file_bytes}"
+    );
+
+    let (end, mut checksum) = (length - CHECKSUM_BYTES, crc32fast::Hasher::new());
+    for start in (0..end).step_by(CHUNK_BYTES) {
+        checksum.update(part(start, CHUNK_BYTES.min(end - start))?.to_host()?.bytes()?);
+    }
+    let is_intact = part(end, CHECKSUM_BYTES)?.to_vec::<u8>()? == checksum.finalize().to_le_bytes();
+    ensure!(is_intact, Format, "the file has been altered: its contents do not match their checksum");
+
+    let index_bytes = index_bytes.min(file_bytes) as usize;
+    let data = (HEADER_BYTES + index_bytes).next_multiple_of(ALIGNMENT);
+    ensure!(version > 0 && data <= end, Format, "the file is malformed: its header does not describe it");
+    Ok((part(HEADER_BYTES, index_bytes)?.to_host()?, part(data, end - data)?))
+}

@@ -1,0 +1,155 @@
+//! From the schema to a graph. Every number in a file is doubted: places are looked up here, and the
+//! graph's [`Assembler`] checks each node against its operands.
+
+use std::sync::{Arc, OnceLock};
+
+use fusegraph_codegen::ir::Scalar;
+
+use super::schema::{self, Expr, Formula};
+use crate::error::{Result, error};
+use crate::graph::{Assembler, Constant, Convolution, Graph, Map, Op, Origin, Place, Port, Sliding, View};
+use crate::tensor::{DType, Dim, Shape, Tensor};
+
+/// The item that a file refers to by its place in a list.
+pub(super) fn item<'a, T>(list: &'a [T], place: usize, what: &str) -> Result<&'a T> {
+    list.get(place).ok_or_else(|| error!(Format, "there is no {what} {place}"))
+}
+
+pub(super) fn graph(saved: &schema::Graph, tensors: &[Tensor]) -> Result<Graph> {
+    let origins: Vec<_> = saved.origins.iter().enumerate().map(origin).collect();
+    let origin = |&place: &usize| item(&origins, place, "origin").cloned();
+    let mut decoder = Decoder { tensors, sizes: Vec::new() };
+    for formula in &saved.formulas {
+        decoder.sizes.push(decoder.formula(formula)?);
+    }
+
+    let mut assembler = Assembler::new(saved.nodes.len());
+    for input in &saved.inputs {
+        let tensor = |place| decoder.tensor(place)?.to_host();
+        let port = Port {
+            name: input.name.as_str().into(),
+            dtype: input.dtype,
+            shape: decoder.shape(&input.shape)?,
+            pinned: input.pinned.map(tensor).transpose()?.map(Constant),
+        };
+        assembler.input(port, input.state.as_ref().map(|state| tensor(state.initial)).transpose()?)?;
+    }
+    for constraint in &saved.constraints {
+        let (smaller, larger) = (decoder.size(constraint.smaller)?, decoder.size(constraint.larger)?);
+        assembler.require(smaller, larger, &constraint.complaint, origin(&constraint.origin)?)?;
+    }
+    for (number, node) in saved.nodes.iter().enumerate() {
+        let mut add = || {
+            let (op, shape) = (decoder.op(&node.op, node.dtype)?, decoder.shape(&node.shape)?);
+            assembler.node(
+                op,
+                &node.operands,
+                node.dtype,
+                shape,
+                node.origins.iter().map(origin).collect::<Result<_>>()?,
+            )
+        };
+        add().map_err(|error| error.within(format_args!("node {number}")))?;
+    }
+    saved.outputs.iter().try_for_each(|output| assembler.output(&output.name, output.node))?;
+    for (number, input) in saved.inputs.iter().enumerate() {
+        input
+            .state
+            .as_ref()
+            .and_then(|state| state.next)
+            .map(|next| assembler.assign(number, next))
+            .transpose()?;
+    }
+    Ok(assembler.finish())
+}
+
+fn origin((rank, origin): (usize, &schema::Origin)) -> Arc<Origin> {
+    let place = match &origin.place {
+        schema::Place::Code(location) => Place::Saved(location.clone()),
+        schema::Place::Model(name) => Place::Model(name.clone()),
+    };
+    let precision =
+        origin.precision.map_or_else(OnceLock::new, |held| OnceLock::from(crate::Precision::from(held)));
+    Arc::new(Origin { op: origin.op.as_str().into(), place, rank, precision })
+}
+
+struct Decoder<'a> {
+    tensors: &'a [Tensor],
+    /// The value of each formula so far.
+    sizes: Vec<Dim>,
+}
+
+impl Decoder<'_> {
+    fn tensor(&self, place: usize) -> Result<&Tensor> {
+        item(self.tensors, place, "tensor")
+    }
+
+    fn formula(&self, formula: &Formula) -> Result<Dim> {
+        let size = match *formula {
+            Formula::Size(ref name) => Dim::named(name),
+            Formula::Sum(a, b) => self.size(a)? + self.size(b)?,
+            Formula::Product(a, b) => self.size(a)? * self.size(b)?,
+            Formula::Quotient(a, b) => self.size(a)? / self.size(b)?,
+            Formula::Min(a, b) => self.size(a)?.min(self.size(b)?),
+            Formula::Max(a, b) => self.size(a)?.max(self.size(b)?),
+        };
+        size.is_defined()
+            .then_some(size)
+            .ok_or_else(|| error!(Format, "formula {} has no value", self.sizes.len()))
+    }
+
+    fn size(&self, size: Expr) -> Result<Dim> {
+        match size {
+            Expr::Known(value) => Ok(value.into()),
+            Expr::Computed { formula } => item(&self.sizes, formula, "formula").copied(),
+        }
+    }
+
+    fn shape(&self, shape: &[Expr]) -> Result<Shape> {
+        shape.iter().map(|&size| self.size(size)).collect()
+    }
+
+    fn op(&self, op: &schema::Op, dtype: DType) -> Result<Op> {
+        use schema::Op as Saved;
+        let scalar = |bits| Scalar { dtype: dtype.widened(), bits };
+        Ok(match *op {
+            Saved::Input(input) => Op::Input(input),
+            Saved::Constant(tensor) => Op::Constant(Constant(self.tensor(tensor)?.clone())),
+            Saved::Literal(bits) => Op::Literal(scalar(bits)),
+            Saved::Size(size) => Op::Size(self.size(size)?),
+            Saved::Iota => Op::Iota,
+            Saved::Unary(op) => Op::Map(Map::Unary(op)),
+            Saved::Binary(op) => Op::Map(Map::Binary(op.0)),
+            Saved::Select => Op::Map(Map::Select),
+            Saved::Cast => Op::Map(Map::Cast),
+            Saved::Reshape => Op::View(View::Reshape),
+            Saved::Permute(ref order) => Op::View(View::Permute(order[..].into())),
+            Saved::Expand => Op::View(View::Expand),
+            Saved::Slice { axis, start, step } => {
+                Op::View(View::Slice { axis, start: self.size(start)?, step })
+            }
+            Saved::Pad { axis, before, value } => {
+                Op::View(View::Pad { axis, before: self.size(before)?, value: scalar(value) })
+            }
+            Saved::Window { axis, stride, dilation } => Op::View(View::Window { axis, stride, dilation }),
+            Saved::Unwindow { axis, stride, dilation } => Op::View(View::Unwindow { axis, stride, dilation }),
+            Saved::Concat { axis } => Op::Concat(axis),
+            Saved::Reduce { by, ref axes } => Op::Reduce(by, axes[..].into()),
+            Saved::Gather { axis } => Op::Gather(axis),
+            Saved::Scatter { axis, by } => Op::Scatter(axis, by.map(|by| by.0)),
+            Saved::Cumsum { axis } => Op::CumSum(axis),
+            Saved::TopK { axis, largest } => Op::TopK { axis, largest },
+            Saved::Matmul => Op::MatMul,
+            Saved::Conv { ref axes, groups } => {
+                let axis = |&schema::Sliding { stride, dilation, padding }| {
+                    Ok(Sliding { stride, dilation, padding: self.size(padding)? })
+                };
+                Op::Conv(Convolution { axes: axes.iter().map(axis).collect::<Result<_>>()?, groups })
+            }
+            Saved::Carry { scan, slot } => Op::Carry { scan, slot },
+            Saved::Element { scan } => Op::Element(scan),
+            Saved::Scan { scan, steps, carries } => Op::Scan { scan, steps: self.size(steps)?, carries },
+            Saved::Result(number) => Op::Result(number),
+        })
+    }
+}

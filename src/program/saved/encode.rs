@@ -1,0 +1,183 @@
+//! From a graph of primitives to the schema. Nothing written depends on an address or a hash.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::schema::{self, Expr, Formula};
+use crate::error::{Result, bail};
+use crate::graph::{Constant, Dag, Map, NodeData, Op, Origin, Place, View};
+use crate::tensor::{DType, Dim, Tensor};
+
+/// The tensors of a file, each once.
+#[derive(Default)]
+pub(super) struct Tensors {
+    pub list: Vec<Tensor>,
+    places: FxHashMap<(usize, usize, DType, Vec<usize>), usize>,
+}
+
+impl Tensors {
+    pub fn add(&mut self, tensor: &Tensor) -> usize {
+        let (storage, offset, dtype, shape) = tensor.identity();
+        *self.places.entry((storage, offset, dtype, shape.into())).or_insert_with(|| {
+            self.list.push(tensor.clone());
+            self.list.len() - 1
+        })
+    }
+}
+
+pub(super) fn graph(dag: &Dag, tensors: &mut Tensors) -> Result<schema::Graph> {
+    let mut origins: Vec<&Arc<Origin>> = dag.ids().flat_map(|id| &dag[id].origins).collect();
+    origins.extend(dag.constraints.iter().map(|constraint| &constraint.origin));
+    origins.sort_by_key(|origin| origin.rank);
+    let mut origin_places = FxHashMap::default();
+    origins.retain(|origin| {
+        let next = origin_places.len();
+        *origin_places.entry(Arc::as_ptr(origin)).or_insert(next) == next
+    });
+    let scans =
+        dag.ids().filter_map(|id| if let Op::Scan { scan, .. } = dag[id].op { Some(scan) } else { None });
+    let scans = Vec::from_iter(BTreeSet::from_iter(scans));
+    let mut encoder =
+        Encoder { tensors, formulas: Vec::new(), sizes: FxHashMap::default(), origin_places, scans };
+
+    let input = |port: &crate::Port| schema::Input {
+        name: port.name.to_string(),
+        dtype: port.dtype,
+        shape: encoder.shape(&port.shape),
+        pinned: port.pinned.as_ref().map(|Constant(value)| encoder.tensors.add(value)),
+        state: None,
+    };
+    let mut inputs: Vec<_> = dag.inputs.iter().map(input).collect();
+    for state in &dag.states {
+        let next = state.output.map(|output| dag.outputs[output].1.index());
+        inputs[state.input].state =
+            Some(schema::State { initial: encoder.tensors.add(&state.initial), next });
+    }
+    let constraints = dag.constraints.iter().map(|constraint| schema::Constraint {
+        smaller: encoder.size(constraint.smaller),
+        larger: encoder.size(constraint.larger),
+        complaint: constraint.complaint.to_string(),
+        origin: encoder.origin(&constraint.origin),
+    });
+    let outputs = dag.outputs[..dag.output_ports().len()].iter();
+    Ok(schema::Graph {
+        inputs,
+        constraints: constraints.collect(),
+        nodes: dag.ids().map(|id| encoder.node(&dag[id])).collect::<Result<_>>()?,
+        outputs: outputs
+            .map(|(name, id)| schema::Output { name: name.to_string(), node: id.index() })
+            .collect(),
+        origins: origins.into_iter().map(|it| origin(it)).collect(),
+        formulas: encoder.formulas,
+    })
+}
+
+fn origin(origin: &Origin) -> schema::Origin {
+    let place = match &origin.place {
+        Place::Code(location) => schema::Place::Code(location.to_string()),
+        Place::Saved(location) => schema::Place::Code(location.clone()),
+        Place::Model(name) => schema::Place::Model(name.clone()),
+    };
+    schema::Origin {
+        op: origin.op.to_string(),
+        place,
+        precision: origin.precision.get().map(|&it| it.into()),
+    }
+}
+
+struct Encoder<'a> {
+    tensors: &'a mut Tensors,
+    formulas: Vec<Formula>,
+    sizes: FxHashMap<Dim, Expr>,
+    origin_places: FxHashMap<*const Origin, usize>,
+    /// Those that are left, in order. The file numbers them from 0.
+    scans: Vec<usize>,
+}
+
+impl Encoder<'_> {
+    fn size(&mut self, size: Dim) -> Expr {
+        if let Some(&known) = self.sizes.get(&size) {
+            return known;
+        }
+        let formula = match Formula::of(size, |operand| self.size(operand)) {
+            Ok(formula) => formula,
+            Err(value) => return Expr::Known(value),
+        };
+        self.formulas.push(formula);
+        *self.sizes.entry(size).or_insert(Expr::Computed { formula: self.formulas.len() - 1 })
+    }
+
+    fn shape(&mut self, shape: &[Dim]) -> Vec<Expr> {
+        shape.iter().map(|&size| self.size(size)).collect()
+    }
+
+    fn origin(&self, origin: &Arc<Origin>) -> usize {
+        self.origin_places[&Arc::as_ptr(origin)]
+    }
+
+    fn scan(&self, scan: usize) -> usize {
+        self.scans.partition_point(|&other| other < scan)
+    }
+
+    fn node(&mut self, node: &NodeData) -> Result<schema::Node> {
+        Ok(schema::Node {
+            op: self.op(&node.op)?,
+            operands: node.operands.iter().map(|operand| operand.index()).collect(),
+            dtype: node.dtype,
+            shape: self.shape(&node.shape),
+            origins: node.origins.iter().map(|origin| self.origin(origin)).collect(),
+        })
+    }
+
+    fn op(&mut self, op: &Op) -> Result<schema::Op> {
+        use schema::Op as Saved;
+        Ok(match *op {
+            Op::Input(input) => Saved::Input(input),
+            Op::Constant(Constant(ref tensor)) => Saved::Constant(self.tensors.add(tensor)),
+            Op::Literal(scalar) => Saved::Literal(scalar.bits),
+            Op::Size(size) => Saved::Size(self.size(size)),
+            Op::Iota => Saved::Iota,
+            Op::Map(Map::Unary(op)) => Saved::Unary(op),
+            Op::Map(Map::Binary(op)) => Saved::Binary(schema::Binary(op)),
+            Op::Map(Map::Select) => Saved::Select,
+            Op::Map(Map::Cast) => Saved::Cast,
+            Op::View(View::Reshape) => Saved::Reshape,
+            Op::View(View::Permute(ref order)) => Saved::Permute(order.to_vec()),
+            Op::View(View::Expand) => Saved::Expand,
+            Op::View(View::Slice { axis, start, step }) => {
+                Saved::Slice { axis, start: self.size(start), step }
+            }
+            Op::View(View::Pad { axis, before, value }) => {
+                Saved::Pad { axis, before: self.size(before), value: value.bits }
+            }
+            Op::View(View::Window { axis, stride, dilation }) => Saved::Window { axis, stride, dilation },
+            Op::View(View::Unwindow { axis, stride, dilation }) => Saved::Unwindow { axis, stride, dilation },
+            Op::Concat(axis) => Saved::Concat { axis },
+            Op::Reduce(by, ref axes) => Saved::Reduce { by, axes: axes.to_vec() },
+            Op::Gather(axis) => Saved::Gather { axis },
+            Op::Scatter(axis, by) => Saved::Scatter { axis, by: by.map(schema::Binary) },
+            Op::CumSum(axis) => Saved::Cumsum { axis },
+            Op::TopK { axis, largest } => Saved::TopK { axis, largest },
+            Op::MatMul => Saved::Matmul,
+            Op::Conv(ref conv) => {
+                let axis = |&crate::graph::Sliding { stride, dilation, padding }| schema::Sliding {
+                    stride,
+                    dilation,
+                    padding: self.size(padding),
+                };
+                Saved::Conv { axes: conv.axes.iter().map(axis).collect(), groups: conv.groups }
+            }
+            Op::Carry { scan, slot } => Saved::Carry { scan: self.scan(scan), slot },
+            Op::Element(scan) => Saved::Element { scan: self.scan(scan) },
+            Op::Scan { scan, steps, carries } => {
+                Saved::Scan { scan: self.scan(scan), steps: self.size(steps), carries }
+            }
+            Op::Result(number) => Saved::Result(number),
+            Op::Attention { .. } | Op::Product(_) => {
+                bail!(Internal, "an op of the optimiser's was to be saved")
+            }
+        })
+    }
+}

@@ -1,0 +1,206 @@
+//! `ProgramFile`: a saved program that has been read and checked, and is not yet on a device.
+
+use std::borrow::Cow;
+use std::collections::BTreeSet;
+use std::fmt;
+use std::fs::File;
+use std::ops::RangeInclusive;
+use std::path::Path;
+use std::sync::Arc;
+
+use super::cuda::SavedPlan;
+use super::{container, decode, schema};
+use crate::Precision;
+use crate::device::{Device, DeviceKind, FileMemory, Memory};
+use crate::error::{Error, ErrorKind, Result, ensure, error};
+use crate::graph::Graph;
+use crate::program::{Options, Program, Source};
+use crate::tensor::{Bounds, DType, Tensor};
+
+/// Smaller tensors are read at once, as passes look into some of them.
+const LARGE: usize = 64 << 10;
+
+/// A [saved](Program::save) program that has been read and checked, and can be loaded for any device.
+///
+/// A file that is truncated or altered gives an error of the kind [`Format`](ErrorKind::Format) that says
+/// which. One that is too new for this release gives [`Unsupported`](ErrorKind::Unsupported).
+///
+/// ```
+/// # use fusegraph::{DType, Device, Graph, Options, ProgramFile};
+/// # let graph = Graph::new();
+/// # graph.output("y", graph.input("x", DType::F32, [4]).exp());
+/// # let bytes = graph.compile(&Device::cpu(), Options::new())?.to_bytes()?;
+/// let file = ProgramFile::from_bytes(bytes)?;
+/// let program = file.load(&file.best_device(), file.options().threads(2))?;
+/// # Ok::<(), fusegraph::Error>(())
+/// ```
+pub struct ProgramFile {
+    options: Options,
+    architectures: Vec<u32>,
+    graph: Graph,
+    /// The graph's revision when it was read. A user may add to it, and the plans then no longer fit.
+    revision: usize,
+    plans: Vec<SavedPlan>,
+    /// Whether its bytes are memory that only it keeps allocated.
+    owns_memory: bool,
+}
+
+impl ProgramFile {
+    /// Opens a file. Large weights stay there until they are packed or uploaded. Meanwhile the file
+    /// may be moved, deleted or replaced; if it is written to, loading is an error.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let read = || {
+            // A pipe can be read only once, from start to end.
+            if !path.is_file() {
+                return Self::from_bytes(std::fs::read(path).map_err(unreadable)?);
+            }
+            let file = FileMemory::open(path).map_err(unreadable)?;
+            let length = file.remaining().try_into().map_err(|_| error!(OutOfMemory, "it is too large"))?;
+            Self::read(&Tensor::from_memory(DType::U8, &[length], Memory::File(file)), false)
+        };
+        read().map_err(|error| error.within(path.display()))
+    }
+
+    /// Maps a file. Weights that need no packing are used where they are, and processes share them.
+    ///
+    /// # Safety
+    /// Nothing may write to the file or shorten it while this, or a program or graph made from it, lives.
+    /// [`Program::save`] over the same path is safe, as it replaces the file by another.
+    pub unsafe fn map(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        // SAFETY: the caller's promise.
+        let map = File::open(path).and_then(|file| unsafe { memmap2::Mmap::map(&file) }).map_err(unreadable);
+        map.and_then(|map| Self::read(&Tensor::over_bytes(map), false))
+            .map_err(|error| error.within(path.display()))
+    }
+
+    /// Takes over a `Vec<u8>`, or borrows what [`include_program!`](crate::include_program) gives.
+    /// A weight is copied if it is not aligned for its type.
+    pub fn from_bytes(bytes: impl Into<Cow<'static, [u8]>>) -> Result<Self> {
+        let bytes = bytes.into();
+        let owns_memory = matches!(bytes, Cow::Owned(_));
+        Self::read(&Tensor::over_bytes(bytes), owns_memory)
+    }
+
+    fn read(file: &Tensor, owns_memory: bool) -> Result<Self> {
+        let (index, data) = container::read(file)?;
+        Self::decode(index.bytes()?, &data, owns_memory).map_err(|error| match error.kind() {
+            ErrorKind::Io | ErrorKind::OutOfMemory => error,
+            _ => error!(Format, "the file is malformed: {error}"),
+        })
+    }
+
+    fn decode(index: &[u8], data: &Tensor, owns_memory: bool) -> Result<Self> {
+        let index: schema::Index = serde_json::from_slice(index).map_err(|why| error!(Format, "{why}"))?;
+        let (mut tensors, mut end) = (Vec::new(), 0);
+        for schema::Tensor { dtype, shape, offset } in &index.tensors {
+            // Tensors do not overlap, so copies of them take no more memory than the file has bytes.
+            ensure!(*offset >= end, Format, "tensor {} overlaps the one before", tensors.len());
+            let tensor = data.part(*offset, *dtype, shape)?;
+            end = offset + tensor.byte_len();
+            tensors.push(if tensor.byte_len() < LARGE { tensor.to_host()? } else { tensor });
+        }
+        let graph = decode::graph(&index.graph, &tensors)?;
+        let schema::Options { precision, fuse, winograd, ranges, targets } = index.options;
+        let bounds =
+            Bounds(ranges.into_iter().map(|it| (it.name.into(), it.least.max(0)..=it.most)).collect());
+        let options =
+            Options { bounds, ..Options::new().precision(precision.into()).fuse(fuse).winograd(winograd) };
+        let dag = graph.snapshot(&options)?;
+        let plans =
+            index.cuda.into_iter().map(|plan| SavedPlan::new(plan, &dag, &tensors)).collect::<Result<_>>()?;
+        let revision = graph.store().revision;
+        Ok(Self { options, architectures: targets, graph, revision, plans, owns_memory })
+    }
+
+    /// The options that it was compiled with, but for its threads, targets and tuning.
+    pub fn options(&self) -> Options {
+        self.options.clone()
+    }
+
+    /// The precision that it was compiled in.
+    pub fn precision(&self) -> Precision {
+        self.options.precision
+    }
+
+    /// Each named size that it was compiled with a [range](Options::dim_range) for, and that range.
+    pub fn dim_ranges(&self) -> impl Iterator<Item = (&str, RangeInclusive<usize>)> {
+        self.options.bounds.iter()
+    }
+
+    /// The CUDA architectures that it has code for, such as `sm_90`.
+    pub fn targets(&self) -> Vec<String> {
+        let numbers: BTreeSet<u32> = self.plans.iter().flat_map(SavedPlan::architectures).collect();
+        numbers.into_iter().map(|number| format!("sm_{number}")).collect()
+    }
+
+    /// Its graph, with the constants folded. Of the values' names, it has the inputs', states' and outputs'.
+    pub fn graph(&self) -> &Graph {
+        &self.graph
+    }
+
+    /// The first GPU that it has code for, or else [`Device::best`], which takes no GPU without NVRTC.
+    pub fn best_device(&self) -> Device {
+        let has_code = |device: &Device| matches!(device.0, DeviceKind::Cuda(gpu) if SavedPlan::choose(&self.plans, gpu).is_ok());
+        let gpus = if self.plans.is_empty() { Vec::new() } else { Device::list() };
+        gpus.into_iter().find(has_code).unwrap_or_else(Device::best)
+    }
+
+    /// The program, on `device`.
+    ///
+    /// A GPU runs the saved code if some suits it, and if `options` differ from the [saved ones](Self::options)
+    /// only in narrower ranges and in what concerns the CPU. Otherwise the graph is compiled anew, with NVRTC.
+    pub fn load(&self, device: &Device, options: Options) -> Result<Program> {
+        let dag = self.graph.snapshot(&options)?;
+        let saved = match device.0 {
+            DeviceKind::Cuda(gpu) => {
+                Some(self.covers(&options).and_then(|()| SavedPlan::choose(&self.plans, gpu)))
+            }
+            _ => None,
+        };
+        let mut source = Source::new(dag, options)?;
+        if source.architectures.is_empty() {
+            source.architectures.clone_from(&self.architectures);
+        }
+        let source = if self.owns_memory { source.lent_by(&self.graph) } else { source };
+        match saved {
+            Some(Ok(chosen)) => chosen.load(source, device),
+            Some(Err(why)) => {
+                tracing::info!("compiling a saved program anew: {why}");
+                let explain = |error: Error| match error.kind() {
+                    ErrorKind::Unavailable => error.within(format_args!("{why}, so it must be compiled")),
+                    _ => error,
+                };
+                Program::new(source, device).map_err(explain)
+            }
+            None => Program::new(source, device),
+        }
+    }
+
+    /// Succeeds if the saved plans compute what the graph now does with `options`.
+    fn covers(&self, options: &Options) -> Result<()> {
+        let (saved, asked) = (&self.options, options);
+        let is_within = |(name, range): (&Arc<str>, &RangeInclusive<i64>)| {
+            let asked = asked.bounds.range(name);
+            range.contains(asked.start()) && range.contains(asked.end())
+        };
+        let is_same = (saved.precision, saved.fuse) == (asked.precision, asked.fuse)
+            && (asked.outputs.is_none() && asked.targets.is_empty() && !asked.tune)
+            && saved.bounds.0.iter().all(is_within)
+            && self.graph.store().revision == self.revision;
+        ensure!(is_same, Unavailable, "the program's saved code is for other options or another graph");
+        Ok(())
+    }
+}
+
+fn unreadable(why: std::io::Error) -> Error {
+    error!(Io, "{why}")
+}
+
+impl fmt::Debug for ProgramFile {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut file = f.debug_struct("ProgramFile");
+        file.field("options", &self.options).field("targets", &self.targets()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,302 @@
+//! The index of a saved program, which is JSON. `docs/format.md` gives each field's meaning.
+//!
+//! Users keep these files, so no name or meaning here or in the [launch plan](LaunchPlan) ever changes.
+//! Nothing here is a type of the compiler's: where one is mirrored, a change to it stops the build,
+//! and is answered in the conversions. Things refer to each other by their places in lists.
+
+use fusegraph_codegen::ir::{BinaryOp, ReduceOp, UnaryOp};
+use serde::{Deserialize, Serialize};
+
+pub(super) use crate::backend::cuda::formula::{Expr, Formula};
+use crate::backend::cuda::plan::LaunchPlan;
+use crate::tensor::{DType, dtype_name};
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Index {
+    /// For people.
+    pub writer: String,
+    pub options: Options,
+    pub graph: Graph,
+    pub cuda: Vec<Cuda>,
+    pub tensors: Vec<Tensor>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Options {
+    pub precision: Precision,
+    pub fuse: bool,
+    pub winograd: bool,
+    pub ranges: Vec<Range>,
+    /// The CUDA architectures that were asked for: 90 for `sm_90`.
+    pub targets: Vec<u32>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Precision {
+    F32,
+    Tf32,
+    F16,
+    Bf16,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Range {
+    pub name: String,
+    pub least: i64,
+    pub most: i64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Tensor {
+    #[serde(with = "dtype_name")]
+    pub dtype: DType,
+    pub shape: Vec<usize>,
+    pub offset: usize,
+}
+
+/// A launch plan, and its functions as compiled for some architectures.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Cuda {
+    pub plan: LaunchPlan,
+    /// The plan's tensors, by their places in the file's list.
+    pub tensors: Vec<usize>,
+    /// One for each launch, in the order of submission.
+    pub notes: Vec<Notes>,
+    pub code: Vec<Code>,
+}
+
+/// What a launch is to the user.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Notes {
+    pub launch: usize,
+    pub kind: String,
+    pub ops: Vec<String>,
+    pub results: Vec<String>,
+    pub stream: usize,
+    pub loop_depth: usize,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Code {
+    pub architecture: u32,
+    /// It runs on that architecture and no later one.
+    pub exclusive: bool,
+    /// The major version of CUDA that a driver must be for.
+    pub driver: i32,
+    pub units: Vec<Unit>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Unit {
+    pub functions: Vec<usize>,
+    /// Tensors of bytes.
+    pub cubin: usize,
+    pub ptx: usize,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Graph {
+    pub formulas: Vec<Formula>,
+    /// In the order that the user wrote them.
+    pub origins: Vec<Origin>,
+    pub inputs: Vec<Input>,
+    pub constraints: Vec<Constraint>,
+    pub nodes: Vec<Node>,
+    pub outputs: Vec<Output>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Origin {
+    pub op: String,
+    pub place: Place,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub precision: Option<Precision>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Place {
+    Code(String),
+    Model(String),
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Input {
+    pub name: String,
+    #[serde(with = "dtype_name")]
+    pub dtype: DType,
+    pub shape: Vec<Expr>,
+    /// The tensor that runs must give.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pinned: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub state: Option<State>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct State {
+    /// A tensor.
+    pub initial: usize,
+    /// The node that it is assigned.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub next: Option<usize>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Constraint {
+    pub smaller: Expr,
+    pub larger: Expr,
+    pub complaint: String,
+    pub origin: usize,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Output {
+    pub name: String,
+    pub node: usize,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Node {
+    pub op: Op,
+    pub operands: Vec<usize>,
+    #[serde(with = "dtype_name")]
+    pub dtype: DType,
+    pub shape: Vec<Expr>,
+    pub origins: Vec<usize>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Op {
+    Input(usize),
+    Constant(usize),
+    Literal(u64),
+    Size(Expr),
+    Iota,
+    Unary(#[serde(with = "Unary")] UnaryOp),
+    Binary(Binary),
+    Select,
+    Cast,
+    Reshape,
+    Permute(Vec<usize>),
+    Expand,
+    Slice {
+        axis: usize,
+        start: Expr,
+        step: i64,
+    },
+    Pad {
+        axis: usize,
+        before: Expr,
+        value: u64,
+    },
+    Window {
+        axis: usize,
+        stride: i64,
+        dilation: i64,
+    },
+    Unwindow {
+        axis: usize,
+        stride: i64,
+        dilation: i64,
+    },
+    Concat {
+        axis: usize,
+    },
+    Reduce {
+        #[serde(with = "Reduction")]
+        by: ReduceOp,
+        axes: Vec<usize>,
+    },
+    Gather {
+        axis: usize,
+    },
+    Scatter {
+        axis: usize,
+        by: Option<Binary>,
+    },
+    Cumsum {
+        axis: usize,
+    },
+    TopK {
+        axis: usize,
+        largest: bool,
+    },
+    Matmul,
+    Conv {
+        axes: Vec<Sliding>,
+        groups: i64,
+    },
+    Carry {
+        scan: usize,
+        slot: usize,
+    },
+    Element {
+        scan: usize,
+    },
+    Scan {
+        scan: usize,
+        steps: Expr,
+        carries: usize,
+    },
+    Result(usize),
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Sliding {
+    pub stride: i64,
+    pub dilation: i64,
+    pub padding: Expr,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) struct Binary(#[serde(with = "BinaryName")] pub BinaryOp);
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "UnaryOp", rename_all = "snake_case")]
+#[rustfmt::skip]
+enum Unary {
+    Not, Neg, Abs, Sign, Floor, Ceil, Round, Sqrt, Exp, Expm1, Log, Log1p, Sigmoid, Erf,
+    Sin, Cos, Tan, Asin, Acos, Atan, Sinh, Cosh, Tanh, Asinh, Acosh, Atanh,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "BinaryOp", rename_all = "snake_case")]
+#[rustfmt::skip]
+enum BinaryName {
+    Add, Sub, Mul, Div, Rem, Pow, Max, Min, And, Or, Xor, ShiftLeft, ShiftRight,
+    Equal, NotEqual, Less, LessEqual,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "ReduceOp", rename_all = "snake_case")]
+enum Reduction {
+    Sum,
+    Product,
+    Max,
+    Min,
+}
+
+impl From<crate::Precision> for Precision {
+    fn from(precision: crate::Precision) -> Self {
+        match precision {
+            crate::Precision::TF32 => Self::Tf32,
+            crate::Precision::F16 => Self::F16,
+            crate::Precision::BF16 => Self::Bf16,
+            _ => Self::F32,
+        }
+    }
+}
+
+impl From<Precision> for crate::Precision {
+    fn from(precision: Precision) -> Self {
+        match precision {
+            Precision::F32 => Self::F32,
+            Precision::Tf32 => Self::TF32,
+            Precision::F16 => Self::F16,
+            Precision::Bf16 => Self::BF16,
+        }
+    }
+}
