@@ -350,6 +350,27 @@ fn matmuls_at_every_edge_of_a_tile() {
     }
 }
 
+#[test]
+fn activations_in_registers_and_their_near_misses() {
+    let (special, ones) = (Tensor::from_vec(SPECIAL.to_vec(), [16, 1]).unwrap(), [1.0_f32; 19]);
+    Case::new([special], |[x]| {
+        let product =
+            |scale: f32| x.matmul(Tensor::from_vec(ones.map(|one| one * scale).to_vec(), [1, 19]).unwrap());
+        let [a, b, c, d, e, f] = [1.0, -1.0, 0.5, 2.0, -2.0, 0.25].map(product);
+        let (reused, stored) = ((c * 0.2 + 0.5).clamp(0.0, 1.0), (d + 3.0).clamp(0.0, 6.0));
+        vec![
+            a * (a * 0.25 + 0.5).clamp(0.0, 1.0),
+            (b + 3.0).clamp(0.0, 6.0) * b / 6.0,
+            c * reused - reused,
+            d * stored,
+            stored,
+            e * (e + 3.0).clamp(0.0, 6.0) + e,
+            f.minimum(0.5),
+        ]
+    })
+    .check();
+}
+
 /// A conv of an input, and the same conv of a value that is channels-last.
 fn conv_case(input: &[usize], filter: &[usize], options: Conv) -> Case {
     Case::new([noise(input, 1)], |[x]| {

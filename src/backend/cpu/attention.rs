@@ -8,7 +8,8 @@ use std::ops::Range;
 use fusegraph_codegen::ir::{self, Access, Kernel, Op, Role, Value};
 
 use super::context::part;
-use super::contract::micro::{Block, Finish, Micro, ROWS};
+use super::contract::finish::Finish;
+use super::contract::micro::{Block, Micro, ROWS};
 use super::contract::pack::Matrix;
 use super::contract::{Strides, extent, seek, stride};
 use super::simd::{Compiled, Routine, Vector, math};

@@ -60,6 +60,7 @@ impl Weights {
             let Home::Constant(tensor) = home else {
                 unreachable!("a weight is kept until its last packing")
             };
+            let was_in_file = tensor.is_in_file();
             let target = memory.bytes_mut()[offset..].as_mut_ptr().cast();
             // SAFETY: the layout's strides stay within the constant, and the block has room for it.
             unsafe { layout.pack(&context, tensor.to_host()?.bytes()?.as_ptr(), target) };
@@ -67,9 +68,13 @@ impl Weights {
             if uses[buffer] == 0 {
                 // No slot holds it, so it takes no room there.
                 *home = Home::Workspace;
+            }
+            // The block that a weight was read into serves the next one.
+            if !was_in_file {
                 HostMemory::empty_pool();
             }
         }
+        HostMemory::empty_pool();
         for buffer in &mut work.buffers {
             if let Home::Constant(tensor) = &mut buffer.home {
                 *tensor = tensor.to_host()?;

@@ -8,7 +8,7 @@ use std::ops::Range;
 use fusegraph_codegen::ir::{Contract, Kernel};
 
 use super::epilogue::{BAND, Epilogue, Finisher};
-use super::micro::Finish;
+use super::finish::Finish;
 use super::rows::Rows;
 use super::{Axes, Layout, Multiply, Operands, Strides, TASK_WORK, extent};
 use crate::backend::cpu::context::part;

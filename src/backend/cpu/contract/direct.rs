@@ -7,7 +7,8 @@ use std::ops::Range;
 use fusegraph_codegen::ir::{Contract, Kernel};
 
 use super::epilogue::{BAND, Epilogue, Finisher};
-use super::micro::{self, Block, Finish, Micro, ROWS};
+use super::finish::Finish;
+use super::micro::{self, Block, Micro, ROWS};
 use super::rows::Rows;
 use super::{Axes, Layout, Multiply, Operands, Strides, TASK_WORK, resident};
 use crate::backend::cpu::context::part;
@@ -66,11 +67,8 @@ impl Direct {
         let by_columns = columns * lhs.segments.len() > rows;
 
         // A single strip uses no part of the right operand twice.
-        let fitting = if rows <= ROWS {
-            BAND / rows
-        } else {
-            (resident(machine) / depth.clamp(1, SECTION)).min(WIDEST)
-        } / panel;
+        let reused = (resident(machine) / depth.clamp(1, SECTION)).min(WIDEST);
+        let fitting = if rows <= ROWS { BAND / rows / panel } else { reused / panel };
         let (mut blocks, mut groups) = (rows.div_ceil(TALLEST), panels.div_ceil(fitting.max(1)));
 
         // Tasks are cut smaller until the threads get nearly equal shares.

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use fusegraph_codegen::ir::{Access, BinaryOp, Index, Kernel, Op, Value};
 
-use super::micro::Finish;
+use super::finish::{Activation, Finish};
 use super::{Axes, Strides, extent, seek, stride};
 use crate::DType;
 use crate::backend::cpu::tile::{Builder, Frame, Program, Sequence, Slot, Tiling, View};
@@ -41,7 +41,7 @@ enum Rest {
 
 pub(super) struct Epilogue {
     addends: Vec<Plane>,
-    clamp: Option<[f32; 2]>,
+    activation: Activation,
     is_far: bool,
     rest: Rest,
     /// Axes, with their extents.
@@ -87,22 +87,14 @@ impl Epilogue {
         let mut chain = Chain::new(kernel);
         let mut addends = Vec::new();
         while addends.len() < 2
-            && let Some(addend) = chain.follow(BinaryOp::Add, |op| match op {
+            && let Some(addend) = chain.follow(BinaryOp::Add, |other| match &kernel.body[other.0].op {
                 Op::Load { source, guard: None } => plane(source),
                 _ => None,
             })
         {
             addends.push(addend);
         }
-        let [low, high] = [BinaryOp::Max, BinaryOp::Min].map(|op| {
-            chain.follow(op, |op| match op {
-                Op::Constant(scalar) => {
-                    Some(f32::from_bits(scalar.bits as u32)).filter(|bound| !bound.is_nan())
-                }
-                _ => None,
-            })
-        });
-        let clamp = low.or(high).map(|_| [low.unwrap_or(f32::NEG_INFINITY), high.unwrap_or(f32::INFINITY)]);
+        let activation = chain.gate().unwrap_or_else(|| chain.clamp());
 
         let target = match &kernel.stores[..] {
             [store] if Some(store.value) == chain.value => plane(&store.target),
@@ -126,7 +118,7 @@ impl Epilogue {
         let is_far = points > machine.caches.second / size_of::<f32>();
         Self {
             addends,
-            clamp,
+            activation,
             is_far,
             rest,
             batch: sized(&axes.batch),
@@ -173,7 +165,7 @@ impl Finisher<'_> {
         let out = if let Rest::Store(target) = &self.epilogue.rest { view(target) } else { sums };
         Finish {
             addends: [None, bias, residual],
-            clamp: self.epilogue.clamp,
+            activation: self.epilogue.activation,
             out,
             is_far: self.epilogue.is_far,
         }
@@ -203,6 +195,7 @@ impl Finisher<'_> {
 }
 
 /// A walk from the product along values that have a single use.
+#[derive(Clone, Copy)]
 struct Chain<'a> {
     kernel: &'a Kernel<i64>,
     /// `None` if the body makes no use of the product.
@@ -214,17 +207,57 @@ impl<'a> Chain<'a> {
         Self { kernel, value: kernel.body.iter().position(|inst| inst.op == Op::Product).map(Value) }
     }
 
-    /// Moves on if the value's only use is in `op`, and `other` accepts the other operand.
-    fn follow<T>(&mut self, op: BinaryOp, other: impl Fn(&Op<i64>) -> Option<T>) -> Option<T> {
+    /// The instructions that use the value. `None` if it is also stored.
+    fn users(&self) -> Option<Vec<Value>> {
         let (value, body) = (self.value?, &self.kernel.body);
-        let mut users = (0..body.len()).filter(|&user| body[user].op.operands().contains(&value));
-        let (user, None) = (users.next()?, users.next()) else { return None };
-        let Op::Binary(found, a, b) = body[user].op else { return None };
-        if found != op || self.kernel.stores.iter().any(|store| store.value == value) {
-            return None;
-        }
-        let accepted = other(&body[if a == value { b } else { a }.0].op)?;
-        self.value = Some(Value(user));
+        let users = (0..body.len()).filter(|&user| body[user].op.operands().contains(&value));
+        self.kernel.stores.iter().all(|store| store.value != value).then(|| users.map(Value).collect())
+    }
+
+    /// Moves on to `user` if it is an `op`, and `other` accepts its other operand.
+    fn enter<T>(&mut self, user: Value, op: BinaryOp, other: impl Fn(Value) -> Option<T>) -> Option<T> {
+        let Op::Binary(found, a, b) = self.kernel.body[user.0].op else { return None };
+        let accepted = other(if Some(a) == self.value { b } else { a }).filter(|_| found == op)?;
+        self.value = Some(user);
         Some(accepted)
+    }
+
+    /// Moves on if the value's only use is in `op`, and `other` accepts the other operand.
+    fn follow<T>(&mut self, op: BinaryOp, other: impl Fn(Value) -> Option<T>) -> Option<T> {
+        let [user] = self.users()?[..] else { return None };
+        self.enter(user, op, other)
+    }
+
+    /// Accepts a constant that is not NaN.
+    fn number(&self) -> impl Fn(Value) -> Option<f32> + use<'a> {
+        let body = &self.kernel.body;
+        |value| match body[value.0].op {
+            Op::Constant(scalar) => {
+                Some(f32::from_bits(scalar.bits as u32)).filter(|number| !number.is_nan())
+            }
+            _ => None,
+        }
+    }
+
+    fn clamp(&mut self) -> Activation {
+        match [BinaryOp::Max, BinaryOp::Min].map(|op| self.follow(op, self.number())) {
+            [None, None] => Activation::Identity,
+            [Some(low), None] => Activation::AtLeast(low),
+            [low, Some(high)] => Activation::Clamp([low.unwrap_or(f32::NEG_INFINITY), high]),
+        }
+    }
+
+    /// Moves past an [`Activation::Gate`] if a whole one follows.
+    fn gate(&mut self) -> Option<Activation> {
+        let [first, _] = self.users()?[..] else { return None };
+        let mut walk = *self;
+        let (slope, shift) = match walk.enter(first, BinaryOp::Mul, self.number()) {
+            Some(slope) => (slope, walk.follow(BinaryOp::Add, self.number())?),
+            None => (1.0, walk.enter(first, BinaryOp::Add, self.number())?),
+        };
+        let Activation::Clamp(bounds) = walk.clamp() else { return None };
+        walk.follow(BinaryOp::Mul, |other| (Some(other) == self.value).then_some(()))?;
+        *self = walk;
+        Some(Activation::Gate { slope, shift, bounds })
     }
 }

@@ -9,6 +9,7 @@
 mod depthwise;
 mod direct;
 mod epilogue;
+pub(super) mod finish;
 pub(super) mod micro;
 pub(super) mod pack;
 mod rows;

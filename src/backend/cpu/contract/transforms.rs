@@ -3,7 +3,7 @@
 //! They interpolate at 0, ±1 and infinity, and for the larger tile also at ±2 (Lavin and Gray, 2016).
 //! `SIDE` is the side of an input tile: 4 or 6.
 
-use super::micro::Finish;
+use super::finish::Finish;
 use crate::backend::cpu::simd::{Routine, Vector};
 
 /// The side of the largest input tile.

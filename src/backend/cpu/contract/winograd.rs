@@ -8,7 +8,8 @@ use std::ops::Range;
 use fusegraph_codegen::ir::{Contract, Kernel, Window};
 
 use super::epilogue::{Epilogue, Finisher};
-use super::micro::{self, Block, Finish, Micro, ROWS};
+use super::finish::Finish;
+use super::micro::{self, Block, Micro, ROWS};
 use super::transforms::{Input, MAX_SIDE, Output, Transform};
 use super::{Axes, Layout, Multiply, Operands, Strides, extent, resident};
 use crate::DType;

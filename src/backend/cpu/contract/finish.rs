@@ -1,0 +1,149 @@
+//! The part of an epilogue that is done while the sums are in registers.
+
+use crate::backend::cpu::simd::{CACHE_LINE, Vector, prefetch};
+use crate::backend::cpu::tile::View;
+
+/// The functions that cost less to compute in registers than to hand to a tile program. No bound is NaN.
+#[derive(Clone, Copy)]
+pub(in crate::backend::cpu) enum Activation {
+    Identity,
+    /// As in ReLU.
+    AtLeast(f32),
+    Clamp([f32; 2]),
+    /// `x * clamp(x * slope + shift)`, as in hard swish.
+    Gate {
+        slope: f32,
+        shift: f32,
+        bounds: [f32; 2],
+    },
+}
+
+impl Activation {
+    #[inline(always)]
+    fn apply<V: Vector>(&self, values: &mut [V]) {
+        match *self {
+            Self::Identity => {}
+            Self::AtLeast(low) => {
+                for x in values {
+                    *x = x.at_least(x.constant(low));
+                }
+            }
+            Self::Clamp([low, high]) => {
+                for x in values {
+                    *x = x.at_least(x.constant(low)).at_most(x.constant(high));
+                }
+            }
+            Self::Gate { slope, shift, bounds: [low, high] } => {
+                for x in values {
+                    let gate = x.mul_add(x.constant(slope), x.constant(shift));
+                    *x = *x * gate.at_least(x.constant(low)).at_most(x.constant(high));
+                }
+            }
+        }
+    }
+}
+
+/// What happens to sums before they leave the registers, and where they go.
+/// Each view has contiguous lanes of `f32`.
+#[derive(Clone, Copy)]
+pub(in crate::backend::cpu) struct Finish {
+    /// Added in order.
+    pub addends: [Option<View>; 3],
+    pub activation: Activation,
+    pub out: View,
+    /// The output and the last addend are unlikely to be in the cache.
+    pub is_far: bool,
+}
+
+impl Finish {
+    /// Stores the sums as they are.
+    pub fn plain(out: View) -> Self {
+        Self { addends: [None; 3], activation: Activation::Identity, out, is_far: false }
+    }
+
+    /// The same for the points from this row on.
+    pub fn from(&self, row: usize) -> Self {
+        let addends = self.addends.map(|addend| addend.map(|view| view.from(row, 0)));
+        Self { addends, out: self.out.from(row, 0), ..*self }
+    }
+
+    /// Starts to fetch what [finishing](Self::apply) these points will touch.
+    #[inline(always)]
+    pub fn prefetch<V: Vector, const ROWS: usize, const VECTORS: usize>(&self, first: usize, column: usize) {
+        for view in [Some(&self.out), self.addends[2].as_ref()] {
+            let Some(view) = view else { continue };
+            for row in 0..ROWS {
+                let start = view.at::<f32>(first + row, 0).wrapping_add(column).cast::<u8>();
+                for line in 0..(VECTORS * size_of::<V>()).div_ceil(CACHE_LINE) {
+                    prefetch(start.wrapping_add(line * CACHE_LINE));
+                }
+            }
+        }
+    }
+
+    /// Finishes `ROWS` by `VECTORS` sums from this row and column on. The last vector has `last` lanes.
+    ///
+    /// # Safety
+    /// The views cover those points.
+    #[inline(always)]
+    pub unsafe fn apply<V: Vector, const ROWS: usize, const VECTORS: usize>(
+        &self,
+        sums: [[V; VECTORS]; ROWS],
+        at: (usize, usize),
+        last: usize,
+    ) {
+        // SAFETY: the caller's promise.
+        unsafe { self.apply_first(sums, ROWS, at, last) }
+    }
+
+    /// The same for no more than the first `rows` of the sums.
+    #[inline(always)]
+    pub unsafe fn apply_first<V: Vector, const ROWS: usize, const VECTORS: usize>(
+        &self,
+        mut sums: [[V; VECTORS]; ROWS],
+        rows: usize,
+        (first, column): (usize, usize),
+        last: usize,
+    ) {
+        for addend in &self.addends {
+            let Some(addend) = addend else { continue };
+            for (row, sums) in sums.iter_mut().enumerate() {
+                if row == rows {
+                    break;
+                }
+                let source = addend.at::<f32>(first + row, 0).wrapping_add(column);
+                for (vector, sum) in sums.iter_mut().enumerate() {
+                    // SAFETY: the caller's promise.
+                    *sum = *sum + unsafe { load::<V, VECTORS>(source, vector, last) };
+                }
+            }
+        }
+        self.activation.apply(sums.as_flattened_mut());
+        for (row, sums) in sums.iter().enumerate() {
+            if row == rows {
+                break;
+            }
+            let target = self.out.at::<f32>(first + row, 0).wrapping_add(column);
+            for (vector, sum) in sums.iter().enumerate() {
+                // SAFETY: the caller's promise.
+                unsafe {
+                    if vector + 1 < VECTORS || last == V::LANES {
+                        sum.store(target.add(vector * V::LANES));
+                    } else {
+                        sum.store_first(target.add(vector * V::LANES), last);
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// One of the `VECTORS` vectors at `source`, the last of which has `last` lanes.
+#[inline(always)]
+unsafe fn load<V: Vector, const VECTORS: usize>(source: *const f32, vector: usize, last: usize) -> V {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let source = source.add(vector * V::LANES);
+        if vector + 1 < VECTORS { V::load(source) } else { V::load_first(source, last) }
+    }
+}
