@@ -131,6 +131,14 @@ fn sixteen_bit_attention_takes_heads_of_any_width() {
 }
 
 #[test]
+fn attention_may_divide_its_products() {
+    let case = Case::default();
+    let products = case.input(&[1, 2, 5, 16]).matmul(case.input(&[1, 2, 16, 70]));
+    case.output((products / 3.0).softmax(-1).matmul(case.input(&[1, 2, 70, 8])));
+    assert_eq!(case.check_with(options(Precision::F16), 1e-3).kinds(), ["attention"]);
+}
+
+#[test]
 fn attention_survives_rows_that_are_masked_in_part_or_whole() {
     let masked = |at: usize| match (at / 100, at % 100) {
         (0, _) | (1, ..70) | (2, 10..) => f32::NEG_INFINITY,

@@ -1,11 +1,13 @@
 //! Attention kernels: a block takes a tile of the output through all the keys.
 
+use super::body::constant;
 use super::choice::{Choice, Count};
 use super::operand::{Operand, widest};
 use super::printer::{Printer, emit};
 use super::target::{Family, Target};
 use super::tile::{Outlet, Tile, columns_needed, element_bytes};
-use crate::ir::{Attention, Kernel, Role};
+use crate::DType;
+use crate::ir::{Attention, BinaryOp, Kernel, Op, Role, Scalar, Value};
 
 /// With fewer blocks than this, the smaller tile keeps more of a GPU's multiprocessors busy.
 const FEW_BLOCKS: i64 = 128;
@@ -51,8 +53,26 @@ pub(super) fn legal(kernel: &Kernel, attention: &Attention, target: Target, fami
 
 pub(super) fn choices(kernel: &Kernel, attention: &Attention, target: Target, family: Family) -> Vec<Choice> {
     let [small, large] = legal(kernel, attention, target, family);
-    let (queries, rows) = (Count::points(kernel, &[Role::Row]), i64::from(small.geometry.threads / 2));
+    // Each warp takes 16 queries.
+    let (queries, rows) = (Count::points(kernel, &[Role::Row]), i64::from(small.geometry.threads / 32 * 16));
     vec![small.clone().up_to(&queries, rows), small.up_to(&large.geometry.blocks, FEW_BLOCKS - 1), large]
+}
+
+/// Each division of the product by a constant, as a multiplication. An exact one would cost as much as the
+/// rest of the softmax, and tensor cores' operands have lost far more than the last bit.
+fn scalings(kernel: &Kernel) -> impl Iterator<Item = (Value, String)> {
+    kernel.body.iter().enumerate().filter_map(|(value, inst)| {
+        let Op::Binary(BinaryOp::Div, dividend, divisor) = inst.op else { return None };
+        let (Op::Product, &Op::Constant(Scalar { dtype: DType::F32, bits })) =
+            (&kernel.body[dividend.0].op, &kernel.body[divisor.0].op)
+        else {
+            return None;
+        };
+        let factor = f32::from_bits(bits as u32).recip();
+        let scalar = Scalar { dtype: DType::F32, bits: factor.to_bits().into() };
+        let overflows_alike = factor.is_normal() && factor.abs() <= 1.0;
+        overflows_alike.then(|| (Value(value), format!("op::mul(product, {})", constant(scalar))))
+    })
 }
 
 pub(super) fn print(printer: &mut Printer<'_>, attention: &Attention, tile: Tile) {
@@ -71,7 +91,11 @@ pub(super) fn print(printer: &mut Printer<'_>, attention: &Attention, tile: Tile
     printer.lambda("score", "Index row, Index position, f32 product", |printer| {
         printer.unravel("row", &[Role::Row], None);
         printer.unravel("position", &[Role::Key], None);
-        printer.evaluate_and_return(attention.score, printer.products("product"));
+        let mut given = printer.products("product");
+        if tile.family != Family::Plain {
+            given.extend(scalings(kernel));
+        }
+        printer.evaluate_and_return(attention.score, given);
     });
 
     let output = &attention.output;

@@ -49,6 +49,8 @@ pub struct Geometry {
     pub passes: u32,
     /// The bytes of scratch memory that each block needs from the first pass to the last.
     pub scratch_per_block: usize,
+    /// The blocks whose registers must fit on a multiprocessor together.
+    pub(super) residents: u32,
 }
 
 /// The condition `count <= most`.
@@ -71,8 +73,14 @@ pub struct Factor {
 
 impl Choice {
     pub(super) fn new(strategy: Strategy, blocks: Count, threads: i64) -> Self {
-        let geometry =
-            Geometry { blocks, threads: threads as u32, shared_bytes: 0, passes: 1, scratch_per_block: 0 };
+        let geometry = Geometry {
+            blocks,
+            threads: threads as u32,
+            shared_bytes: 0,
+            passes: 1,
+            scratch_per_block: 0,
+            residents: 1,
+        };
         Self { limits: Vec::new(), geometry, strategy }
     }
 

@@ -37,6 +37,8 @@ fn operands<'k>(kernel: &'k Kernel, contract: &'k Contract) -> [Operand<'k>; 2] 
 pub(super) struct Tiles<'k> {
     kernel: &'k Kernel,
     contract: &'k Contract,
+    /// Whether neither operand passes through registers.
+    are_copied: bool,
     /// From the smallest to the largest.
     tiles: Vec<Tile>,
 }
@@ -64,12 +66,18 @@ impl<'k> Tiles<'k> {
         if family == Family::Wgmma && are_copied && columns_needed(kernel, 256) == 256 {
             tiles.push(tile(128, 256, [8, 1], 128, 4));
         }
-        Self { kernel, contract, tiles }
+        Self { kernel, contract, are_copied, tiles }
     }
 
     fn choice(&self, tile: Tile) -> Choice {
         let lines = tile.rows + tile.columns;
-        tile.choice(self.kernel, tile.pipeline_bytes(self.kernel, SUMMED, lines, self.contract.precision))
+        let operand_bytes = tile.pipeline_bytes(self.kernel, SUMMED, lines, self.contract.precision);
+        let mut choice = tile.choice(self.kernel, operand_bytes);
+        // Left alone, the compiler takes just too many registers for two blocks of 256 threads.
+        if tile.columns <= if self.are_copied { 128 } else { 64 } {
+            choice.geometry.residents = 2;
+        }
+        choice
     }
 
     fn split(&self, parts: i64) -> Choice {

@@ -99,7 +99,8 @@ impl<'k> Printer<'k> {
         arguments.extend(self.kernel.can_fail().then(|| "u32* failed".into()));
         arguments.extend((geometry.passes > 1).then(|| "u64* partials, i32 pass".into()));
         // Asking for one block on a multiprocessor stops the compiler from spilling to fit more.
-        emit!(self, "extern \"C\" __global__ void __launch_bounds__({}, 1) {name}(", geometry.threads);
+        let (threads, residents) = (geometry.threads, if wide { 1 } else { geometry.residents });
+        emit!(self, "extern \"C\" __global__ void __launch_bounds__({threads}, {residents}) {name}(");
         emit!(self, "    {}", arguments.join(",\n    "));
         self.block(")", |printer| {
             emit!(printer, "using Index = {index};");

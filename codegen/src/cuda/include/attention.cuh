@@ -132,7 +132,8 @@ DEVICE void attend(Region<Index> region, Index keys, Query query, Key key, Value
             [&](u32 stage) { scores.template add<true>(queries, typename Keys::Target{stage}); });
         scores.template wait<0>();
         output.settle();
-        if (keys % KEYS == 0 || first_key + KEYS <= keys) adjust<false>(scores, region, first_key, keys, score);
+        const bool is_whole = keys % KEYS == 0 || first_key + KEYS <= keys;
+        if (is_whole) adjust<false>(scores, region, first_key, keys, score);
         else adjust<true>(scores, region, first_key, keys, score);
 
         const f32 factors[] = {softmax[0].absorb(scores, 0), softmax[1].absorb(scores, 1)};

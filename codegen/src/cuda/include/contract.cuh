@@ -40,12 +40,13 @@ DEVICE void contract(Region<Index> region, Index depth, Lhs lhs, Rhs rhs, Finish
 // second each adds up all parts of some of the lines, always in the same order.
 template <class Sums, int DEPTH, int STAGES, class Exit, int PARTS, class Index, class Lhs, class Rhs,
           class Finish>
-DEVICE void contract_in_parts(Region<Index> region, Index depth, Lhs lhs, Rhs rhs, Finish finish, u64* partials,
-                              int pass) {
+DEVICE void contract_in_parts(Region<Index> region, Index depth, Lhs lhs, Rhs rhs, Finish finish,
+                              u64* partials, int pass) {
     const u32 part = blockIdx.x % PARTS;
     f32* const parts = reinterpret_cast<f32*>(partials) + u64(blockIdx.x - part) * Exit::SIZE;
     if (pass == 0) {
-        const Index share = (depth + PARTS * DEPTH - 1) / (PARTS * DEPTH) * DEPTH, first = Index(part) * share;
+        const Index share = (depth + PARTS * DEPTH - 1) / (PARTS * DEPTH) * DEPTH;
+        const Index first = Index(part) * share;
         Sums sums(warp_number());
         accumulate<DEPTH, STAGES>(sums, region, first, op::min<Index>(first + share, depth), lhs, rhs);
         Exit::scatter(sums, [=](u32 offset, auto pack) { store(parts + part * Exit::SIZE + offset, pack); });

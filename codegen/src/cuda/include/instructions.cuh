@@ -26,7 +26,8 @@ template <class T> DEVICE T opaque(T address) {
 template <class T, int WIDTH> DEVICE void store_shared(u32 target, Pack<T, WIDTH> pack) {
     const auto words = bit_cast<Pack<f32, sizeof pack / 4>>(pack);
     if constexpr (sizeof pack == 8) {
-        asm volatile("st.shared.v2.f32 [%0], {%1, %2};" :: "r"(target), "f"(words[0]), "f"(words[1]) : "memory");
+        asm volatile("st.shared.v2.f32 [%0], {%1, %2};"
+                     :: "r"(target), "f"(words[0]), "f"(words[1]) : "memory");
     } else {
         asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};"
                      :: "r"(target), "f"(words[0]), "f"(words[1]), "f"(words[2]), "f"(words[3]) : "memory");
@@ -61,8 +62,10 @@ template <int PENDING> DEVICE void wait_for_copies() {
 template <class Format> DEVICE u32 narrow_pair(f32 low, f32 high) {
 #if __CUDA_ARCH__ >= 800
     u32 word;
-    if constexpr (is_same<Format, f16>) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
-    else asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+#define CVT(TYPE) asm("cvt.rn." TYPE "x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low))
+    if constexpr (is_same<Format, f16>) CVT("f16");
+    else CVT("bf16");
+#undef CVT
     return word;
 #else
     return narrow<Format>(low).bits | u32(narrow<Format>(high).bits) << 16;

@@ -19,7 +19,8 @@ enum class Fetch {
 };
 
 // `line` and `depth` each give the `Place` of a position. One instruction can read GRAIN elements.
-template <Fetch FETCH_, int GRAIN_, int WINDOWS_, class T, class Lines, class Depths, class Index> struct Operand {
+template <Fetch FETCH_, int GRAIN_, int WINDOWS_, class T, class Lines, class Depths, class Index>
+struct Operand {
     static constexpr Fetch FETCH = FETCH_;
     static constexpr int GRAIN = GRAIN_, WINDOWS = WINDOWS_;
     using Element = T;
@@ -36,6 +37,7 @@ DEVICE auto make_operand(const T* base, Lines line, Depths depth, Size... window
         base, line, depth, {Index(window_sizes)...}};
 }
 
+// A line's place, with its offset added to the operand's base.
 template <class At, class T> struct Line {
     At place;
     const T* start;
@@ -52,11 +54,13 @@ template <class Format, int LINES, int DEPTH, int THREADS, class Source> struct 
     static constexpr int SPACING = THREADS / CHUNKS < Target::ROWS ? THREADS / CHUNKS : Target::ROWS;
     static constexpr int ROWS = Target::ROWS / SPACING, GRAINS = CHUNK / GRAIN;
     static_assert(Target::ROWS % SPACING == 0);
-    // Whole chunks are contiguous, aligned and in the right format, so they are copied asynchronously.
     using Stored = typename Source::Element;
+    // Whole chunks are contiguous, aligned and in the right format, which for `tf32` is `f32`, so they
+    // are copied asynchronously.
     static constexpr bool COPIES = GRAINS == 1 && (is_same<Stored, Format> || sizeof(Stored) == 4);
 
     Source source;
+    // Where this thread's first chunk is in a slice.
     u32 own = opaque(Target::offset(row(), chunk()));
 
     static constexpr bool ACROSS = Source::FETCH == Fetch::AcrossLines;
@@ -85,7 +89,9 @@ template <class Format, int LINES, int DEPTH, int THREADS, class Source> struct 
         return places<!TRANSPOSED>(locate, first);
     }
 
-    template <class Index> DEVICE auto depths(Index first) const { return places<TRANSPOSED>(source.depth, first); }
+    template <class Index> DEVICE auto depths(Index first) const {
+        return places<TRANSPOSED>(source.depth, first);
+    }
 
     template <class At> DEVICE bool is_present(const At& line, const At& depth) const {
         bool present = line.exists & depth.exists;

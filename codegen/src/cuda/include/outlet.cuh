@@ -80,7 +80,8 @@ template <class Sums, int RUN, bool DOWNWARD> struct Outlet {
     }
 
     // Finishes the whole tile, through shared memory.
-    template <class Index, class Finish> static DEVICE void drain(Sums& sums, Region<Index> region, Finish finish) {
+    template <class Index, class Finish>
+    static DEVICE void drain(Sums& sums, Region<Index> region, Finish finish) {
         const u32 base = shared_memory();
         scatter(sums, [=](u32 offset, auto pack) {
             if constexpr (DOWNWARD) store(in_shared<f32>(base + 4 * offset), pack);

@@ -26,7 +26,8 @@ template <class Format, int LINES, int DEPTH_, bool TRANSPOSED_> struct Slice {
     // The chunk that is `rows` below and `chunks` after a thread's `own`, whose row and chunk have no
     // bits in common with those. The permutation then carries over as one `xor`.
     DEVICE u32 at(u32 own, u32 rows, u32 chunks) const {
-        const u32 near = offset(rows % 8, chunks % CHUNKS), far = offset(rows / 8 * 8, chunks / CHUNKS * CHUNKS);
+        const u32 near = offset(rows % 8, chunks % CHUNKS);
+        const u32 far = offset(rows / 8 * 8, chunks / CHUNKS * CHUNKS);
         return ((address + own) ^ near) + far;
     }
 
@@ -40,7 +41,8 @@ template <class Format, int LINES, int DEPTH_, bool TRANSPOSED_> struct Slice {
     template <Side SIDE> DEVICE Fragment fragment(u32 line, int below, int step) const {
         const u32 row = lane_number() % 8, odd = lane_number() / 8 % 2, late = lane_number() / 16;
         const u32 lines = SIDE == Side::Left ? odd : late, deep = SIDE == Side::Left ? late : odd;
-        const u32 own = TRANSPOSED ? offset(8 * deep + row, line / 8 + lines) : offset(line + 8 * lines + row, deep);
+        const u32 own =
+            TRANSPOSED ? offset(8 * deep + row, line / 8 + lines) : offset(line + 8 * lines + row, deep);
         return load_fragment<Format, TRANSPOSED>(
             at(opaque(own), TRANSPOSED ? 16 * step : below, TRANSPOSED ? below / 8 : 2 * step));
     }
@@ -48,7 +50,8 @@ template <class Format, int LINES, int DEPTH_, bool TRANSPOSED_> struct Slice {
     // For `wgmma`: the lines from `line` on, which is a multiple of 64, and the same 32 bytes.
     DEVICE u64 for_warpgroup(u32 line, int step) const {
         const u32 start = TRANSPOSED ? line / 64 * PANEL_BYTES : line * WIDTH;
-        const int deeper = TRANSPOSED ? 16 * step * WIDTH : 32 * step / WIDTH * PANEL_BYTES + 32 * step % WIDTH;
+        const int deeper =
+            TRANSPOSED ? 16 * step * WIDTH : 32 * step / WIDTH * PANEL_BYTES + 32 * step % WIDTH;
         return describe<WIDTH, TRANSPOSED ? PANEL_BYTES : 16>(address + start) + deeper / 16;
     }
 };

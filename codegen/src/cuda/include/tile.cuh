@@ -3,12 +3,13 @@
 // The instructions that multiply.
 enum class Family { Plain, Mma, Wgmma };
 
-// The compiler knows that this is the same in every lane, and keeps what follows from it in uniform registers.
+// The shuffle shows the compiler that all lanes agree, so descriptors stay in uniform registers.
 DEVICE u32 warp_number() { return __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0); }
 
 // The warps stand in a grid. In each 16 by 8 patch of its warp's part, a thread holds two
 // neighbouring columns of two rows that are 8 apart. Every family keeps that layout.
-template <Family FAMILY_, class Format_, int ROWS_, int COLUMNS_, int WARPS_DOWN, int WARPS_ACROSS> struct Tile {
+template <Family FAMILY_, class Format_, int ROWS_, int COLUMNS_, int WARPS_DOWN, int WARPS_ACROSS>
+struct Tile {
     using Format = Format_;
     static constexpr Family FAMILY = FAMILY_;
     static constexpr int ROWS = ROWS_, COLUMNS = COLUMNS_, THREADS = 32 * WARPS_DOWN * WARPS_ACROSS;
