@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +22,7 @@ class Case:
     flops: int = 0
     # For a training step, what `engine.rs` needs to build the same model.
     training: dict[str, int] | None = None
+    onnx_options: dict[str, Any] = field(default_factory=dict)
 
 
 class Formula(nn.Module):
@@ -84,7 +86,9 @@ def attention(length: int, features: int, causal: bool, tiny: bool) -> Case:
     batch, heads, length = (1, 2, length // 64) if tiny else (2**15 // length, 16, length)
     module = Formula(partial(functional.scaled_dot_product_attention, is_causal=causal))
     flops = (2 if causal else 4) * batch * heads * length**2 * features
-    return Case(module, [noise(batch, heads, length, features) for _ in range(3)], flops)
+    inputs = [noise(batch, heads, length, features) for _ in range(3)]
+    # Before this opset, a causal mask would be a constant as large as the scores.
+    return Case(module, inputs, flops, onnx_options={"opset_version": 23})
 
 
 class Halved(nn.Module):
@@ -187,19 +191,17 @@ def training_step(tiny: bool) -> Case:
     return Case(Transformer(blocks, width, heads, classes), inputs, training={"blocks": blocks, "heads": heads})
 
 
-def exported(tiny: bool) -> dict[str, tuple[Case, dict[str, object]]]:
-    """What `fusegraph export` is tried on, each with its options for the ONNX exporter."""
+def exported(tiny: bool) -> dict[str, Case]:
+    """What `fusegraph export` is tried on."""
     from torchvision.models.resnet import BasicBlock
 
     def fused(x: Tensor, residual: Tensor, bias: Tensor, gain: Tensor, shift: Tensor) -> Tensor:
         return layer_norm(functional.gelu(x + bias) + residual, gain, shift)
 
-    block = Case(Formula(fused, *torch.randn(3, 768)), [torch.randn(5, 768) for _ in range(2)])
     rows = {0: torch.export.Dim("rows")}
-    return {
-        "resnet18": (resnet(BasicBlock, [2, 2, 2, 2], 1, tiny), {}),
-        "block": (block, {"dynamic_shapes": ((rows, rows),)}),
-    }
+    inputs, options = [torch.randn(5, 768) for _ in range(2)], {"dynamic_shapes": ((rows, rows),)}
+    block = Case(Formula(fused, *(torch.randn(768) for _ in range(3))), inputs, onnx_options=options)
+    return {"resnet18": resnet(BasicBlock, [2, 2, 2, 2], 1, tiny), "block": block}
 
 
 # Each function takes whether the case is to be tiny.

@@ -102,9 +102,9 @@ def triton_cases(stage: Stage) -> str:
 def exports(stage: Stage) -> str:
     """Exports a model and a fused kernel, builds each with CMake, and runs its self-test."""
     outcomes = []
-    for name, (case, options) in cases.exported(stage.dry_run).items():
+    for name, case in cases.exported(stage.dry_run).items():
         model, folder = stage.scratch / f"{name}.onnx", stage.scratch / name
-        engines.export(case.module, case.inputs, model, **options)
+        engines.export(case, model)
         flags = ["--target", architecture(stage), "--precision", "f16", "--prefix", name]
         call(stage, [BUNDLE / "bin/fusegraph", "export", model, *flags, "--output", folder])
         call(stage, ["cmake", "-S", folder, "-B", folder / "build"])

@@ -15,7 +15,7 @@ import torch
 from cases import Case
 from report import BUNDLE
 from safetensors.torch import save_file
-from torch import Tensor, nn
+from torch import Tensor
 
 
 class Timer:
@@ -56,12 +56,10 @@ class Entrant:
     compile_seconds: float = 0.0
 
 
-def export(module: nn.Module, inputs: list[Tensor], path: Path, **options: Any) -> None:
-    names = [f"x{number}" for number in range(len(inputs))]
+def export(case: Case, path: Path) -> None:
+    names: dict[str, Any] = {"input_names": [f"x{number}" for number in range(len(case.inputs))], "output_names": ["y"]}
     with torch.no_grad():
-        torch.onnx.export(
-            module.eval(), tuple(inputs), path, input_names=names, output_names=["y"], verbose=False, **options
-        )
+        torch.onnx.export(case.module.eval(), tuple(case.inputs), path, verbose=False, **names, **case.onnx_options)
 
 
 def write_request(case: Case, folder: Path) -> dict[str, object]:
@@ -72,7 +70,7 @@ def write_request(case: Case, folder: Path) -> dict[str, object]:
         tensors |= case.module.state_dict()
         request |= {"precision": "bf16", **case.training}
     else:
-        export(case.module, case.inputs, folder / "model.onnx")
+        export(case, folder / "model.onnx")
         request |= {"precision": "f16", "model": str(folder / "model.onnx")}
     save_file(tensors, folder / "tensors.safetensors")
     return request

@@ -129,7 +129,7 @@ def work(stage: Stage, names: list[str], log: Path, pipe: Connection) -> None:
     with log.open("w") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
-    torch.set_num_threads(2)
+    torch.set_num_threads(1 if stage.dry_run else 2)
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = False
     # Cases share the code of their modules, and past this limit they would silently run uncompiled.
