@@ -4,8 +4,8 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use fusegraph::ndarray::{Array1, Array2, array};
-use fusegraph::{DType, Device, ErrorKind, Export, Graph, Inputs, Options, Precision, Program, Scan, Tensor};
+use fusegraph::ndarray::{Array1, Array2, Array4, array};
+use fusegraph::{Attention, Conv, DType, Device, ErrorKind, Export, Graph, Inputs, Options, Precision, Program, Scan, Tensor};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -140,6 +140,28 @@ fn graphs_with_no_input_or_no_kernel_export() {
     let graph = Graph::new();
     graph.output("y", graph.input("x", DType::F32, [0]).exp());
     assert_passes(&export(&graph, Options::new(), Export::new()), 1);
+}
+
+#[test]
+#[ignore = "needs nvcc and CMake, which pip may have to fetch; .ci/run runs it"]
+fn exports_build_with_the_toolkit_and_link_together() {
+    let graph = Graph::new();
+    let x = graph.input("x", DType::F32, (graph.dim("rows"), 768));
+    let row = || waves(1, 768).row(0).to_owned();
+    graph.output("y", ((x + row()).gelu() + graph.input("residual", DType::F32, x.shape())).layer_norm(row(), row(), 1e-5));
+    let rows = export(&graph, Options::new().targets(["sm_80"]), Export::new().prefix("gelu_norm"));
+
+    let graph = Graph::new();
+    let filters: Array4<f32> = waves(32, 72).into_shape_with_order((32, 8, 3, 3)).unwrap() / 8.0;
+    let features = graph.input("image", DType::F32, (1, 8, 8, 8)).conv(filters, Conv::new().pad(1)).relu();
+    let tokens = features.reshape((1, 1, 32, 64));
+    graph.output("y", tokens.attention(tokens, tokens, Attention::new()));
+    let options = Options::new().targets(["sm_90"]).precision(Precision::F16);
+    let products = export(&graph, options, Export::new().prefix("products"));
+
+    let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/export/toolkit"));
+    command.args([rows.path(), products.path()]);
+    assert!(gpusim_harness::simulate(&mut command, "sm_90").status().unwrap().success());
 }
 
 #[test]

@@ -6,10 +6,11 @@ const { target, summary, nodes, edges, sources } = JSON.parse(document.getElemen
 const byId = (id) => document.getElementById(id);
 const isKernel = (node) => "ops" in node;
 
-// In pixels, but for the two counts.
+// In pixels.
 const LETTER = 7.25, LINE = 20, PADDING = 8, GAP = 14, LAYER_GAP = 30, MARGIN = 24;
-const LETTERS_ACROSS = 34, SHOWN_OPS = 12;
-const STREAM_COLOURS = 4;
+const LETTERS_ACROSS = 38, SHOWN_OPS = 12, STREAM_COLOURS = 4;
+// Edges across more layers than this get no track. A training step has one for each layer of the model.
+const LONGEST_TRACK = 16;
 
 function make(namespace, tag, attributes, children) {
   const element = document.createElementNS(namespace, tag);
@@ -44,21 +45,22 @@ function measure(node) {
   node.height = node.lines * LINE + PADDING;
 }
 
-/** Puts each node below all that it reads. One that reads nothing goes just above its first reader. */
+/** Puts each node below all that it reads. Then each that is read moves down to just above its first reader. */
 function assignLayers() {
   const inputs = nodes.filter((node) => !isKernel(node) && !node.reads.length);
   const outputs = nodes.filter((node) => !isKernel(node) && node.reads.length);
-  for (const node of [...inputs, ...nodes.filter(isKernel), ...outputs]) {
+  const ordered = [...inputs, ...nodes.filter(isKernel), ...outputs];
+  for (const node of ordered) {
     node.layer = node.reads.reduce((layer, read) => Math.max(layer, read.layer + 1), 0);
   }
   const layers = [];
-  for (const node of nodes) {
+  for (const node of ordered.reverse()) {
     const readerLayers = node.readers.map((reader) => reader.layer).sort((a, b) => a - b);
-    if (!node.reads.length && readerLayers.length) node.layer = readerLayers[0] - 1;
-    node.lastReaderLayer = readerLayers.at(-1) ?? node.layer;
+    if (readerLayers.length) node.layer = readerLayers[0] - 1;
+    node.lastReaderLayer = readerLayers.findLast((layer) => layer - node.layer <= LONGEST_TRACK) ?? node.layer;
     (layers[node.layer] ??= []).push(node);
   }
-  return Array.from(layers, (layer) => layer ?? []);
+  return Array.from(layers, (layer) => (layer ?? []).reverse());
 }
 
 /** Gives items the `x` nearest their `wish` at which none overlap, by pooling neighbours that collide. */
@@ -91,11 +93,11 @@ function place(layers) {
   let y = MARGIN, passing = [], left = 0, right = 0;
   layers.forEach((layer, number) => {
     passing = passing.filter((node) => node.lastReaderLayer > number);
-    const tracks = passing.map((node) => ({ node, width: 0, weight: 0.01, wish: node.trail.at(-1) + 0.01 }));
+    const tracks = passing.map((node) => ({ node, width: 0, weight: 0.001, wish: node.trail.at(-1) + 0.01 }));
     for (const node of layer) {
       const above = node.reads.filter((read) => read.layer === number - 1);
-      // Drawn towards the middle, so that a long chain does not wander off.
       node.wish = above.reduce((sum, read) => sum + read.x, 0) / (above.length || 1);
+      // Else a long chain would wander off to one side.
       if (layer.length === 1) node.wish = 0;
       node.weight = above.length ? 1 : 0.01;
     }
@@ -115,8 +117,18 @@ function place(layers) {
 
 // Drawing
 
-/** The lines from a node to these readers. */
-function route(node, readers) {
+/** The lines from a node to these readers. One that is too far for a track is whole, or else two stubs. */
+function route(node, allReaders, isWhole) {
+  const isFar = (reader) => reader.layer > node.lastReaderLayer;
+  const readers = allReaders.filter((reader) => !isFar(reader));
+  const side = (end) => `${Math.round(end.x + end.width / 2)} ${end.y + end.height / 2}`;
+  const aside = (reader) => Math.round(Math.max(node.x + node.width / 2, reader.x + reader.width / 2) + MARGIN - 4);
+  const far = allReaders.filter(isFar).map((reader) =>
+    isWhole
+      ? `M${side(node)}H${aside(reader)}V${reader.y + reader.height / 2}L${side(reader)}`
+      : `M${side(node)}h8v12M${side(reader)}h8v-12`,
+  );
+  if (!readers.length) return far.join("");
   const curve = (layer, to) => {
     const from = Math.round(node.trail[layer - node.layer]), y = bands[layer].bottom, middle = y + LAYER_GAP / 2;
     return `M${from} ${y}C${from} ${middle} ${Math.round(to)} ${middle} ${Math.round(to)} ${y + LAYER_GAP}`;
@@ -127,7 +139,7 @@ function route(node, readers) {
     const [from, to] = [0, 1].map((step) => Math.round(node.trail[layer + step - node.layer]));
     path += `${from === to ? "" : curve(layer, to)}V${bands[layer + 1].bottom}`;
   }
-  return path + readers.map((reader) => curve(reader.layer - 1, reader.x)).join("");
+  return path + readers.map((reader) => curve(reader.layer - 1, reader.x)).join("") + far.join("");
 }
 
 function draw(node) {
@@ -158,7 +170,7 @@ let chosen, matches = [], scale = 1;
 function choose(node) {
   chosen?.element.classList.remove("chosen");
   (chosen = node).element.classList.add("chosen");
-  near.setAttribute("d", node.reads.map((read) => route(read, [node])).join("") + route(node, node.readers));
+  near.setAttribute("d", node.reads.map((read) => route(read, [node], true)).join("") + route(node, node.readers, true));
   if (isKernel(node)) history.replaceState(null, "", `#${node.name}`);
 
   const link = (other) => {
@@ -211,7 +223,7 @@ for (const [from, to] of edges) {
 }
 const { bands, left, width, height } = place(assignLayers());
 const near = svg("path", { class: "edge near" });
-const lines = nodes.filter((node) => node.readers.length).map((node) => svg("path", { class: "edge", d: route(node, node.readers) }));
+const lines = nodes.filter((node) => node.readers.length).map((node) => svg("path", { class: "edge", d: route(node, node.readers, false) }));
 byId("graph").setAttribute("viewBox", `${left} 0 ${width} ${height}`);
 byId("graph").append(svg("g", {}, lines), near, svg("g", {}, nodes.map(draw)));
 zoom(1);
