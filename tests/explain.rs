@@ -77,6 +77,8 @@ fn a_kernel_in_a_scan_counts_once_for_each_step() {
 fn sizes_must_be_known_but_may_be_absurd() {
     let explanation = explain(&layer());
     assert_eq!(explanation.sizes, [("rows".to_owned(), 64)]);
+    let bounded = layer().compile(&Device::cpu(), Options::new().dim_range("rows", 1..=8)).unwrap();
+    assert_eq!(bounded.explain().sizes, [("rows".to_owned(), 8)]);
     assert_eq!(explanation.at([("columns", 1)]).unwrap_err().kind(), ErrorKind::Input);
     assert_eq!(explanation.at([("rows", 0)]).unwrap().after_fusion.flops, 0);
     assert_eq!(explanation.at([("rows", usize::MAX)]).unwrap().memory.peak, u64::MAX);
@@ -111,6 +113,7 @@ fn the_page_holds_the_graph_and_names_stay_text() {
     assert_eq!((page.matches("<script").count(), page.matches("</script").count()), (2, 2));
     let data = page.split_once("type=\"application/json\">").unwrap().1.split_once('<').unwrap().0;
     let data: Value = serde_json::from_str(data).unwrap();
+    assert!(data["sources"][1].as_str().unwrap().starts_with("// Fuses: softmax, add."));
     let node = |number: &Value| data["nodes"][number.as_u64().unwrap() as usize]["name"].clone();
     let edges: Vec<Value> = data["edges"]
         .as_array()

@@ -82,15 +82,14 @@ impl Program {
         if *device == Device::reference() {
             return Ok(Self::from(Compiled::new(device, source, signature, reference::compile(dag)?)));
         }
-        let unfused = Unfused::of(&dag);
+        let unfused = Unfused::of(&dag, &signature);
         let work = kernels(dag, options)?;
         let for_target = options.targets.first().map(|target| {
             let plan = schedule(work.clone(), Concurrency::Streams(CUDA_STREAMS))?;
-            Explanation::for_target(&plan, &unfused, target, &signature.nominal_sizes())
+            Explanation::for_target(&plan, &unfused, target)
         });
         let plan = schedule(work, concurrency(device))?;
-        let is_cuda = matches!(device.0, DeviceKind::Cuda(_));
-        let explanation = Explanation::of(&plan, &unfused, device.to_string(), is_cuda);
+        let explanation = Explanation::of(&plan, &unfused, device);
         let in_place = plan.work.in_place.clone();
         let executable = prepare(plan, device, options)?;
         Ok(Self::from(Compiled {

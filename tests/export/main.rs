@@ -5,7 +5,10 @@ use std::path::Path;
 use std::process::Command;
 
 use fusegraph::ndarray::{Array1, Array2, Array4, array};
-use fusegraph::{Attention, Conv, DType, Device, ErrorKind, Export, Graph, Inputs, Options, Precision, Program, Scan, Tensor};
+use fusegraph::{
+    Attention, Conv, DType, Device, ErrorKind, Export, Graph, Inputs, Options, Precision, Program, Scan,
+    Tensor,
+};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -148,7 +151,10 @@ fn exports_build_with_the_toolkit_and_link_together() {
     let graph = Graph::new();
     let x = graph.input("x", DType::F32, (graph.dim("rows"), 768));
     let row = || waves(1, 768).row(0).to_owned();
-    graph.output("y", ((x + row()).gelu() + graph.input("residual", DType::F32, x.shape())).layer_norm(row(), row(), 1e-5));
+    graph.output(
+        "y",
+        ((x + row()).gelu() + graph.input("residual", DType::F32, x.shape())).layer_norm(row(), row(), 1e-5),
+    );
     let rows = export(&graph, Options::new().targets(["sm_80"]), Export::new().prefix("gelu_norm"));
 
     let graph = Graph::new();

@@ -120,7 +120,8 @@ pub fn compile(model: &Model, targets: Vec<String>, output: &Path) -> Result<Exi
 
 pub fn export(model: &Model, target: String, prefix: String, folder: &Path) -> Result<ExitCode> {
     let job = Job::load(model)?;
-    let program = job.graph().compile(&Device::cpu(), job.options.clone().targets([target]))?;
+    // As with `compile`, the device plays no part.
+    let program = job.graph().compile(&Device::reference(), job.options.clone().targets([target]))?;
     let export = Export::new().prefix(prefix);
     program.export(folder, if model.inputs.is_empty() { export } else { export.test(job.inputs()) })?;
     Ok(ExitCode::SUCCESS)

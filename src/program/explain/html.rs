@@ -1,5 +1,6 @@
 //! An explanation as a web page. This gathers the data; `page.js` lays it out and draws it.
 
+use fusegraph_codegen::cuda::{Recipe, Target};
 use rustc_hash::FxHashMap;
 use serde_json::{Value, json};
 
@@ -8,14 +9,15 @@ use super::{Explanation, KernelInfo};
 
 impl Explanation {
     /// One web page that needs no other file. It draws the kernels with their ops and streams and the
-    /// flow of data between them, and shows a kernel's figures and source when it is clicked.
+    /// flow of data between them, and shows a kernel's figures and source when it is clicked. A CPU
+    /// runs no generated code, so its page has the CUDA that a GPU would run.
     pub fn to_html(&self) -> String {
         // Equal kernels share their source.
         let (mut sources, mut numbers) = (Vec::new(), FxHashMap::default());
         let kernels = self.kernels.iter().map(|kernel| {
-            let source = kernel.source.as_deref().map(|source| {
-                *numbers.entry(source).or_insert_with(|| {
-                    sources.push(source);
+            let source = kernel.source.clone().or_else(|| self.print(kernel)).map(|source| {
+                *numbers.entry(source).or_insert_with_key(|source: &String| {
+                    sources.push(source.clone());
                     sources.len() - 1
                 })
             });
@@ -30,12 +32,20 @@ impl Explanation {
         let nodes: Vec<Value> = kernels.chain(terminals).collect();
         let data = json!({
             "target": self.target, "summary": self.summary(), "nodes": nodes, "edges": self.edges(),
-            "sources": sources,
+            "sources": sources, "isCuda": self.formulas.cuda.is_some(),
         });
         // The user's names are all in here. With no `<`, none can end the element that holds them.
         let data = data.to_string().replace('<', "\\u003c");
         let (style, script) = (include_str!("page.css"), include_str!("page.js"));
         format!(include_str!("page.html"), style = style, data = data, script = script)
+    }
+
+    /// The CUDA C++ of the variant that suits the sizes. Printing it needs no NVRTC.
+    fn print(&self, kernel: &KernelInfo) -> Option<String> {
+        let ((code, params), sizes) = (kernel.code.as_ref()?, self.bound_sizes());
+        let params: Vec<i64> = params.iter().map(|&param| sizes.eval(param).ok()).collect::<Option<_>>()?;
+        let recipe = Recipe::new(code, self.formulas.cuda.unwrap_or(Target::Portable));
+        Some(recipe.source(recipe.choose(&params), kernel.kind, &kernel.ops))
     }
 
     /// Which node reads what another wrote, apart from what a scan carries back to an earlier kernel.

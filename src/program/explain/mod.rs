@@ -12,10 +12,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cost::{Cost, Footprint, value};
-use fusegraph_codegen::ir::Role;
+use fusegraph_codegen::cuda::Target;
+use fusegraph_codegen::ir::{Kernel, Role};
 pub(super) use unfused::Unfused;
 
 use crate::backend::cuda;
+use crate::device::{Device, DeviceKind};
 use crate::error::{Result, error};
 use crate::fuse::{Home, Launch};
 use crate::schedule::{Plan, Step};
@@ -40,7 +42,8 @@ pub struct Explanation {
     pub target: String,
     /// One entry for each fused group, in the order that they are launched.
     pub kernels: Vec<KernelInfo>,
-    /// The value of each named size that the figures are for: 64, until [`at`](Self::at) gives another.
+    /// The value of each named size that the figures are for: 64, or as near as its range allows,
+    /// until [`at`](Self::at) gives another.
     pub sizes: Vec<(String, usize)>,
     /// What a run would cost if each of the user's ops were one kernel.
     pub before_fusion: Totals,
@@ -90,6 +93,8 @@ pub struct KernelInfo {
     /// Its number in the plan.
     pub(super) launch: usize,
     cost: Cost,
+    /// What it computes and its parameters, from which the page prints source that no target has given.
+    code: Option<(Arc<Kernel>, Vec<Dim>)>,
     /// The plan's buffers that it uses, each with whether it is written.
     buffers: Vec<(usize, bool)>,
 }
@@ -126,6 +131,8 @@ struct Formulas {
     unfused: Unfused,
     footprint: Footprint,
     terminals: Vec<Terminal>,
+    /// With none, the kernels are for the CPU.
+    cuda: Option<Target>,
 }
 
 /// A buffer of the plan that is one of the program's inputs or outputs.
@@ -140,6 +147,7 @@ struct Terminal {
 
 /// Each launch of a plan in order, with no figures yet.
 pub(super) fn describe(plan: &Plan, narrows_weights: bool) -> Vec<KernelInfo> {
+    let shared: Vec<_> = plan.work.kernels.iter().cloned().map(Arc::new).collect();
     let mut kernels = Vec::new();
     let mut pending: Vec<_> = plan.tasks.iter().rev().map(|task| (&task.step, task.stream, 0)).collect();
     while let Some((step, stream, loop_depth)) = pending.pop() {
@@ -150,8 +158,8 @@ pub(super) fn describe(plan: &Plan, narrows_weights: bool) -> Vec<KernelInfo> {
                 continue;
             }
         };
-        let Launch { kernel, arguments, notes, .. } = &plan.work.launches[launch];
-        let kernel = &plan.work.kernels[*kernel];
+        let Launch { kernel, arguments, params, notes, .. } = &plan.work.launches[launch];
+        let kernel = &shared[*kernel];
         let (kind, uses) = (kernel.skeleton.name(), arguments.iter().zip(&kernel.buffers));
         kernels.push(KernelInfo {
             name: format!("{kind}_{}", kernels.len()),
@@ -172,6 +180,7 @@ pub(super) fn describe(plan: &Plan, narrows_weights: bool) -> Vec<KernelInfo> {
             source: None,
             launch,
             cost: Cost::of(&plan.work, launch, narrows_weights),
+            code: Some((kernel.clone(), params.clone())),
             buffers: uses.map(|(argument, formal)| (argument.buffer, formal.written)).collect(),
         });
     }
@@ -221,6 +230,7 @@ impl KernelInfo {
             source: None,
             launch,
             cost: Cost { launches: Dim::ZERO, bytes: Dim::ZERO, flops: Dim::ZERO },
+            code: None,
             buffers: Vec::new(),
         }
     }
@@ -233,7 +243,13 @@ impl Explanation {
     }
 
     /// Explains a plan that was made from the graph that `unfused` describes.
-    pub(super) fn of(plan: &Plan, unfused: &Unfused, target: String, is_cuda: bool) -> Self {
+    pub(super) fn of(plan: &Plan, unfused: &Unfused, device: &Device) -> Self {
+        let cuda =
+            if let DeviceKind::Cuda(gpu) = device.0 { Some(Target::of(gpu.architecture())) } else { None };
+        Self::new(plan, unfused, device.to_string(), cuda)
+    }
+
+    fn new(plan: &Plan, unfused: &Unfused, target: String, cuda: Option<Target>) -> Self {
         let terminals = plan.work.buffers.iter().enumerate().filter_map(|(buffer, data)| {
             let ((name, layout), is_output) = match data.home {
                 Home::Input(input) => (unfused.inputs[input].clone(), false),
@@ -242,17 +258,23 @@ impl Explanation {
             };
             Some(Terminal { buffer, name, layout, is_output })
         });
-        let (terminals, footprint) = (terminals.collect(), Footprint::of(plan, is_cuda));
-        let formulas = Arc::new(Formulas { unfused: unfused.clone(), footprint, terminals });
-        let sizes = unfused.names.iter().map(|name| (name.to_string(), Dim::named(name).nominal() as usize));
-        Self { target, kernels: describe(plan, is_cuda), sizes: sizes.collect(), formulas, ..Self::default() }
-            .evaluated()
+        let (terminals, footprint) = (terminals.collect(), Footprint::of(plan, cuda.is_some()));
+        let formulas = Arc::new(Formulas { unfused: unfused.clone(), footprint, terminals, cuda });
+        Self {
+            target,
+            kernels: describe(plan, cuda.is_some()),
+            sizes: unfused.sizes.clone(),
+            formulas,
+            ..Self::default()
+        }
+        .evaluated()
     }
 
     /// Explains a plan for a CUDA architecture, with what NVRTC says of each kernel.
-    pub(super) fn for_target(plan: &Plan, unfused: &Unfused, target: &str, sizes: &Sizes) -> Result<Self> {
-        let code = cuda::inspect(plan, target, sizes)?;
-        let mut explanation = Self::of(plan, unfused, target.to_owned(), true);
+    pub(super) fn for_target(plan: &Plan, unfused: &Unfused, target: &str) -> Result<Self> {
+        let cuda = Some(Target::of(cuda::architecture(target)?));
+        let mut explanation = Self::new(plan, unfused, target.to_owned(), cuda);
+        let code = cuda::inspect(plan, target, &explanation.bound_sizes())?;
         for kernel in &mut explanation.kernels {
             let code = &code[kernel.launch];
             (kernel.registers, kernel.spill_bytes) = (Some(code.registers), Some(code.spill_bytes));
@@ -264,21 +286,22 @@ impl Explanation {
     /// The same kernels, with the figures for other values of some named sizes, and with no times.
     pub fn at(&self, sizes: impl IntoIterator<Item = (impl AsRef<str>, usize)>) -> Result<Self> {
         let mut explanation = self.clone();
+        let names: Vec<_> = self.sizes.iter().map(|(name, _)| name).collect();
         for (name, size) in sizes {
             let name = name.as_ref();
-            let unknown = || {
-                error!(Input, "there is no size {name:?}; the sizes are {:?}", self.formulas.unfused.names)
-            };
+            let unknown = || error!(Input, "there is no size {name:?}; the sizes are {names:?}");
             explanation.sizes.iter_mut().find(|known| known.0 == name).ok_or_else(unknown)?.1 = size;
         }
         Ok(explanation.evaluated())
     }
 
+    fn bound_sizes(&self) -> Sizes {
+        let sizes = self.sizes.iter();
+        sizes.map(|(name, size)| (name.as_str().into(), i64::try_from(*size).unwrap_or(i64::MAX))).collect()
+    }
+
     fn evaluated(mut self) -> Self {
-        let mut sizes = Sizes::default();
-        for (name, size) in &self.sizes {
-            sizes.insert(name.as_str().into(), i64::try_from(*size).unwrap_or(i64::MAX));
-        }
+        let sizes = self.bound_sizes();
         for kernel in &mut self.kernels {
             (kernel.launches, kernel.time) = (value(kernel.cost.launches, &sizes), None);
             (kernel.bytes, kernel.flops) = kernel.cost.at(&sizes);

@@ -2,7 +2,7 @@
 // Text from the user's model reaches the page only as text nodes, never as markup.
 "use strict";
 
-const { target, summary, nodes, edges, sources } = JSON.parse(document.getElementById("data").textContent);
+const { target, summary, nodes, edges, sources, isCuda } = JSON.parse(document.getElementById("data").textContent);
 const byId = (id) => document.getElementById(id);
 const isKernel = (node) => "ops" in node;
 
@@ -182,11 +182,10 @@ function choose(node) {
     ? [["ops", node.places.join("\n") || "a copy"], ["stream", String(node.stream)], ...node.facts]
     : [["type", node.results]];
   facts.push(["reads", node.reads.map(link)], ["read by", node.readers.map(link)]);
-  const code = node.source == null
-    ? html("p", { class: "note" }, ["There is no source to show. Explain for a CUDA target, such as sm_90, to see it."])
-    : html("pre", {}, [sources[node.source]]);
+  const note = isCuda ? [] : [html("p", { class: "note" }, ["The CPU runs no generated code. On a GPU this kernel is:"])];
+  const code = node.source == null ? [] : [...note, html("pre", {}, [sources[node.source]])];
   const listed = html("dl", {}, definitions(facts.filter(([, content]) => content.length)));
-  byId("details").replaceChildren(html("h2", {}, [node.name]), listed, isKernel(node) ? code : "");
+  byId("details").replaceChildren(html("h2", {}, [node.name]), listed, ...code);
 }
 
 function visit(node) {

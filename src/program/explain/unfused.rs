@@ -3,42 +3,41 @@
 //! That is how an eager framework runs them. An op reads its operands and writes its results once,
 //! however many primitives it is made of. Views are free, and so is work on constants alone.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::cost::Cost;
 use crate::graph::{Dag, Map, NodeId, Op};
+use crate::program::signature::Signature;
 use crate::tensor::Dim;
 
 /// What an explanation keeps of the user's graph.
 #[derive(Clone, Debug, Default)]
 pub(in crate::program) struct Unfused {
     pub(super) ops: Vec<Cost>,
-    /// The named sizes.
-    pub(super) names: Vec<Arc<str>>,
+    /// A typical value of each named size.
+    pub(super) sizes: Vec<(String, usize)>,
     /// The name of each, and its type and shape.
     pub(super) inputs: Vec<(Arc<str>, String)>,
     pub(super) outputs: Vec<(Arc<str>, String)>,
 }
 
 impl Unfused {
-    pub fn of(dag: &Dag) -> Self {
-        let sizes = dag.inputs.iter().flat_map(|port| port.shape.iter());
-        let names: BTreeSet<_> = sizes.flat_map(|size| size.names()).collect();
+    pub fn of(dag: &Dag, signature: &Signature) -> Self {
+        let typical = signature.nominal_sizes();
+        let sizes = signature
+            .bounds
+            .0
+            .keys()
+            .filter_map(|name| Some((name.to_string(), typical.get(name)? as usize)));
         let inputs =
             dag.inputs.iter().map(|port| (port.name.clone(), format!("{}{}", port.dtype, port.shape)));
         let outputs = dag
             .outputs
             .iter()
             .map(|(name, id)| (name.clone(), format!("{}{}", dag[*id].dtype, dag[*id].shape)));
-        Self {
-            ops: costs(dag),
-            names: Vec::from_iter(names),
-            inputs: inputs.collect(),
-            outputs: outputs.collect(),
-        }
+        Self { ops: costs(dag), sizes: sizes.collect(), inputs: inputs.collect(), outputs: outputs.collect() }
     }
 }
 

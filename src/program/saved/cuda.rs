@@ -172,8 +172,8 @@ impl Chosen<'_> {
 
         // What kernels cost is worked out by fusing again, which another release may do differently.
         let dag = source.dag()?;
-        let mut explanation =
-            Explanation::of(&source.cuda_plan()?, &Unfused::of(&dag), device.to_string(), true);
+        let signature = Signature::of(&dag, device, &source.options.bounds)?;
+        let mut explanation = Explanation::of(&source.cuda_plan()?, &Unfused::of(&dag, &signature), device);
         if !explanation.kernels.iter().map(notes).eq(saved.notes.iter().cloned()) {
             explanation = explanation.with_kernels(saved.notes.iter().enumerate().map(|(number, notes)| {
                 let mut kernel = KernelInfo::uncosted(number, notes.launch, &notes.kind);
@@ -182,7 +182,6 @@ impl Chosen<'_> {
                 kernel
             }));
         }
-        let signature = Signature::of(&dag, device, &source.options.bounds)?;
         let in_place = saved.plan.in_place.clone();
         Ok(Program::from(Compiled {
             in_place,
