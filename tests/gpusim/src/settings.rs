@@ -18,6 +18,8 @@ pub struct Settings {
     pub threads: usize,
     /// Whether asynchronous instructions move their data when awaited rather than when issued.
     pub late: bool,
+    /// Whether `wgmma` may read what `cp.async` wrote with no proxy fence, which PTX does not promise.
+    pub unfenced_copies: bool,
     /// How many instructions a warp may run before it counts as hung.
     pub step_limit: u64,
     pub counters: Option<PathBuf>,
@@ -48,6 +50,7 @@ impl Default for Settings {
             memory_bytes: 16 << 30,
             threads: std::thread::available_parallelism().map_or(1, usize::from),
             late: true,
+            unfenced_copies: false,
             step_limit: 1 << 30,
             counters: None,
             driver_version: NEWEST_DRIVER,
@@ -84,6 +87,7 @@ impl Settings {
             "THREADS" => self.threads = number()? as usize,
             "ASYNC" if matches!(value, "early" | "late") => self.late = value == "late",
             "ASYNC" => return Err(invalid()),
+            "UNFENCED_COPIES" => self.unfenced_copies = number()? != 0,
             "STEP_LIMIT" => self.step_limit = number()?,
             "COUNTERS" => self.counters = (!value.is_empty()).then(|| value.into()),
             "DRIVER_VERSION" => self.driver_version = number()? as u32,

@@ -115,8 +115,7 @@ DEVICE void attend(Region<Index> region, Index keys, Query query, Key key, Value
         key_loader.fill({stage}, key_loader.lines(first_key), features);
         value_loader.fill({stage + KEY_BYTES}, columns, value_loader.depths(first_key));
     };
-    Pipeline<Output, STAGES, KEY_BYTES + Values::Target::BYTES, KEYS,
-             Queries::COPIES && Keys::COPIES && Values::COPIES, Index, decltype(load)>
+    Pipeline<Output, STAGES, KEY_BYTES + Values::Target::BYTES, KEYS, Index, decltype(load)>
         pipeline{queries.address + queries.BYTES, 0, keys, load};
     pipeline.start();
 

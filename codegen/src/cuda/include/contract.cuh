@@ -15,8 +15,7 @@ DEVICE void accumulate(Sums& sums, Region<Index> region, Index first, Index end,
         lefts.fill({stage}, rows, lefts.depths(depth));
         rights.fill({stage + Left::BYTES}, columns, rights.depths(depth));
     };
-    Pipeline<Sums, STAGES, Left::BYTES + Right::BYTES, DEPTH, Lefts::COPIES && Rights::COPIES, Index,
-             decltype(load)>
+    Pipeline<Sums, STAGES, Left::BYTES + Right::BYTES, DEPTH, Index, decltype(load)>
         pipeline{shared_memory(), first, end, load};
 
     pipeline.start();

@@ -1,11 +1,10 @@
 // A ring of stages in shared memory that are filled some steps before they are multiplied.
 
 // `load(stage, position)` fills the stage at that address for the STEP positions from `position` on.
-// Unless it only COPIES, it makes plain stores too.
 //
 // An asynchronous product is left running through the next step's barrier, so that the tensor cores
 // never drain. Its stage is therefore refilled one step later than that of any other product.
-template <class Sums, int STAGES, int STAGE_BYTES, int STEP, bool COPIES, class Index, class Load>
+template <class Sums, int STAGES, int STAGE_BYTES, int STEP, class Index, class Load>
 struct Pipeline {
     static constexpr bool LAGS = Sums::IS_ASYNCHRONOUS;
     static constexpr int LEAD = STAGES - 1 - LAGS;
@@ -32,7 +31,7 @@ struct Pipeline {
     // read the stage before the last must have been waited for.
     template <class Multiply> DEVICE u32 advance(Multiply multiply) {
         wait_for_copies<LEAD - 1>();
-        if constexpr (LAGS && !COPIES) publish_stores();
+        if constexpr (LAGS) publish_stores();
         __syncthreads();
         if constexpr (!LAGS) refill(last);
         multiply(current);

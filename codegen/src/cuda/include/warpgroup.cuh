@@ -1,6 +1,7 @@
 // Hopper's `wgmma`: a product of 64 rows that four warps start together, and wait for later.
 
-// Lets `wgmma` read what this thread has written to shared memory with plain stores.
+// Lets `wgmma` read what this thread has written to shared memory, with plain stores or with copies
+// that it has waited for. Both are in the generic proxy, and `wgmma` is in the asynchronous one.
 DEVICE void publish_stores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Products are started between these two, after the last write to their registers.

@@ -66,6 +66,8 @@ fn run_case(folder: &Path) -> Result<(), Box<dyn std::error::Error>> {
     let target: String = field(&case, "target");
     if gpusim_harness::is_simulated() {
         gpusim_harness::simulator().set("ARCH", target);
+        // Triton puts no proxy fence between `cp.async` and `wgmma`.
+        gpusim_harness::simulator().set("UNFENCED_COPIES", 1);
     }
     let context = CudaContext::new(0)?;
     let stream = context.default_stream();

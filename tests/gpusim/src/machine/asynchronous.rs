@@ -3,6 +3,7 @@
 use super::block::Block;
 use super::bulk::Store;
 use super::memory::{Data, Request};
+use super::shared::Kind;
 use super::warp::{Mask, Register, Warp, lanes, lanes_where};
 use crate::fault::{Result, ensure};
 
@@ -84,6 +85,8 @@ impl Block<'_> {
     /// Completes the lanes' committed copies, but for their `spared` latest groups.
     pub fn wait_for_copies(&mut self, warp: &mut Warp, mask: Mask, spared: u32) {
         let InFlight { copies, copy_groups, .. } = &mut warp.in_flight;
+        // Unlike a bulk copy, `cp.async` is in the generic proxy.
+        let kind = if self.launch.settings.unfenced_copies { Kind::Asynchronous } else { Kind::Plain };
         copies.retain_mut(|Copy { destination, groups, data }| {
             let done =
                 mask & destination.mask & lanes_where(|lane| groups[lane] + spared < copy_groups[lane]);
@@ -91,7 +94,7 @@ impl Block<'_> {
                 self.deposit(destination, done, data);
             }
             for lane in lanes(done) {
-                self.shared.end_write(32 * warp.index + lane, destination.offset(lane), destination.size);
+                self.shared.end_write(32 * warp.index + lane, destination.offset(lane), destination.size, kind);
             }
             destination.mask &= !done;
             destination.mask != 0

@@ -23,6 +23,7 @@ const IN_FLIGHT: Stamp = !0;
 pub enum Kind {
     Plain,
     Atomic,
+    /// A write that asynchronous readers see with no fence.
     Asynchronous,
     /// A read by several lanes of the warp.
     Collective,
@@ -230,9 +231,9 @@ impl Shared {
         Ok(())
     }
 
-    /// Ends an asynchronous write, as a write by the thread that waited for it.
-    pub fn end_write(&mut self, thread: usize, address: usize, size: usize) {
-        let stamp = self.stamp(thread, Kind::Asynchronous);
+    /// Ends an asynchronous write, as a write of this kind by the thread that waited for it.
+    pub fn end_write(&mut self, thread: usize, address: usize, size: usize, kind: Kind) {
+        let stamp = self.stamp(thread, kind);
         self.written[address >> self.grain..][..size >> self.grain].fill(stamp);
     }
 

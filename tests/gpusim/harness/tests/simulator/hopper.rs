@@ -5,10 +5,16 @@ use cudarc::driver::sys::CUresult::*;
 
 use crate::gpu::assert_planted;
 
-/// A right use of `wgmma`, in which the step named `omitted` is left out when `FAULT` is set.
-fn product_without(omitted: &str) -> String {
+const STORES: &str = "for (int i = t; i < 2048; i += 128) s[i] = 0;";
+const COPIES: &str = r#"for (int i = 4 * t; i < 2048; i += 512)
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" :: "r"(SHARED(s + i)), "l"(x + 252));
+    asm volatile("cp.async.wait_all;" ::: "memory");"#;
+
+/// A right use of `wgmma` on what `fill` writes. The step named `omitted` is left out when `FAULT` is set.
+fn product_without(omitted: &str, fill: &str) -> String {
     let steps = [
-        ("", "for (int i = t; i < 2048; i += 128) s[i] = 0; float a = x[0], b = a, c = a, d = a;"),
+        ("", fill),
+        ("", "float a = x[0], b = a, c = a, d = a;"),
         ("proxy fence", r#"asm volatile("fence.proxy.async.shared::cta;" ::: "memory");"#),
         ("barrier before", "__syncthreads();"),
         ("", "long long tile = SHARED(s) >> 4 | 64LL << 32 | 1LL << 62;"),
@@ -45,8 +51,10 @@ fn products_need_their_fences_and_waits() {
         ("wait", "missing wait"),
         ("barrier after", "shared-memory race"),
     ] {
-        assert_planted("sm_90a", 128, &product_without(omitted), CUDA_ERROR_LAUNCH_FAILED, &[words]);
+        assert_planted("sm_90a", 128, &product_without(omitted, STORES), CUDA_ERROR_LAUNCH_FAILED, &[words]);
     }
+    let copies = product_without("proxy fence", COPIES);
+    assert_planted("sm_90a", 128, &copies, CUDA_ERROR_LAUNCH_FAILED, &["no `fence.proxy.async`"]);
 }
 
 /// Loads 256 bytes in bulk while announcing `bytes`, and reads them after `waits` if that is true.
