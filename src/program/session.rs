@@ -2,6 +2,7 @@
 
 use std::path::Path;
 use std::sync::{Arc, OnceLock, mpsc};
+use std::thread::{self, JoinHandle};
 
 use parking_lot::{Mutex, MutexGuard};
 
@@ -15,6 +16,7 @@ use crate::tensor::{Tensor, Tensors};
 /// Runs a [`Program`] again and again, keeping its [state](crate::Graph::state) on the device.
 ///
 /// A run that fails leaves the state as it was, unless its error names states that it was updating in place.
+/// Dropping a session waits for the runs that were [submitted](Self::submit) to it.
 ///
 /// ```
 /// # use fusegraph::{Device, Graph, Options, Tensor};
@@ -31,9 +33,20 @@ use crate::tensor::{Tensor, Tensors};
 pub struct Session {
     program: Program,
     states: Arc<Mutex<States>>,
-    /// The queue of the thread that does submitted runs, once there has been one.
-    queue: Option<mpsc::Sender<Job>>,
+    /// The thread that does submitted runs and its queue, once there has been one.
+    worker: Option<(JoinHandle<()>, mpsc::Sender<Job>)>,
     last: Option<Pending>,
+}
+
+// A thread that was left to itself might still be calling the driver while the process shuts that down.
+impl Drop for Session {
+    fn drop(&mut self) {
+        if let Some((thread, queue)) = self.worker.take() {
+            drop(queue);
+            // If it panicked, those who waited for its runs have been told.
+            _ = thread.join();
+        }
+    }
 }
 
 struct Job {
@@ -68,7 +81,7 @@ impl Drop for Job {
 impl Program {
     /// A session whose states have their initial values.
     pub fn session(&self) -> Result<Session> {
-        let mut session = Session { program: self.clone(), states: Arc::default(), queue: None, last: None };
+        let mut session = Session { program: self.clone(), states: Arc::default(), worker: None, last: None };
         session.reset();
         Ok(session)
     }
@@ -108,13 +121,13 @@ impl Session {
             .map(|(name, value)| Ok((name.to_owned(), value.owned(name, device)?)));
         let (inputs, pending) = (inputs.collect::<Result<_>>()?, Pending(Arc::default()));
         let job = Job { inputs, pending: pending.clone(), _in_flight: InFlight::new(device) };
-        let queue = self.queue.take().map_or_else(|| self.start_thread(), Ok)?;
+        let (thread, queue) = self.worker.take().map_or_else(|| self.start_thread(), Ok)?;
         // A job that cannot be sent is dropped, which ends it with an error.
-        self.queue = queue.send(job).is_ok().then_some(queue);
+        self.worker = queue.send(job).is_ok().then_some((thread, queue));
         Ok(self.last.insert(pending).clone())
     }
 
-    fn start_thread(&self) -> Result<mpsc::Sender<Job>> {
+    fn start_thread(&self) -> Result<(JoinHandle<()>, mpsc::Sender<Job>)> {
         let ((queue, jobs), program, states) =
             (mpsc::channel::<Job>(), self.program.clone(), self.states.clone());
         let work = move || {
@@ -124,8 +137,8 @@ impl Session {
                 job.pending.0.get_or_init(|| program.0.run(inputs, None, &mut states.lock()));
             }
         };
-        let thread = std::thread::Builder::new().name("fusegraph-session".into()).spawn(work);
-        thread.map(|_| queue).map_err(|why| error!(OutOfMemory, "could not start a thread: {why}"))
+        let thread = thread::Builder::new().name("fusegraph-session".into()).spawn(work);
+        thread.map(|thread| (thread, queue)).map_err(|why| error!(OutOfMemory, "could not start a thread: {why}"))
     }
 
     /// A state's present value. Later runs do not change the tensor.

@@ -1,16 +1,17 @@
-//! Other GPUs, and machines on which something is missing or broken. A process finds its driver
+//! Other GPUs, several of them, and a compiler that is at fault. A process finds its driver
 //! once, so each test runs a test of this file again in a child process.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use fusegraph::{DType, Device, ErrorKind, Graph, Options, Precision};
+use cudarc::driver::{CudaContext, result};
+use fusegraph::{DType, Device, Graph, Options, Precision, Recurrent};
 use sha2::{Digest, Sha256};
 
 use crate::{Pair, assert_close, data, gpu};
 
 /// Holds what a test is to check, when it runs as a child.
-const ROLE: &str = "FUSEGRAPH_TEST_ROLE";
+pub const ROLE: &str = "FUSEGRAPH_TEST_ROLE";
 
 pub fn child(architecture: &str, tests: &[&str]) -> Command {
     let mut command = Command::new(std::env::current_exe().unwrap());
@@ -26,16 +27,9 @@ pub fn passes(command: &mut Command) {
 }
 
 /// The entries of one kind in a cache.
-fn entries(cache: &Path, extension: &str) -> Vec<PathBuf> {
+pub fn entries(cache: &Path, extension: &str) -> Vec<PathBuf> {
     let paths = cache.read_dir().unwrap().map(|entry| entry.unwrap().path());
     paths.filter(|path| path.extension().unwrap() == extension).collect()
-}
-
-fn small_graph() -> Graph {
-    let graph = Graph::new();
-    let x = graph.input("x", DType::F32, [4, 8]);
-    graph.output("y", x.softmax(0).matmul(data(&[8, 2])) + x.softmax(1).matmul(data(&[8, 2])));
-    graph
 }
 
 #[test]
@@ -135,56 +129,32 @@ fn tuning_is_cached_and_each_of_its_choices_is_right() {
 }
 
 #[test]
-fn what_is_missing_is_named_and_the_cpu_takes_over() {
-    if let Ok(words) = std::env::var(ROLE) {
-        let asked = Device::cuda(0).and_then(|gpu| small_graph().compile(&gpu, Options::new()));
-        for error in [asked.unwrap_err(), Device::best_gpu().unwrap_err()] {
-            assert!(
-                error.kind() == ErrorKind::Unavailable && error.to_string().contains(&words),
-                "{error:?}"
-            );
-        }
-        return assert_eq!(Device::best(), Device::cpu());
-    }
-    let empty = tempfile::tempdir().unwrap();
-    let not_a_library = tempfile::NamedTempFile::new().unwrap();
-    let mut faults = vec![
-        ("GPUSIM_STUB", Path::new("1"), "the toolkit's stub"),
-        ("GPUSIM_DEVICES", Path::new("0"), "sees no GPU"),
-        ("GPUSIM_DRIVER_VERSION", Path::new("11080"), "CUDA 12 or later"),
-        ("FUSEGRAPH_NVRTC", empty.path(), "pip install nvidia-cuda-nvrtc"),
-        ("FUSEGRAPH_NVRTC", not_a_library.path(), "no usable NVRTC"),
-    ];
-    if gpusim_harness::is_simulated() && std::env::var_os("GPUSIM_ARCH").is_none() {
-        faults.push(("LD_LIBRARY_PATH", empty.path(), "NVIDIA driver"));
-    }
-    for (variable, value, words) in faults {
-        passes(child("sm_80", &["what_is_missing"]).env(variable, value).env(ROLE, words));
-    }
+fn no_kernel_races_in_global_memory() {
+    let tests = ["products::a_long", "rows::", "runtime::loops"];
+    passes(child("sm_80", &tests).env("GPUSIM_GLOBAL_RACES", "1"));
 }
 
 #[test]
-fn a_damaged_or_unwritable_cache_costs_only_a_compilation() {
-    if std::env::var_os(ROLE).is_some() {
-        return Pair::new(&small_graph()).check(&[data(&[4, 8])]);
+fn two_gpus_take_turns_and_leave_the_callers_context_current() {
+    if std::env::var_os(ROLE).is_none() {
+        let settings = [("GPUSIM_DEVICES", "2"), ("GPUSIM_CUBIN_REFUSAL", "300"), (ROLE, "")];
+        return passes(child("sm_80", &["two_gpus"]).envs(settings));
     }
-    let cache = tempfile::tempdir().unwrap();
-    let run = |folder: &Path| {
-        passes(child("sm_80", &["a_damaged"]).env("FUSEGRAPH_CACHE_DIR", folder).env(ROLE, ""))
-    };
-    run(cache.path());
-    let entry = cache.path().read_dir().unwrap().next().expect("the run fills the cache").unwrap().path();
-    let whole = std::fs::read(&entry).unwrap();
-    let mut altered = whole.clone();
-    altered[whole.len() / 2] ^= 1;
-    for damaged in [&whole[..whole.len() / 2], &altered, &[]] {
-        std::fs::write(&entry, damaged).unwrap();
-        run(cache.path());
-        let rewritten = std::fs::read(&entry).unwrap();
-        assert!(rewritten != damaged && rewritten.len() > whole.len() / 2);
+    let (graph, devices) = (Graph::new(), [gpu(), Device::cuda(1).unwrap()]);
+    graph.output("y", graph.input("x", DType::F32, [8]).cumsum(0) - data(&[8]));
+    let own = CudaContext::new_non_primary(1, 0).unwrap();
+    let reference = graph.compile(&Device::reference(), Options::new()).unwrap();
+    let programs = devices.each_ref().map(|device| graph.compile(device, Options::new()).unwrap());
+    let (mut got, mut wanted) = (data(&[8]), data(&[8]));
+    for program in programs.iter().cycle().take(6) {
+        got = program.run([("x", got)]).unwrap().get("y").unwrap().clone();
+        wanted = reference.run([("x", wanted)]).unwrap().get("y").unwrap().clone();
+        assert_eq!(got.device(), *program.device());
+        assert_close("y", &got, &wanted, 0.0);
     }
-    // No folder can be made under a file.
-    run(&entry.join("cache"));
+    drop((got, programs));
+    devices[0].trim_pool();
+    assert_eq!(result::ctx::get_current(), Ok(Some(own.cu_ctx())));
 }
 
 #[test]
@@ -219,19 +189,4 @@ fn a_warm_run_calls_the_driver_as_often_however_many_kernels_it_has() {
     assert!(long[0] > 100 && long[2] < 8, "{long:?}");
     assert_eq!((long[2], long[6]), (short[2], short[6]), "{long:?} and {short:?}");
     println!("{long:?} and {short:?}");
-}
-
-#[test]
-fn running_out_of_memory_and_losing_the_gpu_are_errors() {
-    if std::env::var_os(ROLE).is_none() {
-        return passes(child("sm_80", &["running_out"]).env("GPUSIM_MEMORY_BYTES", "4000000").env(ROLE, ""));
-    }
-    let graph = Graph::new();
-    graph.output("y", graph.input("x", DType::F32, [graph.dim("n")]).exp());
-    let pair = Pair::new(&graph);
-    let failure = |n| pair.program.run([("x", data(&[n]))]).unwrap_err().kind();
-    assert_eq!(failure(600_000), ErrorKind::OutOfMemory);
-    pair.check(&[data(&[400_000])]);
-    gpusim_harness::simulator().set("LOSE_DEVICE", 1);
-    assert_eq!([failure(8), failure(8)], [ErrorKind::Device; 2]);
 }

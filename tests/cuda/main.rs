@@ -1,6 +1,8 @@
 //! The CUDA back end against the reference, on a real GPU where there is one and else on the simulator.
 
+mod cache;
 mod environment;
+mod faults;
 mod kernels;
 mod pointwise;
 mod products;

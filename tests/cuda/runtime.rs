@@ -1,4 +1,4 @@
-//! Streams, loops, replays, threads and tensors that stay on the GPU.
+//! Streams, loops, replays and tensors that stay on the GPU.
 
 use std::collections::BTreeSet;
 
@@ -27,22 +27,6 @@ fn branches_on_several_streams_are_right_when_replayed_with_new_data() {
     for input in values.chunks(9 * 16) {
         pair.check(&[Tensor::from_vec(input.to_vec(), [9, 16]).unwrap()]);
     }
-}
-
-#[test]
-fn threads_that_miss_together_compile_once() {
-    let pair = Pair::new(&branches());
-    let start = std::sync::Barrier::new(8);
-    std::thread::scope(|scope| {
-        for thread in 0..8 {
-            let (pair, start) = (&pair, &start);
-            scope.spawn(move || {
-                start.wait();
-                (0..6).for_each(|run| pair.check(&[data(&[3 + (thread + run) % 2, 16])]));
-            });
-        }
-    });
-    assert_eq!(pair.program.compilations(), 1);
 }
 
 #[test]

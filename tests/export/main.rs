@@ -30,9 +30,10 @@ fn build_and_run(folder: &TempDir, main: &str) -> (bool, String) {
     let script = format!(
         "LIBRARY_PATH=$LD_LIBRARY_PATH cc {STRICT} -I. *_launcher.c {main} -l:libcuda.so.1 -lm -o main && ./main"
     );
-    let done =
-        gpusim_harness::provide_cuda(Command::new("sh").arg("-c").arg(script).current_dir(folder)).output();
-    let done = done.unwrap();
+    let mut shell = Command::new("sh");
+    // The rarest of a driver's answers to a cubin that it has no use for.
+    shell.arg("-c").arg(script).current_dir(folder).env("GPUSIM_CUBIN_REFUSAL", "300");
+    let done = gpusim_harness::provide_cuda(&mut shell).output().unwrap();
     (done.status.success(), String::from_utf8_lossy(&[done.stdout, done.stderr].concat()).into())
 }
 

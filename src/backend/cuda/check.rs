@@ -1,6 +1,6 @@
-//! Checks a launch plan that comes from a file, so that carrying it out cannot panic or harm the host.
+//! Checks a launch plan that comes from a file, so that it refers to nothing that is not there.
 //!
-//! What its kernels do on the GPU is beyond checking: they are code.
+//! What its kernels do, and which arguments they take, is beyond checking: they are code.
 
 use super::plan::{Argument, LaunchPlan, PackedAxis, Packing, Place, Step};
 use crate::error::{Result, ensure};

@@ -50,12 +50,12 @@ const KEPT_BINDINGS: usize = 64;
 struct CudaExecutable {
     gpu: Gpu,
     plan: LaunchPlan,
+    /// One for each run that has overlapped others. Their graphs are dropped before the functions in them.
+    idle: Mutex<Vec<Runner>>,
     functions: Functions,
     weights: Weights,
     /// The one used last is at the back.
     bindings: Mutex<VecDeque<Arc<Binding>>>,
-    /// One for each run that has overlapped others.
-    idle: Mutex<Vec<Runner>>,
 }
 
 /// As [`lower`], with the kernels that pass the self-check on `gpu`, and maybe those that are fastest there.
@@ -135,7 +135,7 @@ impl Executable for CudaExecutable {
         stopwatch: Option<&Stopwatch>,
     ) -> Result<()> {
         let binding = self.bind(sizes)?;
-        self.gpu.enter()?;
+        let _entered = self.gpu.enter()?;
         let idle = self.idle.lock().pop();
         let mut runner = idle.map_or_else(|| Runner::new(self.gpu, &self.plan), Ok)?;
         // A runner that the driver failed in is in an unknown state, and is dropped.

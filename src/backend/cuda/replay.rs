@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 use super::binding::{Addresses, Binding};
 use super::plan::LaunchPlan;
 use crate::device::cuda::{Gpu, Recorder, Recording};
-use crate::error::Result;
+use crate::error::{ErrorKind, Result};
 use crate::tensor::Sizes;
 
 /// Runs with this many calls are worth recording: fewer gain nothing, and more take much memory.
@@ -29,7 +29,7 @@ pub(super) struct Replays(VecDeque<(Sizes, VecDeque<Graph>)>);
 type Graph = (Addresses, Recording);
 
 impl Replays {
-    /// The graph of a run, unless its sizes are new or it is not worth one.
+    /// The graph of a run, unless its sizes are new, it is not worth one, or there is no memory for one.
     pub fn prepare(
         &mut self,
         gpu: Gpu,
@@ -53,7 +53,10 @@ impl Replays {
             match same.or((graphs.len() == GRAPHS_FOR_EACH).then_some(0)).and_then(|it| graphs.remove(it)) {
                 Some(graph) if same.is_some() => graph,
                 Some((_, recording)) => (addresses.clone(), relocate(recording, plan, binding, addresses)?),
-                None => (addresses.clone(), record(gpu, plan, binding, addresses)?),
+                None => match record(gpu, plan, binding, addresses) {
+                    Err(why) if why.kind() == ErrorKind::OutOfMemory => return Ok(None),
+                    recording => (addresses.clone(), recording?),
+                },
             };
         graphs.push_back(graph);
         self.0.push_back((sizes, graphs));

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::marker::PhantomData;
 use std::sync::LazyLock;
 
 use cudarc::driver::result::{self, DriverError};
@@ -19,13 +20,13 @@ const OLDEST_DRIVER: i32 = 12_000;
 const OLDEST_CAPABILITY: (u32, u32) = (7, 5);
 
 /// Every function of the driver that is called. cudarc panics on one that is missing.
-const FUNCTIONS: &str = "cuCtxSetCurrent cuDeviceGet cuDeviceGetAttribute cuDeviceGetCount cuDeviceGetName \
-    cuDevicePrimaryCtxRetain cuDeviceTotalMem_v2 cuDriverGetVersion cuEventCreate cuEventDestroy_v2 \
-    cuEventElapsedTime cuEventRecord cuFuncSetAttribute cuGetErrorName cuGraphAddKernelNode_v2 cuGraphCreate \
-    cuGraphDestroy cuGraphExecDestroy cuGraphExecKernelNodeSetParams_v2 cuGraphInstantiateWithFlags \
-    cuGraphLaunch cuInit cuLaunchKernel cuMemAlloc_v2 cuMemHostAlloc cuMemFree_v2 cuMemGetInfo_v2 \
-    cuMemcpyDtoDAsync_v2 cuMemcpyDtoHAsync_v2 cuMemcpyDtoH_v2 cuMemcpyHtoDAsync_v2 cuMemsetD8Async \
-    cuModuleGetFunction cuModuleLoadData cuModuleUnload cuStreamCreate \
+const FUNCTIONS: &str = "cuCtxPopCurrent_v2 cuCtxPushCurrent_v2 cuDeviceGet cuDeviceGetAttribute \
+    cuDeviceGetCount cuDeviceGetName cuDevicePrimaryCtxRetain cuDeviceTotalMem_v2 cuDriverGetVersion \
+    cuEventCreate cuEventDestroy_v2 cuEventElapsedTime cuEventRecord cuFuncSetAttribute cuGetErrorName \
+    cuGraphAddKernelNode_v2 cuGraphCreate cuGraphDestroy cuGraphExecDestroy cuGraphExecKernelNodeSetParams_v2 \
+    cuGraphInstantiateWithFlags cuGraphLaunch cuInit cuLaunchKernel cuMemAlloc_v2 cuMemHostAlloc cuMemFree_v2 \
+    cuMemGetInfo_v2 cuMemcpyDtoDAsync_v2 cuMemcpyDtoHAsync_v2 cuMemcpyDtoH_v2 cuMemcpyHtoDAsync_v2 \
+    cuMemsetD8Async cuModuleGetFunction cuModuleLoadData cuModuleUnload cuStreamCreate \
     cuStreamDestroy_v2 cuStreamSynchronize cuStreamWaitEvent";
 
 /// Turns the driver's failure into an error that says what was being done.
@@ -108,6 +109,19 @@ unsafe impl Send for Context {}
 // SAFETY: as above.
 unsafe impl Sync for Context {}
 
+/// Gives the thread its earlier context back when it is dropped. To the CUDA runtime, and so to any
+/// other library, the current context is the current device.
+#[must_use]
+pub(crate) struct Entered(PhantomData<sys::CUcontext>);
+
+impl Drop for Entered {
+    fn drop(&mut self) {
+        let mut popped = std::ptr::null_mut();
+        // SAFETY: the pointer is to a live handle. This thread pushed the context, as `self` cannot leave it.
+        _ = unsafe { sys::cuCtxPopCurrent_v2(&mut popped) };
+    }
+}
+
 impl Gpu {
     pub fn count() -> Result<usize> {
         version()?;
@@ -145,15 +159,28 @@ impl Gpu {
         Ok(gpu)
     }
 
-    /// Makes this the GPU that the calling thread's calls to the driver go to.
-    pub fn enter(self) -> Result<()> {
+    /// Makes this the GPU that the calling thread's calls to the driver go to, while the result lives.
+    pub fn enter(self) -> Result<Entered> {
         // SAFETY: the context is never released.
-        unsafe { result::ctx::set_current(self.0.context.0) }.when("selecting a GPU")
+        unsafe { sys::cuCtxPushCurrent_v2(self.0.context.0) }.result().when("selecting a GPU")?;
+        Ok(Entered(PhantomData))
+    }
+
+    /// Makes a call that the driver needs memory for. If it has none, the pool gives back what is idle
+    /// and the call is made again.
+    pub(super) fn making_room<T>(self, call: impl Fn() -> Result<T, DriverError>) -> Result<T, DriverError> {
+        call().or_else(|failure| match failure.0 {
+            CUresult::CUDA_ERROR_OUT_OF_MEMORY => {
+                self.pool().trim(self, 0);
+                call()
+            }
+            _ => Err(failure),
+        })
     }
 
     /// Frees a resource. If that fails the context is lost, and its next use says so.
     pub(super) fn release(self, free: impl FnOnce() -> Result<(), DriverError>) {
-        if let Err(failure) = self.enter().and_then(|()| free().when("freeing a resource")) {
+        if let Err(failure) = self.enter().and_then(|_entered| free().when("freeing a resource")) {
             tracing::debug!("{failure}");
         }
     }
@@ -182,7 +209,7 @@ impl Gpu {
 
     /// The free bytes and the total.
     pub fn memory(self) -> Result<(usize, usize)> {
-        self.enter()?;
+        let _entered = self.enter()?;
         result::mem_get_info().when("asked for its free memory")
     }
 

@@ -85,13 +85,11 @@ impl GpuMemory {
             if let Some(block) = gpu.pool().take(bytes) {
                 return Ok(block);
             }
-            gpu.enter()?;
+            let _entered = gpu.enter()?;
             // SAFETY: the memory is reached only through the driver, which lets it be read uninitialised.
-            let attempt = || unsafe { result::malloc_sync(bytes) }.when("allocating memory");
-            let address = attempt().or_else(|_| {
-                gpu.pool().trim(gpu, 0);
-                attempt().map_err(|why| if why.kind() == ErrorKind::OutOfMemory { too_large() } else { why })
-            })?;
+            let address = gpu.making_room(|| unsafe { result::malloc_sync(bytes) }).when("allocating memory");
+            let address =
+                address.map_err(|why| if why.kind() == ErrorKind::OutOfMemory { too_large() } else { why })?;
             Ok(Block { address, bytes })
         })?;
         Ok(Self { gpu, block, charge: Some(charge) })
@@ -102,7 +100,7 @@ impl GpuMemory {
     /// # Safety
     /// The memory must outlive the result. It and the stream must belong to the GPU's primary context.
     pub unsafe fn borrow(gpu: Gpu, address: Address, bytes: usize, stream: sys::CUstream) -> Result<Self> {
-        gpu.enter()?;
+        let _entered = gpu.enter()?;
         // SAFETY: the caller's promise.
         unsafe { result::stream::synchronize(stream) }.when("waiting for the caller's stream")?;
         Ok(Self { gpu, block: Block { address, bytes }, charge: None })
@@ -134,7 +132,7 @@ impl GpuMemory {
         if target.is_empty() {
             return Ok(());
         }
-        self.gpu.enter()?;
+        let _entered = self.gpu.enter()?;
         // SAFETY: the range is inside the block, and the call returns when the copy is complete.
         unsafe { result::memcpy_dtoh_sync(target, self.range(offset, target.len())) }
             .when("copying from the GPU")
@@ -145,7 +143,7 @@ impl GpuMemory {
         if source.is_empty() {
             return Ok(());
         }
-        self.gpu.enter()?;
+        let _entered = self.gpu.enter()?;
         let mut kept = self.gpu.pool().staging.lock();
         let staging = kept.take().map_or_else(|| Staging::new(self.gpu), Ok)?;
         // SAFETY: the range is inside the block, which is borrowed exclusively.

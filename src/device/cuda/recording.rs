@@ -41,7 +41,8 @@ impl Recorder {
     pub fn add(&mut self, call: Dispatch<'_>, after: &[usize]) -> Result<usize> {
         let after: SmallVec<[_; 4]> = after.iter().map(|&earlier| self.calls[earlier].0).collect();
         let mut node = null_mut();
-        // SAFETY: the nodes are the graph's, and the driver copies the parameters before it returns.
+        // SAFETY: the nodes are the graph's, there is an argument for each of the function's parameters,
+        // and the driver copies them before it returns.
         let status = call.with_parameters(|parameters| unsafe {
             sys::cuGraphAddKernelNode_v2(&mut node, self.graph, after.as_ptr(), after.len(), parameters)
         });

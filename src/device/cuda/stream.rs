@@ -25,7 +25,8 @@ pub(crate) struct Dispatch<'a> {
     pub function: &'a Function,
     pub blocks: u32,
     pub threads: u32,
-    /// Each argument is the low bytes of a word, as many as the kernel takes.
+    /// One for each of the function's parameters, which takes the low bytes of it. The driver is not told
+    /// how many there are, so a launch plan is trusted to match its code.
     pub arguments: &'a [u64],
 }
 
@@ -43,7 +44,7 @@ unsafe impl Send for Event {}
 
 impl Stream {
     pub fn new(gpu: Gpu) -> Result<Self> {
-        Ok(Self(gpu, result::stream::create(StreamKind::NonBlocking).when("making a stream")?))
+        Ok(Self(gpu, gpu.making_room(|| result::stream::create(StreamKind::NonBlocking)).when("making a stream")?))
     }
 
     /// Sets `event` to the end of the work submitted so far.
@@ -98,17 +99,10 @@ impl Stream {
     pub unsafe fn launch(&self, call: Dispatch<'_>) -> Result<()> {
         let (function, grid, block) = (call.function, (call.blocks, 1, 1), (call.threads, 1, 1));
         // SAFETY: the caller's promise. The driver reads the arguments before it returns.
-        unsafe {
-            result::launch_kernel(
-                function.handle,
-                grid,
-                block,
-                function.shared_bytes,
-                self.1,
-                &mut call.pointers(),
-            )
-        }
-        .when("launching a kernel")
+        let launch = || unsafe {
+            result::launch_kernel(function.handle, grid, block, function.shared_bytes, self.1, &mut call.pointers())
+        };
+        self.0.making_room(launch).when("launching a kernel")
     }
 
     /// # Safety
@@ -121,12 +115,16 @@ impl Stream {
 
 impl Event {
     pub fn new(gpu: Gpu) -> Result<Self> {
-        Ok(Self(gpu, result::event::create(CUevent_flags::CU_EVENT_DISABLE_TIMING).when("making an event")?))
+        Self::with(gpu, CUevent_flags::CU_EVENT_DISABLE_TIMING)
     }
 
     /// An event that notes the time at which it is reached.
     pub fn timed(gpu: Gpu) -> Result<Self> {
-        Ok(Self(gpu, result::event::create(CUevent_flags::CU_EVENT_DEFAULT).when("making an event")?))
+        Self::with(gpu, CUevent_flags::CU_EVENT_DEFAULT)
+    }
+
+    fn with(gpu: Gpu, flags: CUevent_flags) -> Result<Self> {
+        Ok(Self(gpu, gpu.making_room(|| result::event::create(flags)).when("making an event")?))
     }
 
     /// The time since `start`. Both must be [timed](Self::timed), and have been reached.

@@ -9,3 +9,4 @@ mod isa;
 mod machine;
 mod ptx;
 mod settings;
+mod staged;

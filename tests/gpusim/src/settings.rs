@@ -5,6 +5,7 @@
 use std::path::PathBuf;
 
 use crate::fault::{Result, Status, fail};
+use crate::staged::Staged;
 
 /// The version reported when none is set: later than every NVRTC of its major version.
 pub const NEWEST_DRIVER: u32 = 13_990;
@@ -20,26 +21,16 @@ pub struct Settings {
     pub late: bool,
     /// Whether `wgmma` may read what `cp.async` wrote with no proxy fence, which PTX does not promise.
     pub unfenced_copies: bool,
+    /// Whether to look for races in global memory within a launch, which is slow.
+    pub global_races: bool,
     /// How many instructions a warp may run before it counts as hung.
     pub step_limit: u64,
     pub counters: Option<PathBuf>,
     pub driver_version: u32,
     pub stub: bool,
-    pub fail_allocation: Countdown,
-    pub fail_launch: Countdown,
-    pub lose_device: Countdown,
-}
-
-/// Fires once, at the nth tick; never when zero.
-#[derive(Clone, Default)]
-pub struct Countdown(u64);
-
-impl Countdown {
-    pub fn tick(&mut self) -> bool {
-        let fires = self.0 == 1;
-        self.0 = self.0.saturating_sub(1);
-        fires
-    }
+    /// What a cubin is answered with.
+    pub cubin_refusal: Status,
+    pub staged: Staged,
 }
 
 impl Default for Settings {
@@ -51,13 +42,13 @@ impl Default for Settings {
             threads: std::thread::available_parallelism().map_or(1, usize::from),
             late: true,
             unfenced_copies: false,
+            global_races: false,
             step_limit: 1 << 30,
             counters: None,
             driver_version: NEWEST_DRIVER,
             stub: false,
-            fail_allocation: Countdown::default(),
-            fail_launch: Countdown::default(),
-            lose_device: Countdown::default(),
+            cubin_refusal: Status::NoBinaryForGpu,
+            staged: Staged::default(),
         }
     }
 }
@@ -88,13 +79,20 @@ impl Settings {
             "ASYNC" if matches!(value, "early" | "late") => self.late = value == "late",
             "ASYNC" => return Err(invalid()),
             "UNFENCED_COPIES" => self.unfenced_copies = number()? != 0,
+            "GLOBAL_RACES" => self.global_races = number()? != 0,
             "STEP_LIMIT" => self.step_limit = number()?,
             "COUNTERS" => self.counters = (!value.is_empty()).then(|| value.into()),
             "DRIVER_VERSION" => self.driver_version = number()? as u32,
             "STUB" => self.stub = number()? != 0,
-            "FAIL_ALLOCATION" => self.fail_allocation = Countdown(number()?),
-            "FAIL_LAUNCH" => self.fail_launch = Countdown(number()?),
-            "LOSE_DEVICE" => self.lose_device = Countdown(number()?),
+            "CUBIN_REFUSAL" => {
+                let known = [Status::NoBinaryForGpu, Status::InvalidImage, Status::InvalidSource];
+                let code = number()?;
+                self.cubin_refusal = known.into_iter().find(|&it| it as u64 == code).ok_or_else(invalid)?;
+            }
+            "FAIL_ALLOCATION" => self.staged.fail_allocation = number()?,
+            "EXHAUST_MEMORY" => self.staged.exhaust_memory = number()?,
+            "FAIL_LAUNCH" => self.staged.fail_launch = number()?,
+            "LOSE_DEVICE" => self.staged.lose_device = number()?,
             _ => fail!(InvalidValue, "GPUSIM_{name} is not a setting"),
         }
         Ok(())

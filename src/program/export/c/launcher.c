@@ -107,7 +107,8 @@ int model_open(const char *folder, model_program **program) {
     int status = read_file(folder, "model_weights.bin", &weights, &weight_bytes);
     if (!status) status = read_file(folder, "model_kernels.cubin", &cubin, &image_bytes);
     if (!status) status = model_create(cubin, weights, weight_bytes, program);
-    if (status == CUDA_ERROR_NO_BINARY_FOR_GPU || status == CUDA_ERROR_INVALID_IMAGE) {
+    /* Drivers have several codes for a cubin that is not for their GPU. */
+    if (status > 0 && status != CUDA_ERROR_OUT_OF_MEMORY) {
         status = read_file(folder, "model_kernels.ptx", &ptx, &image_bytes);
         if (!status) status = model_create(ptx, weights, weight_bytes, program);
     }

@@ -42,6 +42,8 @@ pub fn simulate<'a>(command: &'a mut Command, arch: &str) -> &'a mut Command {
 
 fn configure(command: &mut Command, simulates: bool) -> &mut Command {
     let mut folders: Vec<PathBuf> = simulates.then(|| simulator::folder().to_owned()).into_iter().collect();
+    // The child then need not ask Cargo whether the simulator is up to date.
+    command.envs(folders.first().map(|built| ("PREBUILT_GPUSIM", built)));
     if let Some(library) = nvrtc::path() {
         command.env("FUSEGRAPH_NVRTC", library);
         folders.extend(library.parent().map(Path::to_owned));

@@ -88,6 +88,12 @@ impl Simulator {
         unsafe { self.entry::<extern "C" fn() -> usize>("gpusim_live_resources")() }
     }
 
+    /// Calls off the staged failures and revives every context. Returns whether one of them came about.
+    pub fn recover(&self) -> bool {
+        // SAFETY: this is its signature.
+        unsafe { self.entry::<extern "C" fn() -> bool>("gpusim_recover")() }
+    }
+
     /// How many calls this thread has made to the driver.
     pub fn calls(&self) -> usize {
         // SAFETY: this is its signature.

@@ -46,6 +46,14 @@ impl Context {
         }
     }
 
+    /// Makes a failed context work again, which no driver does.
+    pub fn revive(&mut self) {
+        if self.failure.take().is_some() {
+            // What was in flight is lost.
+            _ = self.history.finish_all();
+        }
+    }
+
     /// Makes the host wait for all streams.
     pub fn synchronize(&mut self) -> Result {
         let result = self.history.finish_all();

@@ -2,6 +2,7 @@
 
 use std::ffi::c_char;
 
+use super::context::Context;
 use super::{CALLS, LAST_REPORT, status, text, with_driver};
 use crate::fault::Status;
 
@@ -18,6 +19,15 @@ extern "C" fn gpusim_live_resources() -> usize {
     with_driver(|driver| {
         let in_contexts: usize = driver.contexts.0.values().map(|context| 1 + context.live_resources()).sum();
         in_contexts + driver.graphs.0.len() + driver.executables.0.len()
+    })
+}
+
+/// Calls off the staged failures and revives every context. Returns whether one of them came about.
+#[unsafe(no_mangle)]
+extern "C" fn gpusim_recover() -> bool {
+    with_driver(|driver| {
+        driver.contexts.0.values_mut().for_each(Context::revive);
+        std::mem::take(&mut driver.settings.staged).has_happened
     })
 }
 

@@ -7,7 +7,7 @@ use super::copy::{Copy3d, Memset};
 use super::launch::KernelNode;
 use super::order::Clock;
 use super::work::Work;
-use super::{Current, Handle, Out, call, in_context, items, new_handle, offer, put};
+use super::{Current, Handle, Out, allocating, call, in_context, items, new_handle, offer, put};
 use crate::fault::{Result, Status, ensure};
 
 #[derive(Clone)]
@@ -91,7 +91,7 @@ unsafe fn add_node(
     (dependencies, count): (*const Handle, usize),
     work: impl FnOnce(&mut Current) -> Result<Work>,
 ) -> Status {
-    in_context(|current| {
+    allocating(|current| {
         let work = work(current)?;
         current.validate(&work)?;
         let graph = current.graphs.get(graph)?;
@@ -189,7 +189,7 @@ unsafe extern "C" fn cuGraphAddDependencies_v2(
 
 #[unsafe(no_mangle)]
 extern "C" fn cuGraphCreate(graph: Out<Handle>, _flags: u32) -> Status {
-    call(|driver| put(graph, driver.graphs.add(Graph::default())))
+    call(|driver| driver.settings.staged.allocate().and_then(|()| put(graph, driver.graphs.add(Graph::default()))))
 }
 
 #[unsafe(no_mangle)]
@@ -212,7 +212,7 @@ unsafe extern "C" fn cuGraphGetNodes(graph: Handle, handles: *mut Handle, count:
 
 #[unsafe(no_mangle)]
 extern "C" fn cuGraphInstantiateWithFlags(executable: Out<Handle>, graph: Handle, _flags: u64) -> Status {
-    in_context(|current| {
+    allocating(|current| {
         let instance = Executable::new(current.graphs.get(graph)?.nodes.clone())?;
         put(executable, current.executables.add(instance))
     })
@@ -253,7 +253,7 @@ extern "C" fn cuGraphUpload(executable: Handle, stream: Handle) -> Status {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuGraphLaunch(executable: Handle, stream: Handle) -> Status {
-    in_context(|current| {
+    allocating(|current| {
         current.forbid_capturing(stream, "launching a graph")?;
         let start = current.clock(stream)?;
         let mut instance = current.executables.remove(executable)?;

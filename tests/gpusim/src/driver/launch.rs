@@ -3,7 +3,7 @@
 use super::device::{LARGEST_BLOCK, LARGEST_GRID, MOST_THREADS};
 use super::module::Function;
 use super::work::Work;
-use super::{Current, Handle, in_context, items};
+use super::{Current, Handle, allocating, in_context, items};
 use crate::fault::{Result, Status, ensure, fail};
 use crate::machine::{Geometry, Kernel};
 
@@ -89,7 +89,7 @@ impl KernelNode {
     /// # Safety
     /// As for [`Self::work`].
     unsafe fn launch(&self, stream: Handle) -> Status {
-        in_context(|current| {
+        allocating(|current| {
             // SAFETY: the caller's promise.
             let work = unsafe { self.work(current) }?;
             current.submit(stream, work)

@@ -36,7 +36,8 @@ impl Current<'_> {
     }
 
     fn allocate(&mut self, size: usize) -> Result<u64> {
-        ensure!(!self.settings.fail_allocation.tick() && size as u64 <= self.free_bytes(), OutOfMemory, "");
+        self.settings.staged.allocate()?;
+        ensure!(size as u64 <= self.free_bytes(), OutOfMemory, "");
         let allocation = Allocation::new(size)?;
         let address = allocation.address;
         self.context.heap.insert(allocation);
@@ -109,11 +110,8 @@ extern "C" fn cuMemHostAlloc(pointer: Out<u64>, size: usize, _flags: u32) -> Sta
     in_context(|current| {
         current.forbid_in_capture("cuMemHostAlloc", Capture::restricts_thread)?;
         let (mut storage, lines) = (Vec::new(), size.div_ceil(256).max(1));
-        ensure!(
-            !current.settings.fail_allocation.tick() && storage.try_reserve_exact(lines).is_ok(),
-            OutOfMemory,
-            ""
-        );
+        current.settings.staged.allocate()?;
+        ensure!(storage.try_reserve_exact(lines).is_ok(), OutOfMemory, "");
         storage.resize(lines, Line([!0; 256]));
         let address = storage.as_mut_ptr() as u64;
         current.context.pinned.insert(address, Pinned { size, _storage: storage });

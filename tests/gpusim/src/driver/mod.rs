@@ -175,7 +175,9 @@ impl Driver {
     fn current(&mut self) -> Result<Current<'_>> {
         let Self { contexts, settings, graphs, executables, .. } = self;
         let none = |_| Status::InvalidContext.because("the thread has no live current context");
-        Ok(Current { context: contexts.get(current_handle()).map_err(none)?, settings, graphs, executables })
+        let context = contexts.get(current_handle()).map_err(none)?;
+        context.fail_on(settings.staged.call());
+        Ok(Current { context, settings, graphs, executables })
     }
 }
 
@@ -186,6 +188,11 @@ fn in_context(body: impl FnOnce(&mut Current) -> Result) -> Status {
         current.context.check()?;
         body(&mut current)
     })
+}
+
+/// As [`in_context`], for an entry point that a driver needs memory for.
+fn allocating(body: impl FnOnce(&mut Current) -> Result) -> Status {
+    in_context(|current| current.settings.staged.allocate().and_then(|()| body(current)))
 }
 
 /// Runs an entry point that gives a resource back. In a failed context it returns the failure,

@@ -5,7 +5,7 @@ use std::ffi::c_char;
 use std::sync::Arc;
 
 use super::device::{DEFAULT_SHARED_BYTES, MOST_THREADS, multiprocessors};
-use super::{Handle, Out, in_context, offer, put, release, status, text, with_driver};
+use super::{Handle, Out, allocating, in_context, offer, put, release, status, text, with_driver};
 use crate::fault::{Result, Status, ensure, fail};
 use crate::machine::Kernel;
 use crate::machine::global::Allocation;
@@ -70,10 +70,10 @@ fn decode(source: &str, settings: &Settings) -> Result<Decoded> {
 fn load(module: Out<Handle>, image: &[u8]) -> Status {
     // A cubin, or a fat binary.
     if image.starts_with(b"\x7fELF") || image.starts_with(&[0x50, 0xed, 0x55, 0xba]) {
-        return in_context(|_| Err(Status::NoBinaryForGpu.quietly()));
+        return in_context(|current| Err(current.settings.cubin_refusal.quietly()));
     }
     let decoded = decode(&String::from_utf8_lossy(image), &with_driver(|driver| driver.settings.clone()));
-    in_context(|current| {
+    allocating(|current| {
         let (kernels, variables) = decoded?;
         let mut loaded = Module { functions: HashMap::new(), globals: HashMap::new() };
         for kernel in kernels {
@@ -147,7 +147,8 @@ unsafe extern "C" fn cuModuleGetFunction(
     module: Handle,
     name: *const c_char,
 ) -> Status {
-    in_context(|current| {
+    // A driver loads a function's code when it is first asked for.
+    allocating(|current| {
         // SAFETY: the caller passes a C string.
         let name = unsafe { text(name) }?;
         put(function, find(&current.context.modules.get(module)?.functions, name)?)

@@ -5,7 +5,7 @@ use std::time::Instant;
 use super::capture::Position;
 use super::order::Clock;
 use super::work::Work;
-use super::{Current, Handle, Out, in_context, put, release};
+use super::{Current, Handle, Out, allocating, in_context, put, release};
 use crate::fault::{Result, Status, ensure, fail};
 
 const NON_BLOCKING: u32 = 1;
@@ -92,7 +92,7 @@ impl Current<'_> {
 #[unsafe(no_mangle)]
 extern "C" fn cuStreamCreate(stream: Out<Handle>, flags: u32) -> Status {
     let is_blocking = flags & NON_BLOCKING == 0;
-    in_context(|current| {
+    allocating(|current| {
         put(stream, current.context.streams.add(Stream { is_blocking, ..Stream::default() }))
     })
 }
@@ -142,7 +142,7 @@ extern "C" fn cuStreamWaitEvent(stream: Handle, event: Handle, _flags: u32) -> S
 #[unsafe(no_mangle)]
 extern "C" fn cuEventCreate(event: Out<Handle>, flags: u32) -> Status {
     let has_timing = flags & DISABLE_TIMING == 0;
-    in_context(|current| {
+    allocating(|current| {
         put(event, current.context.events.add(Event { recorded: Recorded::Never, has_timing }))
     })
 }

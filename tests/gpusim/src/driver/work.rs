@@ -129,8 +129,7 @@ impl Current<'_> {
     }
 
     fn launch(&mut self, kernel: &Kernel, geometry: Geometry, parameters: &[u8]) -> Result<Footprint> {
-        ensure!(!self.settings.fail_launch.tick(), LaunchFailed, "staged failure");
-        ensure!(!self.settings.lose_device.tick(), Unknown, "staged loss of the device");
+        self.settings.staged.launch()?;
         let launch =
             Launch { kernel, geometry, parameters, heap: &self.context.heap, settings: self.settings };
         let (footprint, counters) = launch.run()?;

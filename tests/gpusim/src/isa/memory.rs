@@ -7,6 +7,7 @@ use super::number::{Format, Real, Rounding};
 use super::{effect, pure};
 use crate::fault::{Result, ensure, fail};
 use crate::machine::memory::{Data, Request};
+use crate::machine::races::Use;
 use crate::machine::warp::{Mask, Warp, each_lane, lanes, lanes_where};
 use crate::machine::{LOCAL_WINDOW, Operation, PARAMETER_WINDOW, SHARED_WINDOW};
 use crate::ptx::body::Operand;
@@ -73,7 +74,7 @@ impl Decoder<'_> {
     /// Consumes the modifiers that concern only caches and the ordering between blocks.
     pub fn skip_hints(&mut self) {
         const HINTS: &[&str] = &[
-            "weak", "volatile", "relaxed", "acquire", "release", "acq_rel", "nc", "ca", "cg", "cs", "lu",
+            "weak", "volatile", "relaxed", "acquire", "release", "acq_rel", "ca", "cg", "cs", "lu",
             "cv", "wb", "wt",
         ];
         let is_cache =
@@ -115,6 +116,7 @@ pub fn word(data: &Data, index: usize) -> [u32; 32] {
 }
 
 pub fn load(decoder: &mut Decoder) -> Result<Operation> {
+    let is_read_only = decoder.flag("nc");
     let (element, pieces) = pieces(decoder, false)?;
     let size = element.bytes();
     let whole = Type { bits: 8 * size as u32, ..element };
@@ -127,7 +129,11 @@ pub fn load(decoder: &mut Decoder) -> Result<Operation> {
                 block.load(warp, &address.request(warp, 1, size * slots.len()), &mut data)?;
                 data = [data[0]; 32];
             } else {
-                block.load(warp, &address.request(warp, mask, size * slots.len()), &mut data)?;
+                let request = address.request(warp, mask, size * slots.len());
+                block.load(warp, &request, &mut data)?;
+                if is_read_only {
+                    block.check_races(warp, &request, Use::ReadOnly)?;
+                }
             }
             for (index, slot) in slots.iter().enumerate() {
                 let lower = word(&data, index * size / 4);

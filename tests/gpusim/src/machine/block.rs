@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use super::bulk::MemoryBarrier;
 use super::counters::Counters;
 use super::global::Global;
+use super::races::Races;
 use super::shared::{Clock, Shared};
 use super::warp::{Mask, Warp, lanes};
 use super::{Launch, position};
@@ -32,6 +33,8 @@ pub struct Block<'a> {
     pub position: [u32; 3],
     pub shared: Shared,
     pub global: Global<'a>,
+    /// If they are looked for.
+    pub races: Option<Races>,
     pub counters: Counters,
     /// The `mbarrier` objects, by address.
     pub memory_barriers: BTreeMap<usize, MemoryBarrier>,
@@ -53,6 +56,7 @@ impl<'a> Block<'a> {
             position: [0; 3],
             shared: Shared::new(shared_bytes, kernel.shared_grain, geometry.threads().div_ceil(32) as usize),
             global: Global::new(launch.heap),
+            races: launch.settings.global_races.then(Races::default),
             counters: Counters::default(),
             memory_barriers: BTreeMap::new(),
             barriers: Default::default(),
@@ -64,6 +68,7 @@ impl<'a> Block<'a> {
 
     pub fn run(&mut self, index: u64, warps: &mut [Warp]) -> Result {
         self.position = position(index, self.launch.geometry.grid);
+        self.races.iter_mut().for_each(|races| races.block = index as u32);
         self.shared.clear();
         self.memory_barriers.clear();
         self.barriers = Default::default();

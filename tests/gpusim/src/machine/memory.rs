@@ -3,6 +3,7 @@
 use std::sync::{Mutex, PoisonError};
 
 use super::block::Block;
+use super::races::Use;
 use super::warp::{Mask, Warp, each_lane, lanes, lanes_where};
 use super::{LOCAL_WINDOW, PARAMETER_WINDOW, SHARED_WINDOW};
 use crate::fault::{Result, ensure, fail};
@@ -94,6 +95,7 @@ impl<'a> Block<'a> {
     ) -> Result {
         request.by_space(|request| {
             self.count(request, STORES);
+            self.check_races(warp, request, if STORES { Use::Write(data) } else { Use::Read })?;
             match request.size {
                 1 => self.transfer_sized::<STORES, 1>(warp, request, data),
                 2 => self.transfer_sized::<STORES, 2>(warp, request, data),
@@ -102,6 +104,15 @@ impl<'a> Block<'a> {
                 _ => self.transfer_sized::<STORES, 16>(warp, request, data),
             }
         })
+    }
+
+    /// The request must be aligned.
+    #[inline(always)]
+    pub fn check_races(&mut self, warp: &Warp, request: &Request, usage: Use) -> Result {
+        match &mut self.races {
+            Some(races) if request.space == Space::Global => races.check(&self.shared, warp.index, request, usage),
+            _ => Ok(()),
+        }
     }
 
     #[inline(never)]

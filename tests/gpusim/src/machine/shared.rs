@@ -13,7 +13,7 @@ use crate::fault::{Result, ensure, fail};
 pub type Clock = [u32; 32];
 
 /// From the top: the time (20 bits), the thread (10) and a [`Kind`] (2). Zero means no access.
-type Stamp = u32;
+pub type Stamp = u32;
 const TIME_SHIFT: u32 = 12;
 const LAST_TIME: u32 = (1 << 20) - 2;
 /// The stamp of an asynchronous access that has not been waited for.
@@ -29,7 +29,7 @@ pub enum Kind {
     Collective,
 }
 
-fn thread_of(stamp: Stamp) -> usize {
+pub fn thread_of(stamp: Stamp) -> usize {
     (stamp >> 2) as usize % 1024
 }
 
@@ -101,11 +101,11 @@ impl Shared {
     }
 
     #[inline(always)]
-    fn stamp(&self, thread: usize, kind: Kind) -> Stamp {
+    pub fn stamp(&self, thread: usize, kind: Kind) -> Stamp {
         self.clocks[thread / 32][thread / 32] << TIME_SHIFT | (thread as u32) << 2 | kind as u32
     }
 
-    fn is_ordered(&self, earlier: Stamp, thread: usize) -> bool {
+    pub fn is_ordered(&self, earlier: Stamp, thread: usize) -> bool {
         let is_own = thread_of(earlier) == thread && !is_kind(earlier, Kind::Collective);
         is_own || earlier >> TIME_SHIFT < self.clocks[thread / 32][thread_of(earlier) / 32]
     }

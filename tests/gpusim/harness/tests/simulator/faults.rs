@@ -87,6 +87,35 @@ fn shared_memory_races() {
 }
 
 #[test]
+fn global_memory_races() {
+    for body in [
+        // Between blocks: two writes, a read after a write, and a write after a read.
+        "x[t] = FAULT ? b : 7;",
+        "x[64 * b + t] = b ? x[FAULT ? t : t + 128] : 0;",
+        "x[64 * b + t] = x[FAULT ? t + 64 : t + 128];",
+        // Within a block, also where the writer is the last of several readers.
+        "x += 64 * b; x[t] = t; if (!FAULT) __syncthreads(); x[t + 128] = x[t ^ 32];",
+        "x += 64 * b; x[t + 128] = x[0]; if (!FAULT) __syncthreads(); if (t == 63) x[0] = 2;",
+        "x += 64 * b + t; *x = 1 + (FAULT ? __ldg((int*)x) : *x);",
+    ] {
+        for fault in [0, 1] {
+            let gpu = Gpu::new("sm_80");
+            let kernel = gpu.kernel(&format!(
+                "#define FAULT {fault}
+                 extern \"C\" __global__ void test(volatile int* x) {{ int t = threadIdx.x, b = blockIdx.x; {body} }}"
+            ));
+            simulator().set("GLOBAL_RACES", 1);
+            let result = gpu.run(&kernel, [2, 64], &[1; 256]);
+            simulator().set("GLOBAL_RACES", 0);
+            match fault {
+                0 => assert!(result.is_ok(), "{body}\n{}", simulator().take_report()),
+                _ => assert_fault(result, CUDA_ERROR_LAUNCH_FAILED, &["global-memory race"]),
+            }
+        }
+    }
+}
+
+#[test]
 fn a_copy_that_is_not_waited_for_is_a_race() {
     let body = r#"
         for (int stage = 0; stage < 2; stage++) {

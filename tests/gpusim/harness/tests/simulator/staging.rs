@@ -9,27 +9,35 @@ use crate::gpu::{Gpu, assert_fault, compile};
 const INCREMENT: &str = "extern \"C\" __global__ void test(int* x) { *x += 1; }";
 
 #[test]
-fn the_nth_allocation_fails_alone() {
-    let gpu = Gpu::new("sm_80");
-    simulator().set("FAIL_ALLOCATION", 2);
-    let errors = [(); 3].map(|()| gpu.stream.alloc_zeros::<u8>(1).err());
-    assert_eq!(errors, [None, Some(DriverError(CUDA_ERROR_OUT_OF_MEMORY)), None]);
+fn the_nth_allocation_fails_alone_or_with_all_that_follow() {
+    let (gpu, failure) = (Gpu::new("sm_80"), Some(DriverError(CUDA_ERROR_OUT_OF_MEMORY)));
+    for (setting, third) in [("FAIL_ALLOCATION", None), ("EXHAUST_MEMORY", failure)] {
+        simulator().set(setting, 2);
+        let errors = [(); 3].map(|()| gpu.stream.alloc_zeros::<u8>(1).err());
+        assert_eq!((errors, simulator().recover(), simulator().recover()), ([None, failure, third], true, false));
+    }
 }
 
 #[test]
 fn the_nth_launch_fails_and_resources_are_still_counted() {
-    for (setting, code) in [("FAIL_LAUNCH", CUDA_ERROR_LAUNCH_FAILED), ("LOSE_DEVICE", CUDA_ERROR_UNKNOWN)] {
-        let gpu = Gpu::new("sm_80");
-        let before = simulator().live_resources();
-        let (kernel, buffer) = (gpu.kernel(INCREMENT), gpu.upload(&[0]));
-        assert_eq!(simulator().live_resources(), before + 2);
-        drop(buffer);
-        simulator().set(setting, 2);
-        assert_eq!(gpu.run(&kernel, [1, 1], &[1]).unwrap(), [2]);
-        assert_fault(gpu.run(&kernel, [1, 1], &[1]), code, &["staged"]);
-        drop(kernel);
-        assert_eq!(simulator().live_resources(), before);
-    }
+    let gpu = Gpu::new("sm_80");
+    let before = simulator().live_resources();
+    let (kernel, buffer) = (gpu.kernel(INCREMENT), gpu.upload(&[0]));
+    assert_eq!(simulator().live_resources(), before + 2);
+    drop(buffer);
+    simulator().set("FAIL_LAUNCH", 2);
+    assert_eq!(gpu.run(&kernel, [1, 1], &[1]).unwrap(), [2]);
+    assert_fault(gpu.run(&kernel, [1, 1], &[1]), CUDA_ERROR_LAUNCH_FAILED, &["staged"]);
+    drop(kernel);
+    assert_eq!((simulator().live_resources(), simulator().recover()), (before, true));
+}
+
+#[test]
+fn the_device_is_lost_from_the_nth_call_until_it_is_revived() {
+    let (_gpu, lost) = (Gpu::new("sm_80"), Err(DriverError(CUDA_ERROR_UNKNOWN)));
+    simulator().set("LOSE_DEVICE", 2);
+    assert_eq!([(); 3].map(|()| result::ctx::synchronize()), [Ok(()), lost, lost]);
+    assert_eq!((simulator().recover(), result::ctx::synchronize()), (true, Ok(())));
 }
 
 #[test]
