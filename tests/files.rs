@@ -194,6 +194,38 @@ fn headers_that_do_not_fit_their_data_are_refused() {
 }
 
 #[test]
+fn a_tensor_in_a_file_has_64_axes_at_most() -> Result<()> {
+    let folder = Folder::new();
+    let tensors = |rank: usize| Tensors::from_iter([("x", counting(DType::U8, &vec![1; rank]))]);
+    for path in ["x.npz", "x.safetensors"].map(|name| folder.path(name)) {
+        tensors(64).save(&path)?;
+        assert_eq!(Tensors::load(&path)?.get("x")?.shape(), [1; 64]);
+        assert_fails(tensors(65).save(&path), ErrorKind::Unsupported, "65 axes");
+    }
+    let file = npy("'|u1'", "True", &format!("({})", "1,".repeat(65)), &[0]);
+    assert_fails(Tensor::load(folder.with("x.npy", file)), ErrorKind::Unsupported, "65 axes");
+    Ok(())
+}
+
+#[test]
+fn entries_of_an_archive_cannot_share_their_data() {
+    let mut archive = ZipWriter::new(Cursor::new(Vec::new()));
+    archive.start_file("x.npy", SimpleFileOptions::default().compression_method(CompressionMethod::Stored)).unwrap();
+    archive.write_all(&npy("'|u1'", "False", "(1000,)", &[0; 1000])).unwrap();
+    archive.shallow_copy_file("x.npy", "y.npy").unwrap();
+    let (folder, archive) = (Folder::new(), archive.finish().unwrap().into_inner());
+    assert_fails(Tensors::load(folder.with("x.npz", archive)), ErrorKind::Format, "the file cannot hold");
+}
+
+#[cfg(unix)]
+#[test]
+fn a_pipe_is_refused_without_waiting_for_its_writer() {
+    let folder = Folder::new();
+    assert!(std::process::Command::new("mkfifo").arg(folder.path("x.npy")).status().unwrap().success());
+    assert_fails(Tensor::load(folder.path("x.npy")), ErrorKind::Io, "not a regular file");
+}
+
+#[test]
 fn damage_anywhere_is_a_format_error_or_harmless() -> Result<()> {
     let (folder, tensor) = (Folder::new(), counting(DType::F32, &[2, 3]));
     let tensors = Tensors::from_iter([("x", tensor.clone())]);

@@ -21,7 +21,7 @@ mod views;
 
 pub(crate) use assemble::Assembler;
 pub use builder::Graph;
-pub(crate) use builder::with_origins;
+pub(crate) use builder::{MAX_RANK, with_origins};
 pub(crate) use composite::{Activation, Cell, Filter, PoolAxis, last_axes};
 pub use composite::{Attention, Pool, Recurrent};
 pub use dag::Port;

@@ -1,9 +1,10 @@
 //! `Call`: one node of a model as its operator's builder sees it, with its inputs and attributes.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeSet;
 
 use super::algebra::Item;
-use super::evaluate::{Lack, Pin, evaluate};
+use super::evaluate::{Evaluator, Lack, Pin};
 use super::{proto, tensors};
 use crate::error::{Error, Result, ensure, error};
 use crate::graph::{Graph, Node};
@@ -15,7 +16,8 @@ pub struct Context<'m, 'g> {
     pub opset: Option<i64>,
     pub files: &'m tensors::Files<'m>,
     /// What would have to be pinned for the nodes so far to be built.
-    pub lacking: RefCell<Vec<Pin>>,
+    pub lacking: RefCell<BTreeSet<Pin>>,
+    pub evaluator: Evaluator,
 }
 
 pub struct Call<'c, 'm, 'g> {
@@ -23,6 +25,8 @@ pub struct Call<'c, 'm, 'g> {
     pub opset: i64,
     pub node: &'m proto::Node,
     pub inputs: Vec<Option<Node<'g>>>,
+    /// One more than the number of the last input that the builder has asked for.
+    pub asked: Cell<usize>,
 }
 
 impl<'m, 'g> Call<'_, 'm, 'g> {
@@ -31,7 +35,13 @@ impl<'m, 'g> Call<'_, 'm, 'g> {
     }
 
     pub fn optional(&self, number: usize) -> Option<Node<'g>> {
+        self.asked.set(self.asked.get().max(number + 1));
         self.inputs.get(number).copied().flatten()
+    }
+
+    /// The first input that lies past all those that the builder knows of, as one of a later opset may.
+    pub fn unknown_input(&self) -> Option<usize> {
+        (self.asked.get()..self.inputs.len()).find(|&number| self.inputs[number].is_some())
     }
 
     pub fn input(&self, number: usize) -> Result<Node<'g>> {
@@ -154,7 +164,7 @@ impl<'m, 'g> Call<'_, 'm, 'g> {
     /// The number that a tensor of one element holds, if that is known without pinning anything.
     pub fn constant(&self, node: Node<'g>) -> Option<Number> {
         (node.shape().elements() == Dim::ONE).then_some(())?;
-        match evaluate(node).ok()?[..] {
+        match self.context.evaluator.glance(node)?[..] {
             [Item::Number(number)] => Some(number),
             _ => None,
         }
@@ -162,7 +172,7 @@ impl<'m, 'g> Call<'_, 'm, 'g> {
 
     fn items(&self, node: Node<'g>) -> Result<Vec<Item>> {
         self.graph().check()?;
-        evaluate(node).map_err(|lack| self.lacks(lack))
+        self.context.evaluator.evaluate(node).map_err(|lack| self.lacks(lack))
     }
 
     fn lacks(&self, lack: Lack) -> Error {

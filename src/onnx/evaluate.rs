@@ -3,12 +3,14 @@
 //! `Shape`, `Gather`, `Concat` and the rest are imported as ordinary nodes. When an operator needs
 //! the value of one, the primitives behind it are evaluated here, on arrays of [`Item`].
 
+use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::Arc;
 
 use fusegraph_codegen::ir::{BinaryOp, Scalar};
 use ndarray::{ArrayD, Axis, IxDyn};
+use rustc_hash::FxHashMap;
 
 use super::algebra::{Algebra, Item};
 use crate::graph::{Map, Node, NodeData, NodeId, Op, View};
@@ -16,8 +18,15 @@ use crate::tensor::{Dim, Number, Tensor};
 
 /// The most elements that one evaluation may hold in all. More is data, not shape arithmetic.
 const MAX_ELEMENTS: usize = 1 << 16;
+/// The same, where the value only saves work and the model can do without it.
+const MAX_OPTIONAL_ELEMENTS: usize = 1 << 10;
+/// The most elements of one tensor that depend on named sizes. Each costs far more than a number.
+const MAX_EXPRESSIONS: usize = 1 << 8;
+/// Values of up to this many elements are kept, so that a long chain of them is worked out once.
+const KEPT_ELEMENTS: usize = 32;
 
 /// Something that the caller's examples can make known.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub enum Pin {
     Size(Arc<str>),
     Value(Arc<str>),
@@ -49,24 +58,50 @@ impl fmt::Display for Lack {
     }
 }
 
-/// The elements of `node` in row-major order.
-pub fn evaluate(node: Node<'_>) -> Result<Vec<Item>, Lack> {
-    let algebra = Algebra(node.graph());
-    let mut values = BTreeMap::<NodeId, ArrayD<Item>>::new();
-    for (id, (data, shape)) in ancestry(node)? {
-        let operands: Vec<_> = data.operands.iter().map(|operand| &values[operand]).collect();
-        let value = primitive(algebra, &data, IxDyn(&shape), &operands).ok_or_else(Lack::default)?;
-        values.insert(id, value);
-    }
-    Ok(values[&node.id].iter().copied().collect())
+type Values = FxHashMap<NodeId, ArrayD<Item>>;
+
+/// Evaluates nodes of one graph.
+#[derive(Default)]
+pub struct Evaluator {
+    kept: RefCell<Values>,
 }
 
-/// `root` and all that it is computed from, with their shapes, if they are small and read no input.
-fn ancestry(root: Node<'_>) -> Result<BTreeMap<NodeId, (NodeData, Vec<usize>)>, Lack> {
+impl Evaluator {
+    /// The elements of `node` in row-major order.
+    pub fn evaluate(&self, node: Node<'_>) -> Result<Vec<Item>, Lack> {
+        self.evaluate_within(node, MAX_ELEMENTS)
+    }
+
+    /// As [`Self::evaluate`], if that takes little work.
+    pub fn glance(&self, node: Node<'_>) -> Option<Vec<Item>> {
+        self.evaluate_within(node, MAX_OPTIONAL_ELEMENTS).ok()
+    }
+
+    fn evaluate_within(&self, node: Node<'_>, limit: usize) -> Result<Vec<Item>, Lack> {
+        let (algebra, kept, mut large) = (Algebra(node.graph()), &mut *self.kept.borrow_mut(), Values::default());
+        for (id, (data, shape)) in ancestry(node, kept, limit)? {
+            let operands: Vec<_> = data.operands.iter().map(|id| kept.get(id).unwrap_or_else(|| &large[id])).collect();
+            let value = primitive(algebra, &data, IxDyn(&shape), &operands).ok_or_else(Lack::default)?;
+            let mut expressions = value.iter().filter(|item| !matches!(item, Item::Number(_)));
+            if let Some(excess) = expressions.nth(MAX_EXPRESSIONS) {
+                return Err(Lack::sizes(excess.culprit()));
+            }
+            if value.len() <= KEPT_ELEMENTS { &mut *kept } else { &mut large }.insert(id, value);
+        }
+        Ok(kept.get(&node.id).unwrap_or_else(|| &large[&node.id]).iter().copied().collect())
+    }
+}
+
+/// `root` and all that it is computed from but what is `kept`, with their shapes, if they have at most
+/// `limit` elements and read no input.
+fn ancestry(root: Node<'_>, kept: &Values, limit: usize) -> Result<BTreeMap<NodeId, (NodeData, Vec<usize>)>, Lack> {
     let store = root.graph().store();
     let (mut found, mut lack, mut elements) = (BTreeMap::new(), Lack::default(), 0_usize);
     let (mut seen, mut pending) = (BTreeSet::from([root.id]), vec![root.id]);
     while let Some(id) = pending.pop() {
+        if kept.contains_key(&id) {
+            continue;
+        }
         let data = &store.dag[id];
         if let Op::Input(number) = data.op {
             lack.pins.push(Pin::Value(store.dag.inputs[number].name.clone()));
@@ -80,7 +115,7 @@ fn ancestry(root: Node<'_>) -> Result<BTreeMap<NodeId, (NodeData, Vec<usize>)>, 
         lack.pins.extend(data.shape.iter().chain([&start]).flat_map(|&size| Lack::sizes(size).pins));
         let shape = data.shape.known().unwrap_or_default();
         elements = elements.saturating_add(shape.iter().map(|&size| size.max(1)).product());
-        if elements > MAX_ELEMENTS {
+        if elements > limit {
             return Err(Lack::default());
         }
         pending.extend(data.operands.iter().filter(|&&operand| seen.insert(operand)));

@@ -3,19 +3,21 @@
 use prost::Message;
 use rustc_hash::FxHashMap;
 
+use super::census::{Census, Part};
 use super::proto::{Attribute, Function, Model, Node};
 use crate::error::{Result, ensure};
 
 /// How deep calls and subgraphs may nest, which also stops a function that calls itself.
 const MAX_DEPTH: usize = 64;
 
-/// About the most memory that the copies may take: functions that call others twice grow exponentially.
+/// The most entries and encoded bytes of all the copies: functions that call others twice grow exponentially.
+const MAX_ENTRIES: usize = 1 << 20;
 const MAX_BYTES: usize = 1 << 28;
 
 pub fn inline(model: &mut Model) -> Result<()> {
     let functions =
         model.functions.iter().map(|own| ([&own.domain, &own.name, &own.overload].map(String::clone), own));
-    let mut inliner = Inliner { functions: functions.collect(), calls: 0, bytes: 0 };
+    let mut inliner = Inliner { functions: functions.collect(), calls: 0, census: Census::default(), bytes: 0 };
     match &mut model.graph {
         Some(graph) if !model.functions.is_empty() => inliner.expand(&mut graph.nodes, 0),
         _ => Ok(()),
@@ -26,13 +28,16 @@ struct Inliner<'m> {
     /// By domain, name and overload.
     functions: FxHashMap<[String; 3], &'m Function>,
     calls: usize,
+    census: Census,
     bytes: usize,
 }
 
 /// One call of a function.
 struct Site<'c> {
-    function: &'c Function,
-    caller: &'c Node,
+    /// The caller's value for each of the function's inputs: an empty name if it gives none.
+    inputs: FxHashMap<&'c str, &'c str>,
+    /// The caller's attributes, and the defaults of those that it leaves out.
+    attributes: FxHashMap<&'c str, &'c Attribute>,
     /// Sets the function's own values apart from those of any other call.
     prefix: String,
 }
@@ -50,8 +55,14 @@ impl Inliner<'_> {
                 continue;
             };
             self.calls += 1;
-            let site = Site { function, caller: &node, prefix: format!("{}#{}/", function.name, self.calls) };
-            self.spend(function.encoded_len())?;
+            self.spend_on(function, Part::Function)?;
+            let given = node.inputs.iter().map(String::as_str).chain(std::iter::repeat(""));
+            let attributes = function.defaults.iter().chain(&node.attributes);
+            let site = Site {
+                inputs: function.inputs.iter().map(String::as_str).zip(given).collect(),
+                attributes: attributes.map(|attribute| (&attribute.name[..], attribute)).collect(),
+                prefix: format!("{}#{}/", function.name, self.calls),
+            };
             let mut body = function.nodes.clone();
             body.iter_mut().try_for_each(|node| self.bind(node, &site))?;
             for (own, given) in function.outputs.iter().zip(&node.outputs) {
@@ -66,7 +77,6 @@ impl Inliner<'_> {
 
     /// Gives a copy of a function's node the caller's values and attributes.
     fn bind(&mut self, node: &mut Node, site: &Site<'_>) -> Result<()> {
-        self.spend(size_of::<Node>() + node.attributes.len() * size_of::<Attribute>())?;
         for name in node.inputs.iter_mut().chain(&mut node.outputs).chain([&mut node.name]) {
             *name = self.renamed(name, site)?;
         }
@@ -82,9 +92,8 @@ impl Inliner<'_> {
                 node.attributes.push(attribute);
                 continue;
             }
-            let mut given = site.caller.attributes.iter().chain(&site.function.defaults);
-            if let Some(given) = given.find(|given| given.name == attribute.reference) {
-                self.spend(given.encoded_len())?;
+            if let Some(&given) = site.attributes.get(&attribute.reference[..]) {
+                self.spend_on(given, Part::Attribute)?;
                 node.attributes.push(Attribute { name: attribute.name, ..given.clone() });
             }
         }
@@ -92,18 +101,26 @@ impl Inliner<'_> {
     }
 
     fn renamed(&mut self, name: &str, site: &Site<'_>) -> Result<String> {
-        let renamed = match site.function.inputs.iter().position(|input| input == name) {
+        let renamed = match site.inputs.get(name) {
             _ if name.is_empty() => String::new(),
-            Some(number) => site.caller.inputs.get(number).cloned().unwrap_or_default(),
+            Some(&given) => given.to_owned(),
             None => format!("{}{name}", site.prefix),
         };
-        self.spend(size_of::<String>() + renamed.len())?;
+        self.spend(renamed.len())?;
         Ok(renamed)
+    }
+
+    /// Pays for a copy of `message`. That also bounds the nesting of a subgraph that is passed from call to call.
+    fn spend_on(&mut self, message: &impl Message, part: Part) -> Result<()> {
+        let bytes = message.encode_to_vec();
+        self.census.count(part, &bytes)?;
+        self.spend(bytes.len())
     }
 
     fn spend(&mut self, bytes: usize) -> Result<()> {
         self.bytes += bytes;
-        ensure!(self.bytes <= MAX_BYTES, Unsupported, "the model's functions grow too large when inlined");
+        let fits = self.bytes <= MAX_BYTES && self.census.entries <= MAX_ENTRIES;
+        ensure!(fits, Unsupported, "the model's functions grow too large when inlined");
         Ok(())
     }
 }

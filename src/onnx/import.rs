@@ -8,8 +8,11 @@ use super::call::{Call, Context};
 use super::evaluate::Pin;
 use super::{Onnx, ops, order, proto, tensors};
 use crate::error::{Error, ErrorKind, Result, bail, ensure, error};
-use crate::graph::{Constant, Constraint, Graph, Node};
+use crate::graph::{Constant, Constraint, Graph, MAX_RANK, Node};
 use crate::tensor::{Dim, Shape, Tensor};
+
+/// The last version of the standard that the operators follow.
+const NEWEST_OPSET: i64 = 29;
 
 /// The values of one graph or subgraph. `None` is one that something refused would have given.
 type Scope<'m, 'g> = FxHashMap<&'m str, Option<Node<'g>>>;
@@ -23,11 +26,14 @@ pub fn import(model: &proto::Model, files: &tensors::Files<'_>, options: &Onnx) 
     };
     let opset = version(&model.opsets)
         .or_else(|| model.functions.iter().find_map(|function| version(&function.opsets)));
+    if let Some(opset) = opset.filter(|&opset| opset > NEWEST_OPSET) {
+        tracing::warn!("the model is of opset {opset}, and is read as one of opset {NEWEST_OPSET}");
+    }
     let mut inputs = Inputs::new(main, options)?;
     let mut weights = FxHashMap::default();
     loop {
         let graph = Graph::new();
-        let context = Context { graph: &graph, opset, files, lacking: Default::default() };
+        let context = Context { graph: &graph, opset, files, lacking: Default::default(), evaluator: Default::default() };
         let mut walk = Walk { context, weights: &mut weights, scopes: Vec::new(), refused: BTreeMap::new() };
         let result = walk.main(main, &inputs);
         let mut lacking = walk.context.lacking.take();
@@ -55,7 +61,8 @@ impl<'m> Inputs<'m> {
         let declared: Vec<_> = main.inputs.iter().filter(|input| !weights.contains(&input.name)).collect();
         let (mut names, mut example_sizes) = (BTreeSet::new(), BTreeMap::new());
         for input in &declared {
-            let example = options.examples.get(&input.name);
+            let (example, rank) = (options.examples.get(&input.name), input.axes().map_or(0, <[_]>::len));
+            ensure!(rank <= MAX_RANK, Unsupported, "the input {:?} has more than {MAX_RANK} axes", input.name);
             for (axis, size) in declared_shape(input, example).unwrap_or_default().iter().enumerate() {
                 let Some(name) = size.names().pop().map(|name| name.to_string()) else { continue };
                 example_sizes
@@ -112,7 +119,7 @@ impl<'m> Inputs<'m> {
     }
 
     /// Pins what the examples have of `lacking`, and tells whether any of that is new.
-    fn pin(&mut self, lacking: Vec<Pin>) -> bool {
+    fn pin(&mut self, lacking: BTreeSet<Pin>) -> bool {
         let before = self.pinned_sizes.len() + self.pinned_values.len();
         for pin in lacking {
             match pin {
@@ -137,7 +144,7 @@ fn with_sizes(size: Dim, sizes: &BTreeMap<String, usize>) -> Dim {
 /// An input's shape. Where the model does not even give its rank, that is the example's.
 fn declared_shape(input: &proto::Value, example: Option<&Tensor>) -> Option<Shape> {
     let unnamed = |axis: usize| Dim::named(&format!("{}_{axis}", input.name));
-    let Some(shape) = &input.kind.as_ref()?.tensor.as_ref()?.shape else {
+    let Some(axes) = input.axes() else {
         return Some((0..example?.shape().len()).map(unnamed).collect());
     };
     let size = |(number, axis): (usize, &proto::Axis)| match (axis.size, &axis.name[..]) {
@@ -146,7 +153,7 @@ fn declared_shape(input: &proto::Value, example: Option<&Tensor>) -> Option<Shap
         (_, "" | "?" | "*" | "-1" | "None") => unnamed(number),
         (_, name) => Dim::named(name),
     };
-    Some(shape.axes.iter().enumerate().map(size).collect())
+    Some(axes.iter().enumerate().map(size).collect())
 }
 
 /// One attempt at a model.
@@ -231,7 +238,7 @@ impl<'m, 'g> Walk<'m, 'g> {
         };
         let built = self.build(&node.operator, node.label(), |walk| {
             let Some(opset) = walk.context.opset else { bail!(Format, "the model names no version of ONNX") };
-            let call = Call { context: &walk.context, opset, node, inputs };
+            let call = Call { context: &walk.context, opset, node, inputs, asked: 0.into() };
             let built = operator.build(&call);
             // The shapes may fit after all, and only their expressions have outgrown the algebra.
             if built.as_ref().is_err_and(|error| error.kind() == ErrorKind::Graph)

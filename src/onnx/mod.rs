@@ -6,6 +6,7 @@
 
 mod algebra;
 mod call;
+mod census;
 mod evaluate;
 mod functions;
 mod import;
@@ -16,14 +17,16 @@ mod skim;
 mod tensors;
 
 use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::Read;
 use std::path::Path;
 
-use prost::Message;
 use prost::bytes::Bytes;
 
+use self::census::{Census, Part};
 use self::tensors::Files;
 use crate::device::FileMemory;
-use crate::error::{Result, error};
+use crate::error::{Result, ensure, error};
 use crate::graph::Graph;
 use crate::tensor::Tensor;
 
@@ -74,9 +77,14 @@ impl Onnx {
         let unreadable = |why| error!(Io, "cannot read {}: {why}", path.display());
         // A pipe can be read only once, from start to end.
         let file = path.is_file().then(|| FileMemory::open(path)).transpose().map_err(unreadable)?;
-        let model = match file.as_ref().and_then(skim::model) {
-            Some(model) => Ok(model),
-            None => decode(std::fs::read(path).map_err(unreadable)?.into()),
+        let model = match &file {
+            Some(file) => skim::model(file),
+            None => {
+                let (mut pipe, mut bytes) = (File::open(path).map_err(unreadable)?.take(skim::MAX_BYTES), Vec::new());
+                pipe.read_to_end(&mut bytes).map_err(unreadable)?;
+                ensure!(pipe.limit() > 0, Unsupported, "{} gives 2 GiB or more, and is not a file", path.display());
+                decode(bytes.into())
+            }
         };
         let files = Files::new(path.parent(), file);
         model.and_then(|model| self.import(model, &files)).map_err(|error| error.within(path.display()))
@@ -95,7 +103,8 @@ impl Onnx {
 }
 
 fn decode(bytes: Bytes) -> Result<proto::Model> {
-    proto::Model::decode(bytes).map_err(|why| error!(Format, "not an ONNX model: {why}"))
+    let mut model = proto::Model::default();
+    Census::default().merge(&mut model, Part::Model, bytes).map(|()| model)
 }
 
 impl Graph {

@@ -1,4 +1,6 @@
 //! The parts of ONNX's protobuf messages that the importer reads. The decoder skips the rest.
+//!
+//! The [census](super::census) has the tag of each field that is a message or a list of names.
 
 use prost::Message;
 use prost::bytes::Bytes;
@@ -115,6 +117,9 @@ pub struct Attribute {
     pub integers: Vec<i64>,
     #[prost(bytes = "bytes", repeated, tag = 9)]
     pub texts: Vec<Bytes>,
+    /// Which of the fields above has the value. Old files may not say, and then it is 0.
+    #[prost(int32, tag = 20)]
+    pub kind: i32,
     /// In a function, the name of the caller's attribute that gives this one its value.
     #[prost(string, tag = 21)]
     pub reference: String,
@@ -167,6 +172,13 @@ pub struct Value {
     pub name: String,
     #[prost(message, optional, tag = 2)]
     pub kind: Option<Kind>,
+}
+
+impl Value {
+    /// The axes of a tensor whose rank is declared.
+    pub fn axes(&self) -> Option<&[Axis]> {
+        Some(&self.kind.as_ref()?.tensor.as_ref()?.shape.as_ref()?.axes)
+    }
 }
 
 /// With no tensor type, the value is a sequence, a map, an optional or a sparse tensor.

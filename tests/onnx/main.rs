@@ -5,6 +5,7 @@
 #[expect(dead_code, reason = "models come with their inputs declared")]
 mod expect;
 mod files;
+mod limits;
 mod operators;
 mod sizes;
 mod writer;

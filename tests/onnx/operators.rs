@@ -1,10 +1,11 @@
 //! Rules of operators that differ between opsets, or that the standard's cases do not reach.
 
-use fusegraph::ErrorKind;
+use fusegraph::{ErrorKind, Graph, Onnx};
 
 use crate::counting;
 use crate::expect::{Case, tensor};
-use crate::writer::{F32, I64, Model};
+use crate::files::assert_fails;
+use crate::writer::{BOOL, F32, I64, Model, stored};
 
 /// Checks the `y` that `lines` make of an `x` that counts from 0, first with the sizes of
 /// `x` written as numbers and then with its last one named.
@@ -34,6 +35,53 @@ fn older_opsets_have_attributes_and_rules_of_their_own() {
     check(model, 11, &[2], "y = Unsqueeze x axes=[-1,0]", &[1, 2, 1], &[0.0, 1.0]);
     check(model, 10, &[1, 2], "y = Resize x scales mode=linear", &[1, 4], &[0.0, 0.5, 1.0, 1.0]);
     check(model, 9, &[1, 2], "y = Upsample x scales", &[1, 4], &[0.0, 0.0, 1.0, 1.0]);
+}
+
+#[test]
+fn a_negative_class_counts_from_the_end_from_opset_11() {
+    let model = &Model::default().scalar("class", -1).scalar("depth", 2);
+    check(model, 9, &[2], "y = OneHot class depth x", &[2], &[0.0, 0.0]);
+    check(model, 11, &[2], "y = OneHot class depth x", &[2], &[0.0, 1.0]);
+}
+
+#[test]
+fn slopes_are_for_channels_before_opset_7() {
+    let (model, lines) = (&Model::default().floats("slope", &[2], &[1.0, 10.0]), "n = Neg x \n y = PRelu n slope");
+    check(model, 6, &[1, 2, 2], lines, &[1, 2, 2], &[0.0, -1.0, -20.0, -30.0]);
+    check(model, 7, &[1, 2, 2], lines, &[1, 2, 2], &[0.0, -10.0, -2.0, -30.0]);
+}
+
+#[test]
+fn a_mask_for_one_key_broadcasts_in_opset_23_and_is_padded_later() {
+    let model = Model::default().floats("query", &[1, 1, 1, 1], &[0.0]).floats("long", &[1, 3], &[0.0; 3]);
+    let model = &model.initializer(stored("mask", BOOL, &[1, 1]).integer(5, 1)).floats("scalar", &[], &[1.0]);
+    let line = |mask: &str| format!("y = Attention query x x {mask}");
+    check(model, 23, &[1, 1, 2, 1], &line("mask"), &[1; 4], &[0.5]);
+    check(model, 24, &[1, 1, 2, 1], &line("mask"), &[1; 4], &[0.0]);
+    check(model, 24, &[1, 1, 2, 1], &line("scalar"), &[1; 4], &[0.5]);
+    let long = model.clone().input("x", F32, "1 1 2 1").nodes(&line("long")).outputs("y");
+    assert_fails(Graph::from_onnx_bytes(&long.bytes(24)), ErrorKind::Graph, "longer than the 2 keys");
+}
+
+#[test]
+fn vectors_empty_tensors_and_empty_lists() {
+    let model = Model::default().floats("one", &[1], &[1.0]).floats("large", &[1], &[1e6]);
+    let model = &model.vector("none", &[]).vector("zero", &[0]);
+    check(model, 15, &[2], "y = BatchNormalization x large one one large", &[2], &[-999.0, 1.0]);
+    check(model, 13, &[2, 0], "y = Hardmax x", &[2, 0], &[]);
+    check(model, 13, &[1, 2], "y = Squeeze x none", &[1, 2], &[0.0, 1.0]);
+    check(model, 18, &[2], "y = Resize x _ _ zero mode=linear antialias=1", &[0], &[]);
+}
+
+#[test]
+fn a_slice_may_start_past_two_to_the_31() {
+    let model = Model::default().input("x", F32, "n").vector("start", &[3 << 30]).vector("end", &[i64::MAX]);
+    let model = model.nodes("part = Slice x start end \n y = Shape part").outputs("y");
+    assert_ne!(model.load(13).node("part").dim(0), 0.into());
+    let pinned = Onnx::new().dim("n", (3 << 30) + 5).load_bytes(&model.bytes(13)).unwrap();
+    assert_eq!(pinned.node("part").dim(0), 5.into());
+    let model = &Model::default().vector("start", &[-(3 << 30)]).vector("end", &[3 << 30]);
+    check(model, 13, &[2], "y = Slice x start end", &[2], &[0.0, 1.0]);
 }
 
 #[test]

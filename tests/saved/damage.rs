@@ -52,6 +52,39 @@ fn errors_tell_truncated_from_altered_from_too_new() {
     assert!(missing.kind() == ErrorKind::Io && missing.to_string().starts_with("no such file.fgp: "));
 }
 
+#[test]
+fn a_file_past_the_limits_is_refused() {
+    let mut header = [&VERSION_1[..12], &(1_u64 << 31).to_le_bytes(), &((1_u64 << 30) + 1).to_le_bytes()].concat();
+    header.extend(crc32fast::hash(&header).to_le_bytes());
+    refusal(header, ErrorKind::Unsupported, "more than 1 GiB");
+    let (index, data) = split(VERSION_1);
+    for place in ["/tensors/0/shape", "/graph/inputs/0/shape", "/graph/nodes/0/shape"] {
+        let mut index = index.clone();
+        *index.pointer_mut(place).unwrap() = vec![1; 17].into();
+        refusal(join(1, &index, data), ErrorKind::Format, "more than 16 axes");
+    }
+}
+
+#[cfg(unix)]
+#[test]
+fn a_stream_is_read_no_further_than_its_header_says() {
+    let folder = tempfile::tempdir().unwrap();
+    let pipe = folder.path().join("pipe");
+    assert!(std::process::Command::new("mkfifo").arg(&pipe).status().unwrap().success());
+    // The reader's result, and whether it took all that was written.
+    let through_pipe = |bytes: Vec<u8>| {
+        std::thread::scope(|scope| {
+            let writer = scope.spawn(|| std::fs::write(&pipe, bytes));
+            (ProgramFile::open(&pipe).map(drop).map_err(|error| error.to_string()), writer.join().unwrap().is_ok())
+        })
+    };
+    assert_eq!(through_pipe(VERSION_1.into()), (Ok(()), true));
+    for (start, words) in [(VERSION_1, "has been altered"), (&[], "not a saved program")] {
+        let (read, took_all) = through_pipe([start, &vec![0; 4 << 20]].concat());
+        assert!(read.as_ref().is_err_and(|error| error.contains(words)) && !took_all, "{read:?}");
+    }
+}
+
 /// The JSON pointer of each value under `value`.
 fn pointers(value: &Value, path: String, found: &mut Vec<String>) {
     match value {

@@ -50,7 +50,13 @@ fn attention<'g>(call: &Call<'_, '_, 'g>) -> Result<Vec<Node<'g>>> {
         options = options.soft_cap(call.float("softcap", 0.0));
     }
     if let Some(mask) = call.optional(3) {
-        // A mask may be shorter than the keys, and then hides the rest.
+        // From opset 24 on, a mask that is shorter than the keys hides the rest, even if it could broadcast.
+        let mask = if mask.rank() == 0 || call.opset < 24 && mask.dim(-1) == Dim::ONE {
+            mask.expand(graph.broadcast_shape(&[&mask.shape(), &[keys]])?)
+        } else {
+            mask
+        };
+        graph.require(mask.dim(-1), keys, || format!("the mask {mask:?} is longer than the {keys} keys"))?;
         let missing = keys - mask.dim(-1);
         options = options.mask(match mask.dtype() {
             DType::Bool => mask.pad(-1, 0, missing, false),

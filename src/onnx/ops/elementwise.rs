@@ -53,7 +53,6 @@ pub const OPERATORS: &[Operator] = &[
     plain!("Neg", |x| -x),
     plain!("Not", |x| !x),
     plain!("Or", |a, b| a | b),
-    plain!("PRelu", |x, slope| x.leaky_relu(slope)),
     plain!("Pow", |base, exponent| power(base, exponent)),
     plain!("Reciprocal", |x| 1 / x),
     plain!("Relu", |x| x.relu()),
@@ -114,6 +113,12 @@ pub const OPERATORS: &[Operator] = &[
         Ok(hard_sigmoid(call.input(0)?, call.float("alpha", 0.2), call.float("beta", 0.5)))
     }),
     one("LeakyRelu", "alpha", |call| Ok(call.input(0)?.leaky_relu(call.float("alpha", 0.01)))),
+    one("PRelu", "", |call| {
+        let [x, slope] = call.first_inputs()?;
+        // Before opset 7 brought broadcasting, a vector had a slope for each channel.
+        let is_per_channel = call.opset < 7 && slope.rank() == 1 && x.rank() > 2;
+        Ok(x.leaky_relu(if is_per_channel { x.per_channel(slope)? } else { slope }))
+    }),
     one("Shrink", "bias lambd", |call| {
         let (bias, limit) = (call.float("bias", 0.0), call.float("lambd", 0.5));
         in_floats(call.input(0)?, |x| {

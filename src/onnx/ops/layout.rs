@@ -8,6 +8,9 @@ use crate::onnx::algebra::Algebra;
 use crate::onnx::call::Call;
 use crate::tensor::{DType, Dim, Number, Shape};
 
+/// No memory holds a tensor with an axis of this size.
+const LONGEST_AXIS: u64 = 1 << 48;
+
 pub const OPERATORS: &[Operator] = &[
     one("Concat", "axis", concat),
     one("DepthToSpace", "blocksize mode=DCR|CRD", depth_to_space),
@@ -62,8 +65,9 @@ fn reshape<'g>(call: &Call<'_, '_, 'g>) -> Result<Node<'g>> {
 
 fn squeeze<'g>(call: &Call<'_, '_, 'g>) -> Result<Node<'g>> {
     let x = call.input(0)?;
+    // An empty attribute is as good as none. An empty input is a list of no axes.
     let mut axes = call.axes(1)?.unwrap_or_default();
-    if axes.is_empty() {
+    if axes.is_empty() && call.optional(1).is_none() {
         for (axis, &size) in (0..).zip(x.shape().iter()) {
             axes.extend((!Dim::from(2).at_most(size) && call.known(size)? == 1).then_some(axis));
         }
@@ -95,11 +99,14 @@ fn slice<'g>(call: &Call<'_, '_, 'g>) -> Result<Node<'g>> {
         let (size, step) = (x.shape()[axis], call.known(steps[number])?.max(-i64::MAX));
         ensure!(step != 0, Graph, "a step is 0");
         // Exporters write the largest and lowest integers of either width for no bound.
-        let far = size.known().unwrap_or(0).max(i64::from(i32::MAX) - 1);
-        let place = |bound: Dim| match bound.known() {
-            Some(bound) if bound > far => size,
-            Some(bound) if bound < -far => (-1).into(),
-            _ => bound + size * algebra.negative(bound),
+        let is_far = |bound: i64| match size.known() {
+            Some(size) => bound.unsigned_abs() > size.unsigned_abs(),
+            None => matches!(bound.unsigned_abs(), 0x7fff_ffff | 0x8000_0000 | LONGEST_AXIS..),
+        };
+        let place = |bound: Dim| match bound.known().filter(|&bound| is_far(bound)) {
+            Some(1..) => size,
+            Some(_) => (-1).into(),
+            None => bound + size * algebra.negative(bound),
         };
         let (start, end) = (algebra.at_least_zero(place(starts[number])), place(ends[number]));
         let (start, span) = match step > 0 {

@@ -4,7 +4,7 @@ use rustc_hash::FxHashMap;
 
 use super::{Operator, one, product};
 use crate::error::{Result, ensure, error};
-use crate::graph::Node;
+use crate::graph::{MAX_RANK, Node};
 use crate::onnx::call::Call;
 use crate::tensor::{DType, Dim};
 
@@ -71,7 +71,7 @@ fn einsum<'g>(call: &Call<'_, '_, 'g>) -> Result<Node<'g>> {
             .map(|uses| uses[0])
             .collect(),
     };
-    ensure!(output.iter().all(|label| all.contains(label)), Graph, "{}", misfit());
+    ensure!(output.len() <= MAX_RANK && output.iter().all(|label| all.contains(label)), Graph, "{}", misfit());
 
     let last_use: FxHashMap<Label, usize> = terms
         .iter()

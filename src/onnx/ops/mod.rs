@@ -18,7 +18,7 @@ use rustc_hash::FxHashMap;
 
 use super::call::Call;
 use super::{proto, tensors};
-use crate::error::{ErrorKind, Result, error};
+use crate::error::{ErrorKind, Result, bail, ensure, error};
 use crate::graph::Node;
 use crate::tensor::Dim;
 
@@ -117,7 +117,34 @@ impl Operator {
         Some(format!("{} with {name} = \"{other}\"", self.name))
     }
 
+    /// The number and the description of the type that an attribute must have.
+    fn attribute_type(&self, name: &str) -> (i32, &'static str) {
+        match name {
+            "value" if self.name != "Pad" => (4, "a tensor"),
+            "alpha" | "beta" | "bias" | "clip" | "cubic_coeff_a" | "epsilon" | "extrapolation_value" | "gamma" | "lambd" | "max" | "min" | "momentum" | "ratio" | "scale" | "softcap" | "value" | "value_float" => (1, "a float"),
+            "approximate" | "auto_pad" | "coordinate_transformation_mode" | "direction" | "equation" | "keep_aspect_ratio_policy" | "mode" | "nearest_mode" | "reduction" | "round_mode" => (3, "a string"),
+            "else_branch" | "then_branch" => (5, "a graph"),
+            "activation_alpha" | "activation_beta" | "scales" | "value_floats" => (6, "a list of floats"),
+            "axes" | "dilations" | "ends" | "kernel_shape" | "output_padding" | "output_shape" | "pads" | "perm" | "split" | "starts" | "strides" | "value_ints" => (7, "a list of integers"),
+            "activations" => (8, "a list of strings"),
+            _ => (2, "an integer"),
+        }
+    }
+
     pub fn build<'m, 'g>(&self, call: &Call<'_, 'm, 'g>) -> Result<Built<'m, 'g>> {
+        // A value in another field would be read as 0.
+        for proto::Attribute { name, kind, .. } in &call.node.attributes {
+            let (wanted, description) = self.attribute_type(name);
+            ensure!([0, wanted].contains(kind), Format, "the attribute {name} must be {description}");
+        }
+        let built = self.run_builder(call)?;
+        match call.unknown_input() {
+            Some(number) => bail!(Unsupported, "input {number} of {}", self.name),
+            None => Ok(built),
+        }
+    }
+
+    fn run_builder<'m, 'g>(&self, call: &Call<'_, 'm, 'g>) -> Result<Built<'m, 'g>> {
         match self.builder {
             Builder::One(build) => Ok(Built::Values(vec![build(call)?])),
             Builder::Many(build) => Ok(Built::Values(build(call)?)),

@@ -62,17 +62,19 @@ fn normalized_axes(call: &Call<'_, '_, '_>) -> Result<Vec<isize>> {
 }
 
 fn batch_norm<'g>(call: &Call<'_, '_, 'g>) -> Result<Vec<Node<'g>>> {
-    let [x, gamma, beta, mean, variance] = call.first_inputs()?;
+    let [input, gamma, beta, mean, variance] = call.first_inputs()?;
+    // A vector is a batch with one channel.
+    let x = if input.rank() == 1 { input.unsqueeze(1) } else { input };
+    let normalized = |mean, variance| x.batch_norm(gamma, beta, mean, variance, epsilon(call)).reshape(input.shape());
     if !call.flag("training_mode") {
-        return Ok(vec![x.batch_norm(gamma, beta, mean, variance, epsilon(call))]);
+        return Ok(vec![normalized(mean, variance)]);
     }
     let (wide, momentum) = (x.widened()?, call.float("momentum", 0.9));
     let axes = &(0..x.rank() as isize).filter(|&axis| axis != 1).collect::<Vec<_>>()[..];
     let centered = wide - wide.mean_keepdims(axes);
     let (batch_mean, batch_variance) = (wide.mean(axes), (centered * centered).mean(axes));
     let running = |old: Node<'g>, new: Node<'g>| old * momentum + new.cast(old.dtype()) * (1.0 - momentum);
-    let normal = x.batch_norm(gamma, beta, batch_mean, batch_variance, epsilon(call));
-    Ok(vec![normal, running(mean, batch_mean), running(variance, batch_variance)])
+    Ok(vec![normalized(batch_mean, batch_variance), running(mean, batch_mean), running(variance, batch_variance)])
 }
 
 fn group_norm<'g>(call: &Call<'_, '_, 'g>) -> Result<Node<'g>> {

@@ -40,7 +40,9 @@ pub const OPERATORS: &[Operator] = &[
     one("LogSoftmax", "axis", |call| along_rows(call, |x, axis| Ok(x.log_softmax(axis)))),
     one("Hardmax", "axis", |call| {
         along_rows(call, |x, axis| {
-            Ok(x.position_of(ReduceOp::Max, axis, false)?.equal(x.positions(x.axis(axis)?)).cast(x.dtype()))
+            // One more element, which never wins, gives an empty row a maximum too.
+            let first = x.widened()?.pad(axis, 0, 1, f64::NEG_INFINITY).position_of(ReduceOp::Max, axis, false)?;
+            Ok(first.equal(x.positions(x.axis(axis)?)).cast(x.dtype()))
         })
     }),
     one("CumSum", "exclusive reverse", cumsum),

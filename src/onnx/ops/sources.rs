@@ -1,7 +1,7 @@
 //! Operators that make a tensor from attributes and shapes, and read no data.
 
 use super::{Operator, one};
-use crate::error::{Result, bail};
+use crate::error::{Result, bail, ensure};
 use crate::graph::Node;
 use crate::onnx::algebra::Algebra;
 use crate::onnx::call::Call;
@@ -53,6 +53,7 @@ fn range<'g>(call: &Call<'_, '_, 'g>) -> Result<Node<'g>> {
     let wide = if dtype.is_float() { DType::F64 } else { DType::I64 };
     let [start, limit, step] = call.first_inputs()?.map(|node| node.reshape(()));
     let (span, stride) = (limit.cast(wide) - start.cast(wide), step.cast(wide));
+    ensure!(call.constant(step).is_none_or(|step| step.to_f64() != 0.0), Graph, "the step is 0");
     let count =
         if dtype.is_float() { (span / stride).ceil() } else { (span + stride - stride.sign()) / stride };
     let count = Algebra(call.graph()).at_least_zero(call.size(count)?);

@@ -3,7 +3,7 @@
 //! The header is the same in every version, and has a checksum of its own. So a changed version or
 //! length is never taken for a file that is too new or cut short.
 
-use std::io::Write;
+use std::io::{self, Read, Write};
 
 use crate::error::{Result, bail, ensure, error};
 use crate::tensor::{DType, Tensor};
@@ -17,6 +17,7 @@ const HEADER_BYTES: usize = 32;
 const CHECKSUM_BYTES: usize = 4;
 /// Tensors start on multiples of this many bytes, and so does the part of the file that holds them.
 const ALIGNMENT: usize = 64;
+const MAX_INDEX_BYTES: u64 = 1 << 30;
 /// How much of a file is read at a time for its checksum.
 const CHUNK_BYTES: usize = 1 << 20;
 
@@ -37,8 +38,32 @@ fn header(version: u32, file_bytes: u64, index_bytes: u64) -> Vec<u8> {
     [&fields[..], &crc32fast::hash(&fields).to_le_bytes()].concat()
 }
 
+fn check_index(bytes: u64) -> Result<()> {
+    ensure!(bytes <= MAX_INDEX_BYTES, Unsupported, "the program's index takes {bytes} bytes, more than 1 GiB");
+    Ok(())
+}
+
+/// The version, the length of the file and that of the index, if the header matches its checksum.
+fn fields(start: &[u8; HEADER_BYTES]) -> Option<(u32, u64, u64)> {
+    let field =
+        |at: usize, bytes: usize| start[at..][..bytes].iter().rfold(0, |n, &byte| n << 8 | u64::from(byte));
+    let (version, file_bytes, index_bytes) = (field(8, 4) as u32, field(12, 8), field(20, 8));
+    let is_intact = start[MAGIC.len()..] == header(version, file_bytes, index_bytes)[MAGIC.len()..];
+    is_intact.then_some((version, file_bytes, index_bytes))
+}
+
+/// As much of a stream as [`read`] needs to judge it: no more than its header allows for, and a byte.
+pub(super) fn receive(mut stream: impl Read) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    stream.by_ref().take(HEADER_BYTES as u64).read_to_end(&mut bytes)?;
+    let file_bytes = bytes.first_chunk().and_then(fields).map_or(0, |(_, file_bytes, _)| file_bytes);
+    stream.take(file_bytes.saturating_sub(HEADER_BYTES as u64 - 1)).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
 /// Writes a whole file. Only one tensor at a time is brought into memory.
 pub(super) fn write(file: &mut impl Write, index: &[u8], tensors: &[Tensor]) -> Result<()> {
+    check_index(index.len() as u64)?;
     let length =
         (HEADER_BYTES + index.len()).next_multiple_of(ALIGNMENT) + layout(tensors).1 + CHECKSUM_BYTES;
     let failed = |why| error!(Io, "{why}");
@@ -61,20 +86,14 @@ pub(super) fn read(file: &Tensor) -> Result<(Tensor, Tensor)> {
     let start = part(0, length.min(HEADER_BYTES))?.to_vec::<u8>()?;
     let is_marked = start.iter().zip(MAGIC).all(|(&found, wanted)| found == wanted);
     let foreign = "it is not a saved program: it does not start as one does";
-    if length < HEADER_BYTES {
+    let Some(start) = start.first_chunk() else {
         ensure!(is_marked, Format, "{foreign}");
         bail!(Format, "the file is truncated: it has {length} bytes, less than a header");
-    }
-    let field =
-        |at: usize, bytes: usize| start[at..][..bytes].iter().rfold(0, |n, &byte| n << 8 | u64::from(byte));
-    let (version, file_bytes, index_bytes) = (field(8, 4) as u32, field(12, 8), field(20, 8));
-    let is_intact = start[MAGIC.len()..] == header(version, file_bytes, index_bytes)[MAGIC.len()..];
-    ensure!(is_marked || is_intact, Format, "{foreign}");
-    ensure!(
-        is_marked && is_intact,
-        Format,
-        "the file has been altered: its header does not match its checksum"
-    );
+    };
+    ensure!(is_marked || fields(start).is_some(), Format, "{foreign}");
+    let Some((version, file_bytes, index_bytes)) = fields(start).filter(|_| is_marked) else {
+        bail!(Format, "the file has been altered: its header does not match its checksum")
+    };
     ensure!(
         version <= VERSION,
         Unsupported,
@@ -82,6 +101,7 @@ pub(super) fn read(file: &Tensor) -> Result<(Tensor, Tensor)> {
          {VERSION}. Load it with a newer release",
         env!("CARGO_PKG_VERSION")
     );
+    check_index(index_bytes)?;
     ensure!(
         length as u64 >= file_bytes,
         Format,
@@ -90,7 +110,7 @@ pub(super) fn read(file: &Tensor) -> Result<(Tensor, Tensor)> {
     ensure!(
         length as u64 == file_bytes,
         Format,
-        "the file has been altered: it has {length} bytes, not {file_bytes}"
+        "the file has been altered: it goes on past its {file_bytes} bytes"
     );
 
     let (end, mut checksum) = (length - CHECKSUM_BYTES, crc32fast::Hasher::new());
@@ -100,7 +120,7 @@ pub(super) fn read(file: &Tensor) -> Result<(Tensor, Tensor)> {
     let is_intact = part(end, CHECKSUM_BYTES)?.to_vec::<u8>()? == checksum.finalize().to_le_bytes();
     ensure!(is_intact, Format, "the file has been altered: its contents do not match their checksum");
 
-    let index_bytes = index_bytes.min(file_bytes) as usize;
+    let index_bytes = index_bytes as usize;
     let data = (HEADER_BYTES + index_bytes).next_multiple_of(ALIGNMENT);
     ensure!(version > 0 && data <= end, Format, "the file is malformed: its header does not describe it");
     Ok((part(HEADER_BYTES, index_bytes)?.to_host()?, part(data, end - data)?))

@@ -1,6 +1,7 @@
 //! A saved program's launch plans and their code: compiling them, and choosing and loading one for a GPU.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use fusegraph_codegen::cuda::Target;
 
@@ -95,7 +96,7 @@ fn notes(kernel: &KernelInfo) -> Notes {
 pub(super) struct SavedPlan {
     saved: schema::Cuda,
     /// All of the file's.
-    tensors: Vec<Tensor>,
+    tensors: Arc<[Tensor]>,
 }
 
 /// The code that suits a GPU best.
@@ -106,8 +107,8 @@ pub(super) struct Chosen<'a> {
 }
 
 impl SavedPlan {
-    pub fn new(saved: schema::Cuda, dag: &Dag, tensors: &[Tensor]) -> Result<Self> {
-        let plan = Self { saved, tensors: tensors.into() };
+    pub fn new(saved: schema::Cuda, dag: &Dag, tensors: &Arc<[Tensor]>) -> Result<Self> {
+        let plan = Self { saved, tensors: tensors.clone() };
         let schema::Cuda { plan: launches, notes, code, .. } = &plan.saved;
         launches.check(dag.inputs.len(), dag.outputs.len(), &plan.weights()?)?;
         for Code { units, .. } in code {

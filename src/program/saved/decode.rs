@@ -4,10 +4,11 @@
 use std::sync::{Arc, OnceLock};
 
 use fusegraph_codegen::ir::Scalar;
+use rustc_hash::FxHashMap;
 
 use super::schema::{self, Expr, Formula};
-use crate::error::{Result, error};
-use crate::graph::{Assembler, Constant, Convolution, Graph, Map, Op, Origin, Place, Port, Sliding, View};
+use crate::error::{Result, ensure, error};
+use crate::graph::{Assembler, Constant, Convolution, Graph, MAX_RANK, Map, Op, Origin, Place, Port, Sliding, View};
 use crate::tensor::{DType, Dim, Shape, Tensor};
 
 /// The item that a file refers to by its place in a list.
@@ -24,13 +25,19 @@ pub(super) fn graph(saved: &schema::Graph, tensors: &[Tensor]) -> Result<Graph> 
     }
 
     let mut assembler = Assembler::new(saved.nodes.len());
+    // Inputs that share a tensor share its copy too.
+    let mut copies = FxHashMap::<usize, Tensor>::default();
+    let mut tensor = |place: usize| -> Result<Tensor> {
+        let copy = copies.get(&place).map_or_else(|| decoder.tensor(place), Ok)?.to_host()?;
+        copies.insert(place, copy.clone());
+        Ok(copy)
+    };
     for input in &saved.inputs {
-        let tensor = |place| decoder.tensor(place)?.to_host();
         let port = Port {
             name: input.name.as_str().into(),
             dtype: input.dtype,
             shape: decoder.shape(&input.shape)?,
-            pinned: input.pinned.map(tensor).transpose()?.map(Constant),
+            pinned: input.pinned.map(&mut tensor).transpose()?.map(Constant),
         };
         assembler.input(port, input.state.as_ref().map(|state| tensor(state.initial)).transpose()?)?;
     }
@@ -106,6 +113,7 @@ impl Decoder<'_> {
     }
 
     fn shape(&self, shape: &[Expr]) -> Result<Shape> {
+        ensure!(shape.len() <= MAX_RANK, Format, "a shape has more than {MAX_RANK} axes");
         shape.iter().map(|&size| self.size(size)).collect()
     }
 

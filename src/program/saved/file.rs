@@ -13,7 +13,7 @@ use super::{container, decode, schema};
 use crate::Precision;
 use crate::device::{Device, DeviceKind, FileMemory, Memory};
 use crate::error::{Error, ErrorKind, Result, ensure, error};
-use crate::graph::Graph;
+use crate::graph::{Graph, MAX_RANK};
 use crate::program::{Options, Program, Source};
 use crate::tensor::{Bounds, DType, Tensor};
 
@@ -53,7 +53,7 @@ impl ProgramFile {
         let read = || {
             // A pipe can be read only once, from start to end.
             if !path.is_file() {
-                return Self::from_bytes(std::fs::read(path).map_err(unreadable)?);
+                return Self::from_bytes(File::open(path).and_then(container::receive).map_err(unreadable)?);
             }
             let file = FileMemory::open(path).map_err(unreadable)?;
             let length = file.remaining().try_into().map_err(|_| error!(OutOfMemory, "it is too large"))?;
@@ -97,10 +97,12 @@ impl ProgramFile {
         for schema::Tensor { dtype, shape, offset } in &index.tensors {
             // Tensors do not overlap, so copies of them take no more memory than the file has bytes.
             ensure!(*offset >= end, Format, "tensor {} overlaps the one before", tensors.len());
+            ensure!(shape.len() <= MAX_RANK, Format, "tensor {} has more than {MAX_RANK} axes", tensors.len());
             let tensor = data.part(*offset, *dtype, shape)?;
             end = offset + tensor.byte_len();
             tensors.push(if tensor.byte_len() < LARGE { tensor.to_host()? } else { tensor });
         }
+        let tensors: Arc<[Tensor]> = tensors.into();
         let graph = decode::graph(&index.graph, &tensors)?;
         let schema::Options { precision, fuse, winograd, ranges, targets } = index.options;
         let bounds =

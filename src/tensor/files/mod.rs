@@ -15,6 +15,9 @@ use std::path::Path;
 use super::{DType, Tensor, byte_count};
 use crate::error::{Error, Result, bail, ensure, error};
 
+/// The most axes of a tensor in a file, which is NumPy's limit.
+const MAX_AXES: usize = 64;
+
 /// Tensors by name, as an npz or a safetensors file holds them.
 ///
 /// ```
@@ -96,10 +99,11 @@ fn extension(path: &Path) -> String {
 
 /// Opens a file, and gives its length.
 fn open(path: &Path) -> Result<(BufReader<File>, u64)> {
+    // Opening a pipe would wait for its writer.
+    ensure!(fs::metadata(path).map_err(|why| error!(Io, "{why}"))?.is_file(), Io, "it is not a regular file");
     let file = File::open(path).map_err(|why| error!(Io, "{why}"))?;
-    let metadata = file.metadata().map_err(io_error)?;
-    ensure!(metadata.is_file(), Io, "it is not a regular file");
-    Ok((BufReader::new(file), metadata.len()))
+    let length = file.metadata().map_err(io_error)?.len();
+    Ok((BufReader::new(file), length))
 }
 
 /// Writes a file beside `path`, and renames it once it is complete.
@@ -129,6 +133,11 @@ fn io_error(error: io::Error) -> Error {
     }
 }
 
+fn check_rank(shape: &[usize]) -> Result<()> {
+    ensure!(shape.len() <= MAX_AXES, Unsupported, "a tensor has {} axes, more than {MAX_AXES}", shape.len());
+    Ok(())
+}
+
 /// Reads a tensor whose elements must take exactly `length` bytes, each reversed if `swap` is set.
 fn read_elements(
     reader: &mut impl Read,
@@ -137,6 +146,7 @@ fn read_elements(
     shape: &[usize],
     swap: bool,
 ) -> Result<Tensor> {
+    check_rank(shape)?;
     let fits = byte_count(dtype, shape).is_ok_and(|bytes| bytes as u64 == length);
     ensure!(fits, Format, "{length} bytes of data do not match {dtype}{shape:?}");
     Tensor::build(dtype, shape, |bytes| {

@@ -2,8 +2,8 @@
 
 use std::io::{Read, Write};
 
-use super::{io_error, read_elements};
-use crate::error::{Result, bail, ensure, error};
+use super::{check_rank, io_error, read_elements};
+use crate::error::{Result, bail, ensure};
 use crate::tensor::{DType, Tensor, with_element};
 
 const MAGIC: &[u8; 6] = b"\x93NUMPY";
@@ -62,14 +62,22 @@ pub(super) fn read(reader: &mut impl Read, length: u64) -> Result<Tensor> {
     }
     let rest = reader.limit();
     let stored = read_elements(&mut reader, rest, dtype, &shape, descr.starts_with('>'))?;
-    if is_fortran {
-        with_element!(dtype, T => Ok(stored.view::<T>()?.reversed_axes().into()))
-    } else {
-        Ok(stored)
+    if !is_fortran {
+        return Ok(stored);
     }
+    shape.reverse();
+    Tensor::build(dtype, &shape, |bytes| {
+        with_element!(dtype, T => {
+            for (target, element) in bytes.chunks_exact_mut(size_of::<T>()).zip(stored.view::<T>()?.reversed_axes()) {
+                target.copy_from_slice(bytemuck::bytes_of(element));
+            }
+        });
+        Ok(())
+    })
 }
 
 pub(super) fn write(tensor: &Tensor, writer: &mut impl Write) -> Result<()> {
+    check_rank(tensor.shape())?;
     let (tensor, dtype) = (tensor.to_host()?, tensor.dtype());
     let Some((code, _)) = TYPES.iter().find(|(_, known)| *known == dtype) else {
         bail!(Unsupported, "the npy format has no {dtype}")
@@ -79,8 +87,7 @@ pub(super) fn write(tensor: &Tensor, writer: &mut impl Write) -> Result<()> {
     let text = format!("{{'descr': '{order}{code}', 'fortran_order': False, 'shape': ({sizes})}}");
     // Spaces and a newline bring the elements to a multiple of 64 bytes.
     let prefix = MAGIC.len() + 4;
-    let length = u16::try_from((prefix + text.len() + 1).next_multiple_of(64) - prefix)
-        .map_err(|_| error!(Unsupported, "{} axes are too many for the npy format", tensor.shape().len()))?;
+    let length = ((prefix + text.len() + 1).next_multiple_of(64) - prefix) as u16;
     let text = format!("{text:width$}\n", width = usize::from(length) - 1);
     let pieces = [&MAGIC[..], &[1, 0], &length.to_le_bytes(), text.as_bytes(), tensor.bytes()?];
     pieces.iter().try_for_each(|piece| writer.write_all(piece)).map_err(io_error)

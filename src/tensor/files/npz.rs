@@ -18,15 +18,17 @@ const SUFFIX: &str = ".npy";
 pub(super) fn read(path: &Path) -> Result<Tensors> {
     let (file, length) = open(path)?;
     let mut archive = ZipArchive::new(file).map_err(zip_error)?;
-    let count = archive.len();
+    // Entries that shared their data could make a small file fill any memory.
+    let (count, mut unclaimed) = (archive.len(), length);
     let read_entry = |number| {
         let mut entry = archive.by_index(number).map_err(zip_error)?;
         let name = entry.name().map_err(zip_error)?.into_owned();
         let name = name.strip_suffix(SUFFIX).unwrap_or(&name).to_owned();
         let (size, stored) = (entry.size(), entry.compressed_size());
         let growth = if entry.compression() == CompressionMethod::Stored { 1 } else { DEFLATE_LIMIT };
-        let is_there = stored <= length && size <= stored.saturating_mul(growth);
+        let is_there = stored <= unclaimed && size <= stored.saturating_mul(growth);
         ensure!(is_there, Format, "{name:?} claims {size} bytes, which the file cannot hold");
+        unclaimed -= stored;
         let tensor = npy::read(&mut entry, size).and_then(|tensor| {
             // Reaching the entry's end is what checks its checksum.
             ensure!(entry.read(&mut [0]).map_err(io_error)? == 0, Format, "it is longer than it claims");

@@ -3,16 +3,16 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::io::{Read, Write};
-use std::path::{Component, Path};
+use std::path::{Component, Path, PathBuf};
 
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 
-use super::{Tensors, io_error, open, read_elements};
+use super::{Tensors, check_rank, io_error, open, read_elements};
 use crate::error::{Error, Result, bail, ensure, error};
 use crate::tensor::DType;
 
-/// The format's own limit on the header's length.
+/// The format's own limit on the header's length. An index of shards is held to it too.
 const MAX_HEADER: u64 = 100_000_000;
 
 const TYPES: [(Dtype, DType); 13] = [
@@ -37,10 +37,8 @@ pub(super) fn read(path: &Path) -> Result<Tensors> {
     file.read_exact(&mut prefix).map_err(io_error)?;
     let (header_length, rest) = (u64::from_le_bytes(prefix), length.saturating_sub(8));
     ensure!(header_length <= rest.min(MAX_HEADER), Format, "it is cut short, or not a safetensors file");
-    let mut header = vec![0; header_length as usize];
-    file.read_exact(&mut header).map_err(io_error)?;
     // Parsing also checks that the tensors follow one another with no gap.
-    let metadata: Metadata = serde_json::from_slice(&header).map_err(header_error)?;
+    let metadata: Metadata = serde_json::from_reader((&mut file).take(header_length)).map_err(header_error)?;
     let (claimed, found) = (metadata.data_len() as u64, rest - header_length);
     ensure!(claimed == found, Format, "the header describes {claimed} bytes of data, but there are {found}");
 
@@ -58,21 +56,27 @@ pub(super) fn read(path: &Path) -> Result<Tensors> {
 
 /// Reads the tensors that an index lists, each from the file beside it that the index names.
 pub(super) fn read_shards(index: &Path) -> Result<Tensors> {
-    let json: serde_json::Value = serde_json::from_reader(open(index)?.0).map_err(header_error)?;
-    let places: BTreeMap<String, String> = serde_json::from_value(json["weight_map"].clone())
-        .map_err(|_| error!(Format, "it has no \"weight_map\" from names to files"))?;
+    #[derive(serde::Deserialize)]
+    struct Index {
+        /// As paths, the spellings of a file's name are equal, so it is read once.
+        weight_map: BTreeMap<String, PathBuf>,
+    }
+    let (file, length) = open(index)?;
+    ensure!(length <= MAX_HEADER, Unsupported, "it has more than {MAX_HEADER} bytes");
+    let Index { weight_map } = serde_json::from_reader(file)
+        .map_err(|why| error!(Format, "it has no \"weight_map\" from names to files: {why}"))?;
     let mut shards = BTreeMap::new();
-    let find = |(name, file): (String, String)| {
+    let find = |(name, file): (String, PathBuf)| {
         if !shards.contains_key(&file) {
-            let stays_inside = Path::new(&file).components().all(|part| matches!(part, Component::Normal(_)));
+            let stays_inside = file.components().all(|part| matches!(part, Component::Normal(_)));
             ensure!(stays_inside, Format, "the shard {file:?} is outside the index's folder");
-            let shard = read(&index.with_file_name(&file)).map_err(|error| error.within(&file))?;
+            let shard = read(&index.with_file_name(&file)).map_err(|error| error.within(file.display()))?;
             shards.insert(file.clone(), shard);
         }
-        let tensor = shards[&file].get(&name).map_err(|_| error!(Format, "{file} does not hold {name:?}"))?;
+        let tensor = shards[&file].get(&name).map_err(|_| error!(Format, "{} does not hold {name:?}", file.display()))?;
         Ok((name, tensor.clone()))
     };
-    places.into_iter().map(find).collect()
+    weight_map.into_iter().map(find).collect()
 }
 
 pub(super) fn write(tensors: &Tensors, file: &mut impl Write) -> Result<()> {
@@ -81,6 +85,7 @@ pub(super) fn write(tensors: &Tensors, file: &mut impl Write) -> Result<()> {
     entries.sort_by_key(|(_, tensor)| Reverse(tensor.dtype().size()));
     let (mut infos, mut end) = (Vec::new(), 0);
     for &(name, tensor) in &entries {
+        check_rank(tensor.shape())?;
         ensure!(name != "__metadata__", Input, "the safetensors format reserves the name {name:?}");
         let Some(&(dtype, _)) = TYPES.iter().find(|(_, known)| *known == tensor.dtype()) else {
             bail!(Unsupported, "the safetensors format has no {}", tensor.dtype())
@@ -95,6 +100,7 @@ pub(super) fn write(tensors: &Tensors, file: &mut impl Write) -> Result<()> {
     let mut header =
         serde_json::to_vec(&Metadata::new(None, infos).map_err(header_error)?).map_err(header_error)?;
     header.resize(header.len().next_multiple_of(8), b' ');
+    ensure!(header.len() as u64 <= MAX_HEADER, Unsupported, "the list of tensors has more than {MAX_HEADER} bytes");
     file.write_all(&(header.len() as u64).to_le_bytes()).map_err(io_error)?;
     file.write_all(&header).map_err(io_error)?;
     entries.iter().try_for_each(|(_, tensor)| file.write_all(tensor.to_host()?.bytes()?).map_err(io_error))
