@@ -38,7 +38,7 @@ pub(super) fn combine<'a>(offset: Dim, parts: impl IntoIterator<Item = (&'a Posi
 }
 
 /// The strides of a row-major box.
-fn row_major(sizes: &[Dim]) -> impl Iterator<Item = Dim> {
+pub(super) fn row_major(sizes: &[Dim]) -> impl Iterator<Item = Dim> {
     (1..=sizes.len()).map(|axis| sizes[axis..].iter().copied().product())
 }
 

@@ -1,12 +1,14 @@
 //! Fusion: the graph's nodes are gathered into groups, and each group is lowered to a kernel.
 //!
 //! 1. [`product`] lays out each matmul, conv and attention, which read their operands from memory.
-//! 2. [`keep`], going backward, decides which other values are worth computing only once.
+//! 2. [`keep`], going backward, decides which other values are worth computing only once. Those
+//!    that are searched for their [`extremes`] must be.
 //! 3. [`partition`], going forward, puts nodes into [groups](group) that share a loop [`space`].
 //! 4. [`lower`] and [`finish`] turn each group into a kernel, and [`storage`] gives a buffer, in
 //!    its [`layout`], to each value that another kernel reads.
 
 mod address;
+mod extremes;
 mod finish;
 mod group;
 mod keep;
@@ -37,6 +39,7 @@ pub(crate) fn fuse(dag: &Dag, precision: Precision, fuse: bool) -> Work {
         }
         products.extend(product::prepare(dag, id, &mut storage, precision).map(|product| (id, product)));
     }
+    extremes::keep_exact(dag, &mut storage);
     let decisions = keep::decide(dag, &storage, fuse);
     let partition = partition::partition(dag, &mut storage, &decisions, products, fuse);
 

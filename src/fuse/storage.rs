@@ -2,7 +2,7 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::address::{Body, Inside, Position, combine};
+use super::address::{Body, Inside, Position, combine, row_major};
 use super::layout::Layouts;
 use super::space::{Mapping, Space};
 use super::work::{Argument, Buffer, Cursor, Home, Loop, Motion};
@@ -11,6 +11,8 @@ use crate::tensor::{DType, Dim};
 
 /// The halves of a carry's buffer start on multiples of this many elements.
 const CARRY_ALIGNMENT: i64 = 16;
+/// The most views that one direct read looks through, which keeps the work for many readers linear.
+pub(super) const MAX_VIEWS: usize = 64;
 
 /// A node's elements in memory.
 #[derive(Clone)]
@@ -56,6 +58,8 @@ pub(super) struct Storage<'d> {
     pub copied_outputs: Vec<usize>,
     /// Outputs that are states updated in place.
     pub in_place: Vec<usize>,
+    /// For each node, whether it is an output.
+    returned: Vec<bool>,
     /// Nodes whose buffer is an output's.
     outputs: FxHashMap<NodeId, usize>,
     /// Nodes that must be stored because they are read [directly](Self::direct).
@@ -96,6 +100,7 @@ impl<'d> Storage<'d> {
             loops: loops.collect(),
             copied_outputs,
             in_place: Vec::new(),
+            returned: dag.returned(),
             outputs,
             read_directly: FxHashSet::default(),
             narrowed: FxHashMap::default(),
@@ -112,11 +117,10 @@ impl<'d> Storage<'d> {
     /// Has a scatter update a state in place, if it is that state's new value and its only reader.
     pub fn update_in_place(&mut self, scatter: NodeId) -> bool {
         let (dag, data) = (self.dag, self.dag[scatter].operands[0]);
+        let state = if let Op::Input(input) = dag[data].op { dag.state(input) } else { None };
+        let is_only = dag.users(data).nth(1).is_none() && !self.returned[data.index()];
         let output = self.outputs.get(&scatter).copied();
-        let is_own =
-            dag.states.iter().any(|state| dag[data].op == Op::Input(state.input) && state.output == output);
-        let is_only = || dag.users(data).count() == 1 && dag.outputs.iter().all(|output| output.1 != data);
-        let output = output.filter(|_| is_own && is_only());
+        let output = output.filter(|_| is_only && state.is_some_and(|state| state.output == output));
         self.in_place.extend(output);
         output.is_some()
     }
@@ -144,7 +148,8 @@ impl<'d> Storage<'d> {
         let (dag, mut at) = (self.dag, at.to_vec());
         let address = |id, at: &[Position]| combine(Dim::ZERO, at.iter().zip(self.strides(id)));
         let mut best = Direct { base: id, address: address(id, &at) };
-        while let Op::View(view) = &dag[id].op {
+        for _ in 0..MAX_VIEWS {
+            let Op::View(view) = &dag[id].op else { break };
             let operand = dag[id].operands[0];
             let (source, inside) = body.look_through(view, &at, &dag[id].shape, &dag[operand].shape);
             if inside != Inside::Always {
@@ -218,18 +223,10 @@ impl<'d> Storage<'d> {
 
     /// The memory of an output that is filled by a copy.
     pub fn output_region(&mut self, number: usize) -> Region {
-        let node = &self.dag[self.dag.outputs[number].1];
-        let strides =
-            (1..=node.shape.len()).map(|axis| node.shape[axis..].iter().copied().product()).collect();
-        Region {
-            strides,
-            ..self.allocate(
-                self.dag.outputs[number].1,
-                node.dtype,
-                node.shape.elements(),
-                Home::Output(number),
-            )
-        }
+        let id = self.dag.outputs[number].1;
+        let (dtype, shape) = (self.dag[id].dtype, &self.dag[id].shape);
+        let region = self.allocate(id, dtype, shape.elements(), Home::Output(number));
+        Region { strides: row_major(shape).collect(), ..region }
     }
 
     /// Where a carry's initial value goes.

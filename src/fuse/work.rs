@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use crate::graph::{NodeId, Origin};
 use crate::tensor::{DType, Dim, Tensor};
 
-/// A graph as kernels, in no particular order.
+/// A graph as kernels. A launch comes after those that it needs, but for the step before in a loop.
 #[derive(Clone, Default)]
 pub(crate) struct Work {
     /// Each distinct kernel once.
@@ -82,6 +82,12 @@ pub(crate) struct Notes {
 pub(crate) struct Argument {
     pub buffer: usize,
     pub cursors: SmallVec<[Cursor; 1]>,
+}
+
+impl Argument {
+    pub fn moves(&self, motion: Motion) -> bool {
+        self.cursors.iter().any(|cursor| cursor.motion == motion)
+    }
 }
 
 /// Moves a pointer by a multiple of `stride` elements at each step of a loop.

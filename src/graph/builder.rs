@@ -10,13 +10,11 @@ use parking_lot::{Mutex, MutexGuard};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::dag::{Constraint, Dag, NodeId, Origin, Origins, Place, Port};
+use super::limits::Limits;
 use super::op::{Constant, Op};
 use super::{Node, Operand};
 use crate::error::{Error, Result, ensure, error};
 use crate::tensor::{DType, Dim, Element, Number, Shape, Tensor};
-
-/// The most axes that a value can have.
-pub(crate) const MAX_RANK: usize = 16;
 
 /// A lazy graph of ops. Nothing is computed until [`run`](Self::run) or [`compile`](Self::compile).
 ///
@@ -52,6 +50,9 @@ pub(crate) struct Store {
     /// The nodes that gradients stop at.
     pub detached: FxHashSet<NodeId>,
     error: Option<Error>,
+    /// The node that stands for the results of failed ops.
+    poisoned: Option<NodeId>,
+    limits: Limits,
     pub names: FxHashMap<Arc<str>, NodeId>,
     /// The names of inputs (`false`) and outputs (`true`).
     ports: FxHashSet<(bool, Arc<str>)>,
@@ -180,8 +181,9 @@ impl Graph {
         self.store().error.clone().map_or(Ok(()), Err)
     }
 
+    /// A graph for a pass of the optimiser to build on.
     pub(crate) fn from_dag(dag: Dag) -> Self {
-        Self(Mutex::new(Store { dag, ..Store::default() }))
+        Self(Mutex::new(Store { dag, limits: Limits::of_copy(), ..Store::default() }))
     }
 
     pub(crate) fn into_dag(self) -> Result<Dag> {
@@ -240,15 +242,14 @@ impl Graph {
     /// What a failed op returns. Ops on it may fail too, but only the first error is kept.
     pub(crate) fn poisoned(&self) -> Node<'_> {
         let op = Op::Literal(Number::Float(f64::NAN).to_scalar(DType::F32));
-        let id = self.store().dag.push(op, &[], DType::F32, Shape::default(), Origins::new());
-        self.at(id)
+        let Store { dag, poisoned, .. } = &mut *self.store();
+        self.at(*poisoned
+            .get_or_insert_with(|| dag.push(dag.node(op, &[], DType::F32, Shape::default(), Origins::new()))))
     }
 
     /// Appends a primitive whose type and shape the caller has worked out.
     pub(crate) fn push(&self, op: Op, operands: &[Node<'_>], dtype: DType, shape: Shape) -> Result<Node<'_>> {
-        ensure!(shape.len() <= MAX_RANK, Unsupported, "{shape} has more than {MAX_RANK} axes");
-        let bytes = shape.iter().filter(|&&size| size != Dim::ZERO).copied().product::<Dim>() * 8;
-        ensure!(bytes.is_defined(), Graph, "the shape {shape} is too large, or has an undefined size");
+        Limits::check_shape(&shape)?;
         let ids = operands.iter().map(|&node| self.own(node).map(|node| node.id));
         let ids = ids.collect::<Result<smallvec::SmallVec<[_; 3]>>>()?;
         let mut store = self.store();
@@ -262,8 +263,10 @@ impl Graph {
             Graph,
             "a value from a scan's body is used outside it; return it from the body instead"
         );
-        let id = store.dag.push(op, &ids, dtype, shape, ORIGINS.with_borrow(Clone::clone));
-        Ok(self.at(id))
+        let Store { dag, limits, .. } = &mut *store;
+        let node = dag.node(op, &ids, dtype, shape, ORIGINS.with_borrow(Clone::clone));
+        limits.admit(&node, dag.len())?;
+        Ok(self.at(dag.push(node)))
     }
 
     /// `node`, if it belongs to this graph.

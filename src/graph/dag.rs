@@ -21,6 +21,7 @@ pub(crate) struct Dag {
     pub inputs: Vec<Port>,
     pub outputs: Vec<(Arc<str>, NodeId)>,
     pub constraints: Vec<Constraint>,
+    /// In the order of their inputs.
     pub states: Vec<State>,
 }
 
@@ -150,14 +151,15 @@ impl fmt::Display for Origin {
 }
 
 impl Dag {
-    pub fn push(
-        &mut self,
+    /// A node over operands in this graph, ready to be [pushed](Self::push).
+    pub fn node(
+        &self,
         op: Op,
         operands: &[NodeId],
         dtype: DType,
         shape: Shape,
         origins: Origins,
-    ) -> NodeId {
+    ) -> NodeData {
         let mut scopes: SmallVec<[ScanId; 2]> =
             operands.iter().flat_map(|&id| &self[id].scopes).copied().collect();
         match op {
@@ -167,17 +169,13 @@ impl Dag {
         }
         scopes.sort_unstable();
         scopes.dedup();
-        let id = self.nodes.add_node(NodeData {
-            op,
-            operands: operands.into(),
-            dtype,
-            shape,
-            origins,
-            original: None,
-            scopes,
-        });
-        for &operand in operands {
-            self.nodes.add_edge(operand, id, ());
+        NodeData { op, operands: operands.into(), dtype, shape, origins, original: None, scopes }
+    }
+
+    pub fn push(&mut self, node: NodeData) -> NodeId {
+        let id = self.nodes.add_node(node);
+        for number in 0..self[id].operands.len() {
+            self.nodes.add_edge(self[id].operands[number], id, ());
         }
         id
     }
@@ -201,6 +199,11 @@ impl Dag {
         self.nodes[id].op = Op::Input(input);
     }
 
+    /// The state that is the input with this number, if it is one.
+    pub fn state(&self, input: usize) -> Option<&State> {
+        self.states.binary_search_by_key(&input, |state| state.input).ok().map(|at| &self.states[at])
+    }
+
     /// The inputs that are not states.
     pub fn input_ports(&self) -> Vec<Port> {
         let mut ports: Vec<_> = self.inputs.iter().map(Some).collect();
@@ -213,10 +216,16 @@ impl Dag {
         self.nodes[id].original.get_or_insert(original);
     }
 
+    /// For each node, whether it is an output.
+    pub fn returned(&self) -> Vec<bool> {
+        let mut returned = vec![false; self.len()];
+        self.outputs.iter().for_each(|(_, id)| returned[id.index()] = true);
+        returned
+    }
+
     /// For each node, whether an output depends on it.
     pub fn live(&self) -> Vec<bool> {
-        let mut live = vec![false; self.len()];
-        self.outputs.iter().for_each(|(_, id)| live[id.index()] = true);
+        let mut live = self.returned();
         for id in self.ids().rev() {
             if live[id.index()] {
                 self[id].operands.iter().for_each(|operand| live[operand.index()] = true);

@@ -10,6 +10,7 @@ mod dag;
 mod elementwise;
 mod gradient;
 mod indexing;
+mod limits;
 mod linear;
 mod node;
 mod op;

@@ -21,7 +21,12 @@ impl Graph {
 
     fn add_state(&self, name: &str, initial: Tensor) -> crate::Result<usize> {
         let input = self.add_input(name, initial.dtype(), initial.shape().into())?;
-        self.store().dag.states.push(State { input, initial, output: None });
+        // Another thread may have added a later one meanwhile.
+        let states = &mut self.store().dag.states;
+        states.insert(
+            states.partition_point(|state| state.input < input),
+            State { input, initial, output: None },
+        );
         Ok(input)
     }
 
@@ -33,7 +38,7 @@ impl Graph {
     pub fn assign<'g>(&'g self, state: Node<'g>, value: impl Operand<'g>) {
         self.attempt("assign", || {
             let input = match self.own(state)?.primitive() {
-                Op::Input(input) if self.store().dag.states.iter().any(|state| state.input == input) => input,
+                Op::Input(input) if self.store().dag.state(input).is_some() => input,
                 _ => bail!(Graph, "{state:?} is not a state: make one with `Graph::state`"),
             };
             let value = state.alike(value)?.expand(state.shape());

@@ -12,7 +12,7 @@ use crate::tensor::{DType, Dim, Shape};
 
 /// The most features in a query or a value, which a kernel holds in registers.
 const MAX_FEATURES: i64 = 256;
-/// The most nodes that are searched between the softmax and the first matmul.
+/// The most nodes that are searched on each side of the softmax, and under a query or a key.
 const MAX_SEARCH: usize = 48;
 
 struct Found {
@@ -41,7 +41,7 @@ fn find(rewriter: &Rewriter<'_>, second: NodeId) -> Option<Found> {
 
     let (mut id, mut softmax, mut zero_nan_rows) = (probabilities, Vec::new(), false);
     loop {
-        softmax.push(id);
+        (softmax.len() < MAX_SEARCH).then(|| softmax.push(id))?;
         id = match operands(id, Op::Map(Map::Select)) {
             Some(&[is_nan, zero, kept])
                 if binary(is_nan, BinaryOp::NotEqual)? == [kept, kept]
@@ -140,6 +140,7 @@ fn unscaled(node: Node<'_>) -> Result<(Node<'_>, Option<(BinaryOp, Node<'_>)>)> 
     let (mut views, mut base) = (Vec::new(), node);
     while let Op::View(view @ (View::Reshape | View::Permute(_) | View::Expand | View::Slice { .. })) =
         base.primitive()
+        && views.len() < MAX_SEARCH
     {
         views.push((view, base.shape()));
         base = base.operand(0);

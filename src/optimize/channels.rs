@@ -9,6 +9,9 @@ use crate::error::Result;
 use crate::graph::{Constant, Dag, Map, Node, NodeId, Op, Origins, with_origins};
 use crate::tensor::{DType, Dim, Shape};
 
+/// The most ops that are folded into one conv. Each fold copies the origins of those before it.
+const MAX_FOLDED: usize = 32;
+
 /// A value that is `conv(image, weight) + bias`. The weight and the bias are nodes of the new graph.
 struct Affine {
     conv: NodeId,
@@ -34,7 +37,8 @@ pub(super) fn fold_channel_scales(dag: &Dag) -> Result<Dag> {
         let commutes = matches!(op, BinaryOp::Add | BinaryOp::Mul);
         let side = usize::from(commutes && !affines.contains_key(&node.operands[0]));
         let (value, other) = (node.operands[side], node.operands[1 - side]);
-        let Some(mut affine) = affines.remove(&value).filter(|_| rewriter.uses[value.index()] == 1) else {
+        let may_grow = |it: &Affine| rewriter.uses[value.index()] == 1 && it.origins.len() < MAX_FOLDED;
+        let Some(mut affine) = affines.remove(&value).filter(may_grow) else {
             return Ok(None);
         };
         let Some(factor) = per_channel(rewriter, other, matches!(op, BinaryOp::Mul | BinaryOp::Div))? else {
@@ -64,6 +68,9 @@ pub(super) fn fold_channel_scales(dag: &Dag) -> Result<Dag> {
 /// values: moving an infinity, or a scale of 0, across a sum would change which results are NaN.
 fn per_channel<'g>(rewriter: &Rewriter<'g>, id: NodeId, scales: bool) -> Result<Option<Node<'g>>> {
     let small = unexpanded(rewriter.get(id));
+    if small.shape().with(1, 1).elements() != Dim::ONE {
+        return Ok(None);
+    }
     let is_ordinary = |value: f64| value.is_finite() && (value != 0.0 || !scales);
     let ordinary = match &rewriter.old[unbroadcast(rewriter.old, id)].op {
         Op::Constant(Constant(tensor)) => {
@@ -71,5 +78,5 @@ fn per_channel<'g>(rewriter: &Rewriter<'g>, id: NodeId, scales: bool) -> Result<
         }
         _ => float_literal(small).is_some_and(is_ordinary),
     };
-    Ok((ordinary && small.shape().with(1, 1).elements() == Dim::ONE).then_some(small))
+    Ok(ordinary.then_some(small))
 }

@@ -18,9 +18,9 @@ struct Projection {
 }
 
 pub(super) fn merge_matmuls(dag: &Dag) -> Result<Dag> {
-    let constant = constants(dag);
+    let (constant, returned) = (constants(dag), dag.returned());
     let mut families = FxHashMap::<(NodeId, bool), Vec<Projection>>::default();
-    for projection in dag.ids().filter_map(|id| projection(dag, &constant, id)) {
+    for projection in dag.ids().filter_map(|id| projection(dag, &constant, &returned, id)) {
         let key = (dag[projection.matmul].operands[0], projection.bias.is_some());
         families.entry(key).or_default().push(projection);
     }
@@ -58,7 +58,7 @@ pub(super) fn merge_matmuls(dag: &Dag) -> Result<Dag> {
 }
 
 /// The matmul `id` as a projection, if merging it would not cost it an epilogue: only views read it.
-fn projection(dag: &Dag, constant: &[bool], id: NodeId) -> Option<Projection> {
+fn projection(dag: &Dag, constant: &[bool], returned: &[bool], id: NodeId) -> Option<Projection> {
     let node = Some(&dag[id])
         .filter(|node| node.op == Op::MatMul && node.held_precision().is_none() && !constant[id.index()])?;
     // The constant that a node is a broadcast of, if only its last `axes` axes are real, and whole.
@@ -75,9 +75,8 @@ fn projection(dag: &Dag, constant: &[bool], id: NodeId) -> Option<Projection> {
         }
         _ => (None, id),
     };
-    let is_output = |id| dag.outputs.iter().any(|output| output.1 == id);
     let only_viewed = dag.users(result).all(|user| matches!(dag[user].op, Op::View(_)));
-    (only_viewed && !is_output(id) && !is_output(result)).then_some(Projection {
+    (only_viewed && !returned[id.index()] && !returned[result.index()]).then_some(Projection {
         matmul: id,
         weight,
         bias,

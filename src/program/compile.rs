@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use rustc_hash::FxHashMap;
+
 use super::explain::{Unfused, describe};
 use super::signature::Signature;
 use super::{Compiled, Explanation, Inputs, KernelInfo, Options, Outputs, Program, Source};
@@ -51,8 +53,9 @@ impl Graph {
             (store.dag.clone(), store.assignments.clone())
         };
         if let Some(names) = &options.outputs {
+            let declared: FxHashMap<_, _> = dag.outputs.iter().cloned().collect();
             let find = |name: &String| {
-                let declared = dag.outputs.iter().find(|output| *output.0 == **name).map(|output| output.1);
+                let declared = declared.get(name.as_str()).copied();
                 let id = declared.or_else(|| self.find(name)).filter(|id| id.index() < dag.len());
                 let id = id.ok_or_else(|| error!(Input, "no value is named {name:?}"))?;
                 ensure!(

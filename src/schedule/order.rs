@@ -10,6 +10,10 @@ use petgraph::graph::{DiGraph, NodeIndex};
 use super::Step;
 use crate::fuse::{Motion, Work};
 
+/// With more writers of one buffer than this, the last waits for the others and readers wait for it alone.
+/// An edge from each writer to each reader would be quadratic.
+const MANY_WRITERS: usize = 8;
+
 /// A step outside all loops, with the earlier ones whose results it needs.
 pub(super) struct Ordered {
     pub step: Step,
@@ -56,18 +60,20 @@ impl<'w> Items<'w> {
         arguments()
             .filter(|it| it.3)
             .for_each(|(number, _, argument, _)| writers[argument.buffer].push((number, argument)));
+        // Only a concat has so many. Its pieces are in one scope, where no launch needs a later one.
+        for writers in writers.iter_mut().filter(|writers| writers.len() > MANY_WRITERS) {
+            let last = writers[writers.len() - 1].0;
+            writers.drain(..writers.len() - 1).for_each(|(writer, _)| items.connect(writer, last));
+        }
         for (reader, kernel, argument, written) in arguments() {
-            let moves = |argument: &crate::fuse::Argument, motion| {
-                argument.cursors.iter().any(|cursor| cursor.motion == motion)
-            };
             // A scatter goes over what others wrote, and a loop over a carry's initial value, even one
             // that it never reads. All other writers of a buffer have parts of their own.
-            if written && !matches!(kernel.skeleton, Skeleton::Scatter(_)) && !moves(argument, Motion::Next) {
+            if written && !matches!(kernel.skeleton, Skeleton::Scatter(_)) && !argument.moves(Motion::Next) {
                 continue;
             }
             for &(writer, target) in &writers[argument.buffer] {
                 // A carry is read as the step before left it.
-                if !(moves(argument, Motion::Current) && moves(target, Motion::Next)) {
+                if !(argument.moves(Motion::Current) && target.moves(Motion::Next)) {
                     items.connect(writer, reader);
                 }
             }

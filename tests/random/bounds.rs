@@ -6,6 +6,11 @@
 
 use fusegraph::{DType, Precision};
 
+/// The largest magnitude of a value, which `f16` holds.
+const MAX_MAGNITUDE: f64 = 30_000.0;
+/// The largest error of a value. Most elements are about 1, so more could hide a fault.
+const MAX_ERROR: f64 = 0.05;
+
 /// How finely a back end may store the values of a float type.
 #[derive(Clone, Copy)]
 pub struct Format {
@@ -16,6 +21,8 @@ pub struct Format {
 }
 
 impl Format {
+    pub const EXACT: Self = Self { whole: f64::INFINITY, unit: 0.0 };
+
     pub fn of(dtype: DType, precision: Precision) -> Self {
         // In 32 and 64 bits, functions such as `exp` may be off by a few units in the last place.
         let (bits, slack) = match (dtype, precision) {
@@ -25,6 +32,16 @@ impl Format {
             _ => (24, 16.0),
         };
         Self { whole: 2_f64.powi(bits), unit: slack / 2_f64.powi(bits) }
+    }
+
+    /// Of a sum of up to `count` values, in any order and in 32 bits at least.
+    pub fn of_sum(count: usize) -> Self {
+        Self { whole: 2_f64.powi(24), unit: count as f64 / 2_f64.powi(24) }
+    }
+
+    /// Of one rounding after another.
+    pub fn then(self, other: Self) -> Self {
+        Self { whole: self.whole.min(other.whole), unit: self.unit + other.unit }
     }
 }
 
@@ -50,6 +67,17 @@ impl Bounds {
 
     pub fn is_exact(self) -> bool {
         self.error == 0.0
+    }
+
+    /// Whether a fault would show in a value with these bounds.
+    pub fn is_sharp(self) -> bool {
+        self.magnitude <= MAX_MAGNITUDE && self.error <= MAX_ERROR
+    }
+
+    /// Whether every value with the bounds `other` is exact, and has these bounds too.
+    pub fn covers(self, other: Self) -> bool {
+        let is_within = other.magnitude <= self.magnitude && other.grain >= self.grain;
+        is_within && other.is_exact() && other.special <= self.special
     }
 
     /// After rounding to `format`, which changes nothing if it holds every multiple of the grain.
@@ -96,11 +124,11 @@ impl Bounds {
         })
     }
 
-    /// Of a sum of up to `count` such values, in any order and in 32 bits at least.
+    /// Of a sum of up to `count` such values.
     pub fn summed(self, count: usize) -> Self {
-        let count = count.max(1) as f64;
-        let sum = Self { magnitude: count * self.magnitude, error: count * self.error, ..self };
-        sum.rounded(Format { whole: 2_f64.powi(24), unit: count / 2_f64.powi(24) })
+        let terms = count.max(1) as f64;
+        Self { magnitude: terms * self.magnitude, error: terms * self.error, ..self }
+            .rounded(Format::of_sum(count))
     }
 
     /// Of a function that is computed inexactly, never exceeds `magnitude` and is never steeper than `slope`.

@@ -1,4 +1,4 @@
-//! Grows a random graph: sizes, inputs with their data, and the choice of operands.
+//! Grows a random graph: its sizes, its ops and their operands.
 
 use std::collections::HashMap;
 
@@ -6,7 +6,9 @@ use fastrand::Rng;
 use fusegraph::{DType, Device, Dim, Graph, Node, Options, Precision, Tensor};
 
 use crate::bounds::{Bounds, Format};
-use crate::ops::{OPS, Op};
+use crate::leaves::State;
+use crate::ops::{self, OPS, Op};
+use crate::slope::Slope;
 
 /// How many times each program runs, each with other values of the named sizes.
 pub const RUNS: usize = 3;
@@ -14,10 +16,6 @@ pub const RUNS: usize = 3;
 /// The most elements of a value, in most graphs and in the few large ones.
 const MAX_ELEMENTS: [usize; 2] = [40_000, 400_000];
 const MAX_RANK: usize = 5;
-/// The largest magnitude of a value, which `f16` holds.
-const MAX_MAGNITUDE: f64 = 30_000.0;
-/// The largest error of a value. Most elements are about 1, so more could hide a fault.
-const MAX_ERROR: f64 = 0.05;
 
 const SMALL_SIZES: [usize; 8] = [1, 2, 2, 3, 3, 4, 5, 7];
 /// Primes, and sizes at the edges of vectors and tiles.
@@ -34,12 +32,18 @@ const TYPES: [DType; 13] = {
 pub struct Value<'g> {
     pub node: Node<'g>,
     pub bounds: Bounds,
+    pub slope: Slope,
 }
 
 impl<'g> Value<'g> {
-    /// A node that has only elements of this value, and zeros.
+    /// A node that has only zeros and elements of this value, each once at most.
     pub fn moved(self, node: Node<'g>) -> Self {
         Self { node, ..self }
+    }
+
+    /// As [`Self::moved`], with each element up to `count` times.
+    pub fn repeated(self, node: Node<'g>, count: usize) -> Self {
+        Self { node, slope: self.slope.repeated(count), ..self }
     }
 
     pub fn is_float(self) -> bool {
@@ -58,6 +62,17 @@ pub struct Generator<'g> {
     pub pool: Vec<Value<'g>>,
     /// Each input's name, and its data for each run.
     pub inputs: Vec<(String, [Tensor; RUNS])>,
+    pub states: Vec<State<'g>>,
+    /// The inputs, states and constants that gradients are taken by.
+    pub leaves: Vec<Value<'g>>,
+    /// The values to compare.
+    pub outputs: Vec<Value<'g>>,
+    /// How many scans the next op is inside.
+    pub open_scans: usize,
+    /// Whether the graph ends in a gradient, so that every value must have one with bounds.
+    is_trained: bool,
+    /// The type of most values.
+    usual_type: DType,
     /// The ops of this graph, each as often as it is to be tried. With some left out and others
     /// favoured, rare ops meet far more often than in an even mix.
     ops: Vec<Op>,
@@ -71,16 +86,24 @@ pub struct Generator<'g> {
 impl<'g> Generator<'g> {
     pub fn new(graph: &'g Graph, seed: u64) -> Self {
         let mut random = Rng::with_seed(seed);
-        let narrow = [Precision::TF32, Precision::F16, Precision::BF16].get(random.usize(..16));
+        let narrow = [Precision::TF32, Precision::F16, Precision::BF16].get(random.usize(..12));
         let share = |(weight, op): (usize, Op)| vec![op; 1 + weight * [0, 0, 4, 4, 30][random.usize(..5)]];
         let ops = OPS.into_iter().flat_map(share).collect();
+        let is_trained = random.u8(..4) == 0;
+        let usual_type = [DType::F16, DType::BF16].get(random.usize(..16)).copied().unwrap_or(DType::F32);
         let mut generator = Self {
+            is_trained,
+            usual_type,
+            states: Vec::new(),
+            leaves: Vec::new(),
+            outputs: Vec::new(),
+            open_scans: 0,
             ops,
             favourites: Vec::new(),
             graph,
             precision: narrow.copied().unwrap_or_default(),
             winograd: random.u8(..4) == 0,
-            special: random.u8(..5) == 0,
+            special: random.u8(..4) == 0 && !is_trained,
             is_large: random.u8(..20) == 0,
             random,
             pool: Vec::new(),
@@ -97,6 +120,27 @@ impl<'g> Generator<'g> {
             generator.favourites = generator.shape(2);
         }
         generator
+    }
+
+    /// Grows the whole graph, and returns the options to compile it with.
+    pub fn generate(&mut self) -> Options {
+        let count = self.random.usize(2..if self.is_trained { 10 } else { 16 });
+        self.grow(count);
+        for (number, value) in self.pool.clone().into_iter().rev().enumerate() {
+            let is_output = number == 0 && !self.is_trained || self.one_in(5);
+            self.outputs.extend(is_output.then_some(value));
+        }
+        if self.is_trained {
+            let mut latest = self.pool.clone().into_iter().rev().flat_map(|value| [value; 3]);
+            let gradient = latest.find_map(|value| ops::gradient(self, value));
+            self.pool.extend(gradient);
+        }
+        if self.outputs.is_empty() {
+            self.outputs.extend(self.pool.last());
+        }
+        ops::assign_states(self);
+        let options = Options::new().precision(self.precision).winograd(self.winograd);
+        options.fuse(!self.one_in(12)).threads(self.random.usize(1..4))
     }
 
     /// Adds `count` values, each made by a random op.
@@ -118,11 +162,13 @@ impl<'g> Generator<'g> {
 
     /// `value`, if it is small enough to run quickly and sharp enough to show a fault.
     fn admit(&mut self, value: Value<'g>) -> Option<Value<'g>> {
-        let is_sharp = value.bounds.magnitude <= MAX_MAGNITUDE && value.bounds.error <= MAX_ERROR;
+        let gradient = value.slope.gradient(Bounds::whole(2.0));
+        let is_sharp = value.bounds.is_sharp()
+            && (!self.is_trained || gradient.is_some_and(|it| it.is_exact() || it.is_sharp()));
         (is_sharp && self.is_small(&value.node.shape())).then_some(value)
     }
 
-    fn is_small(&mut self, shape: &[Dim]) -> bool {
+    pub fn is_small(&mut self, shape: &[Dim]) -> bool {
         shape.len() <= MAX_RANK && self.volume(shape) <= MAX_ELEMENTS[usize::from(self.is_large)]
     }
 
@@ -133,10 +179,24 @@ impl<'g> Generator<'g> {
         (0..RUNS).map(volume).fold(0, usize::max)
     }
 
-    /// The result of an op, whose `bounds` leave out its rounding.
-    pub fn result(&self, node: Node<'g>, bounds: Bounds) -> Value<'g> {
-        let is_float = node.dtype().is_float();
-        Value { node, bounds: if is_float { bounds.rounded(self.format(node)) } else { Bounds::INTEGER } }
+    /// The slope of `value` once it is broadcast to the shape of `node`.
+    pub fn spread(&mut self, value: Value<'g>, node: Node<'g>) -> Slope {
+        let [from, to] = [value.node, node].map(|node| self.sizes(node.shape().elements()));
+        value.slope.repeated((0..RUNS).map(|run| to[run] / from[run].max(1)).fold(1, usize::max))
+    }
+
+    /// The result of an op, whose `bounds` and `slope` leave out its rounding.
+    pub fn result(&self, node: Node<'g>, bounds: Bounds, slope: Slope) -> Value<'g> {
+        let format = self.format(node);
+        match node.dtype().is_float() {
+            true => Value { node, bounds: bounds.rounded(format), slope: slope.rounded(format) },
+            false => Self::integer(node),
+        }
+    }
+
+    /// A value of integers or bools.
+    pub fn integer(node: Node<'g>) -> Value<'g> {
+        Value { node, bounds: Bounds::INTEGER, slope: Slope::FLAT }
     }
 
     pub fn format(&self, node: Node<'g>) -> Format {
@@ -152,7 +212,7 @@ impl<'g> Generator<'g> {
     }
 
     pub fn dtype(&mut self) -> DType {
-        if self.one_in(3) { self.pick(&TYPES) } else { DType::F32 }
+        if self.one_in(3) { self.pick(&TYPES) } else { self.usual_type }
     }
 
     pub fn size(&mut self) -> usize {
@@ -181,7 +241,10 @@ impl<'g> Generator<'g> {
     }
 
     /// What a size is in each run.
-    fn sizes(&mut self, dim: Dim) -> [usize; RUNS] {
+    pub fn sizes(&mut self, dim: Dim) -> [usize; RUNS] {
+        if let Some(size) = dim.known() {
+            return [size as usize; RUNS];
+        }
         *self.sizes.entry(dim).or_insert_with(|| {
             let graph = Graph::new();
             graph.input("sizes", DType::U8, (0, self.names[0], self.names[1]));
@@ -209,73 +272,16 @@ impl<'g> Generator<'g> {
 
     /// `value`, brought down to a few units if it can be larger than `limit`.
     pub fn limited(&mut self, value: Value<'g>, limit: f64) -> Value<'g> {
-        let Value { node, bounds } = value;
+        let Value { node, bounds, slope } = value;
         if bounds.magnitude <= limit {
             return value;
         }
         // A remainder keeps more of what went before, but it has steps.
-        let node = if bounds.is_exact() && !self.one_in(4) { node % 3 } else { node.clamp(-3, 3) };
-        Value { node, bounds: Bounds { magnitude: 3.0, grain: bounds.grain.min(1.0), ..bounds } }
-    }
-
-    /// A new input or constant.
-    pub fn leaf(&mut self, dtype: DType, shape: &[Dim]) -> Option<Value<'g>> {
-        let is_constant = !self.pool.is_empty() && self.random.bool();
-        self.leaf_with(dtype, shape, self.special, is_constant)
-    }
-
-    /// A new leaf with finite elements, which is mostly a constant.
-    pub fn weight(&mut self, dtype: DType, shape: &[Dim]) -> Option<Value<'g>> {
-        let is_constant = !self.one_in(4);
-        self.leaf_with(dtype, shape, false, is_constant)
-    }
-
-    fn leaf_with(
-        &mut self,
-        dtype: DType,
-        shape: &[Dim],
-        special: bool,
-        is_constant: bool,
-    ) -> Option<Value<'g>> {
-        self.is_small(shape).then_some(())?;
-        let (magnitude, grain) = self.pick(&[(1.0, 1.0), (2.0, 1.0), (4.0, 1.0), (1.0, 0.25), (3.0, 0.125)]);
-        let bounds = Bounds { magnitude, grain, error: 0.0, special: special && self.random.bool() };
-        let sizes: Vec<_> = shape.iter().map(|&dim| self.sizes(dim)).collect();
-        let mut data =
-            |run: usize| self.data(dtype, &Vec::from_iter(sizes.iter().map(|size| size[run])), bounds);
-        let data: [Tensor; RUNS] = std::array::from_fn(&mut data);
-        let is_fixed = shape.iter().all(|dim| dim.known().is_some());
-        let node = if is_fixed && is_constant {
-            self.graph.constant(&data[0])
-        } else {
-            let name = format!("input {}", self.inputs.len());
-            self.inputs.push((name.clone(), data));
-            self.graph.input(&name, dtype, shape)
+        let (node, slope) = match bounds.is_exact() && !self.one_in(4) {
+            true => (node % 3, slope),
+            false => (node.clamp(-3, 3), slope.kinked(bounds)),
         };
-        Some(self.result(node, bounds))
-    }
-
-    fn data(&mut self, dtype: DType, shape: &[usize], bounds: Bounds) -> Tensor {
-        let count = shape.iter().product();
-        let wide = if dtype.is_float() {
-            let steps = (bounds.magnitude / bounds.grain) as i32;
-            let float = |_| match bounds.special && self.one_in(count / 2 + 2) {
-                true => self.pick(&[f64::NAN, f64::INFINITY, f64::NEG_INFINITY]),
-                false => f64::from(self.random.i32(-steps..=steps)) * bounds.grain,
-            };
-            Tensor::from_vec((0..count).map(float).collect(), shape)
-        } else {
-            let lowest = i64::MIN >> (64 - 8 * dtype.size());
-            let integer = |_| match self.random.u8(..10) {
-                _ if dtype == DType::Bool => self.random.i64(0..2),
-                0 => self.pick(&[lowest, !lowest, -1]),
-                1 => self.random.i64(..),
-                2..5 => self.random.i64(-300..300),
-                _ => self.random.i64(-3..9),
-            };
-            Tensor::from_vec((0..count).map(integer).collect(), shape)
-        };
-        wide.unwrap().cast(dtype).unwrap()
+        Value { node, bounds: Bounds { magnitude: 3.0, grain: bounds.grain.min(1.0), ..bounds }, slope }
     }
 
     /// A value that broadcasts to `shape`: mostly an earlier one, so that the graph has diamonds.
@@ -294,7 +300,7 @@ impl<'g> Generator<'g> {
             5 => {
                 let node =
                     self.graph.full(dtype, (), self.random.u8(..if dtype == DType::Bool { 2 } else { 4 }));
-                Some(self.result(node, Bounds::whole(3.0)))
+                Some(self.result(node, Bounds::whole(3.0), Slope::FLAT))
             }
             6 | 7 => {
                 let kept = self.random.usize(..=shape.len());
@@ -318,7 +324,10 @@ impl<'g> Generator<'g> {
     /// As [`Self::operand`], but of exactly `shape`.
     pub fn full_operand(&mut self, dtype: DType, shape: &[Dim]) -> Option<Value<'g>> {
         let value = if self.random.bool() { self.leaf(dtype, shape)? } else { self.operand(dtype, shape)? };
-        self.admit(value.moved(value.node.expand(shape)))
+        self.is_small(shape).then_some(())?;
+        let node = value.node.expand(shape);
+        let slope = self.spread(value, node);
+        self.admit(Value { node, slope, ..value })
     }
 
     /// `value` cast, and then cropped or padded until it broadcasts to `shape`.
@@ -339,9 +348,9 @@ impl<'g> Generator<'g> {
     pub fn cast(&mut self, value: Value<'g>, dtype: DType) -> Option<Value<'g>> {
         let node = value.node.cast(dtype);
         match (value.is_float(), dtype.is_float()) {
-            (true, true) => Some(self.result(node, value.bounds)),
-            (false, true) => Some(self.result(node.clamp(-5, 5), Bounds::whole(5.0))),
-            (_, false) => value.bounds.is_exact().then(|| self.result(node, Bounds::INTEGER)),
+            (true, true) => Some(self.result(node, value.bounds, value.slope)),
+            (false, true) => Some(self.result(node.clamp(-5, 5), Bounds::whole(5.0), Slope::FLAT)),
+            (_, false) => value.bounds.is_exact().then(|| Self::integer(node)),
         }
     }
 }

@@ -9,13 +9,17 @@
 
 mod bounds;
 mod generator;
+mod leaves;
 mod ops;
+mod slope;
 
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use bounds::Bounds;
 use fusegraph::{Device, Graph, Inputs, Options, Program, Tensor};
 use generator::{Generator, RUNS, Value};
+use leaves::State;
 
 /// How many failures are shown in full.
 const SHOWN: usize = 3;
@@ -68,56 +72,60 @@ fn is_alive(device: &Device) -> bool {
 fn check_seed(device: &Device, compile: Compile, seed: u64) -> Result<(), String> {
     let graph = Graph::new();
     let mut generator = Generator::new(&graph, seed);
-    let count = generator.random.usize(2..16);
-    generator.grow(count);
-    let options = Options::new()
-        .precision(generator.precision)
-        .winograd(generator.winograd)
-        .fuse(!generator.one_in(12))
-        .threads(generator.random.usize(1..4));
-    let last = generator.pool.len() - 1;
-    let outputs: Vec<_> = (0..=last).filter(|&number| number == last || generator.one_in(5)).collect();
+    let options = generator.generate();
 
-    let check = |numbers: &[usize]| {
-        let values: Vec<_> =
-            numbers.iter().map(|&number| (format!("value {number}"), generator.pool[number])).collect();
+    let check = |values: &[Value<'_>]| {
         let outcome =
-            catch_unwind(AssertUnwindSafe(|| compare(&generator, device, compile, &options, &values)));
-        outcome.unwrap_or(Err("a panic".into())).map_err(|why| (why, values))
+            catch_unwind(AssertUnwindSafe(|| compare(&generator, device, compile, &options, values)));
+        outcome.unwrap_or(Err("a panic".into()))
     };
-    let Err(failure) = check(&outputs) else { return Ok(()) };
+    let Err(why) = check(&generator.outputs) else { return Ok(()) };
     // The first value that is wrong as the only output makes the smallest report.
-    let mut singles = (0..=last).take_while(|_| is_alive(device));
-    let (why, values) = singles.find_map(|number| check(&[number]).err()).unwrap_or(failure);
-    values.iter().for_each(|(name, value)| graph.output(name, value.node));
+    let mut singles = generator.pool.iter().chain(&generator.outputs).take_while(|_| is_alive(device));
+    let single = singles.find_map(|&value| Some((check(&[value]).err()?, vec![value])));
+    let (why, values) = single.unwrap_or_else(|| (why, generator.outputs.clone()));
+    (0..).zip(values).for_each(|(number, value)| graph.output(&name(number), value.node));
     Err(format!("{why}\n{options:?}\n{graph:?}"))
 }
 
-/// Computes `values` on `device` and on the reference, once for each set of inputs.
+fn name(output: usize) -> String {
+    format!("output {output}")
+}
+
+/// Computes `values` and the new states on `device` and on the reference, once for each set of inputs.
 fn compare(
     generator: &Generator<'_>,
     device: &Device,
     compile: Compile,
     options: &Options,
-    values: &[(String, Value<'_>)],
+    values: &[Value<'_>],
 ) -> Result<(), Box<dyn std::error::Error>> {
-    let options = options.clone().outputs(values.iter().map(|(name, value)| {
-        value.node.named(name);
-        name
-    }));
-    let reference = generator.graph.compile(&Device::reference(), options.clone())?;
+    values.iter().enumerate().for_each(|(number, value)| _ = value.node.named(&name(number)));
+    let options = options.clone().outputs((0..values.len()).map(name));
+    let mut reference = generator.graph.compile(&Device::reference(), options.clone())?.session()?;
     let program = compile(generator.graph, device, options)?;
+    let mut session = program.session()?;
     for run in 0..RUNS {
         let inputs: Inputs =
             generator.inputs.iter().map(|(name, data)| (name.as_str(), &data[run])).collect();
         let sizes = &generator.inputs[0].1[run].shape()[1..];
         let wanted = reference.run(inputs.clone()).map_err(|why| format!("the reference fails: {why}"))?;
-        let report = |why: String| format!("{why}, when [m, n] = {sizes:?}\n{}", program.explain());
-        let got = program.run(inputs).map_err(|why| report(why.to_string()))?;
-        for (name, value) in values {
-            // Each side may be off by the whole bound.
-            if let Some(why) = mismatch(got.get(name)?, wanted.get(name)?, 2.0 * value.bounds.error)? {
-                return Err(report(format!("{name}: {why}")).into());
+        let report =
+            |why: String| format!("{why}, in run {run} with [m, n] = {sizes:?}\n{}", program.explain());
+        let got = session.run(inputs).map_err(|why| report(why.to_string()))?;
+        // Each side may be off by the whole bound.
+        let check = |name: &str, got: &Tensor, wanted: &Tensor, bounds: Bounds| {
+            let why = mismatch(got, wanted, 2.0 * bounds.error).unwrap_or_else(|why| Some(why.to_string()));
+            why.map_or(Ok(()), |why| Err(report(format!("{name}: {why}"))))
+        };
+        for (((name, got), (_, wanted)), value) in got.iter().zip(wanted.iter()).zip(values) {
+            check(name, got, wanted, value.bounds)?;
+        }
+        for State { name, value, data, next } in &generator.states {
+            check(name, &session.state(name)?, &reference.state(name)?, next.unwrap_or(value.bounds))?;
+            if run + 1 < RUNS && next.is_some_and(|next| !value.bounds.covers(next)) {
+                session.set_state(name, &data[run + 1])?;
+                reference.set_state(name, &data[run + 1])?;
             }
         }
     }

@@ -1,10 +1,11 @@
 //! Every gradient rule against central differences in `f64`.
 
 use fusegraph::{
-    Attention, Conv, DType, Device, Graph, Node, Options, Pool, Recurrent, Scan, Tensor, ndarray::array,
+    Attention, Conv, DType, Device, Graph, Node, Options, Pool, Precision, Recurrent, Scan, Tensor,
+    ndarray::array,
 };
 
-use crate::support::{input, noise, verified};
+use crate::support::{devices, input, noise, verified};
 
 type Function = for<'g> fn(Node<'g>) -> Node<'g>;
 
@@ -147,6 +148,34 @@ fn a_product_with_zeros_and_a_detached_factor() {
     let outputs = graph.compile(&Device::cpu(), Options::new()).unwrap().run([("x", &x)]).unwrap();
     assert_eq!(outputs.get("product").unwrap().to_vec::<f32>().unwrap(), [0.0, 6.0, 0.0, 0.0, 0.0, 0.0]);
     assert_eq!(outputs.get("detached").unwrap().to_vec::<f32>().unwrap(), x.to_vec::<f32>().unwrap());
+}
+
+#[test]
+fn softplus_is_smooth_at_zero() {
+    check("softplus", &[3], |x| (x - x.graph().constant(noise([3], 5)).cast(x.dtype())).softplus());
+}
+
+/// A value that a product reads may be stored in 16 bits.
+#[test]
+fn a_maximum_is_found_again_whatever_it_is_rounded_to() {
+    // With the sum of the gradient: one for each maximum, or nothing where the limit is the maximum.
+    let cases: [(Function, f32); 2] =
+        [(|x| x.max(-1), 8.0), (|x| x.slice(-1, ..1).squeeze(-1).maximum(3.3), 0.0)];
+    for ((extreme, total), dtype) in cases.into_iter().flat_map(|it| [(it, DType::F32), (it, DType::BF16)]) {
+        let graph = Graph::new();
+        let x = input(&graph, "x", (4, 2, 64)).cast(dtype).tanh();
+        let y = extreme(x);
+        let product = y.matmul(graph.full(dtype, (2, 1), 1));
+        // This is 1, but not until the product is known.
+        let upstream = product.less(100).cast(dtype);
+        graph.output("total", graph.backward(product, upstream, x).cast(DType::F32).sum(..));
+        for device in devices() {
+            let program = graph.compile(&device, Options::new().precision(Precision::BF16)).unwrap();
+            let outputs = program.run([("x", noise([4, 2, 64], 1))]).unwrap();
+            let got = outputs.get("total").unwrap().item::<f32>().unwrap();
+            assert!((got - total).abs() < 1e-2, "{got} for {total} in {dtype} on {device}");
+        }
+    }
 }
 
 #[test]

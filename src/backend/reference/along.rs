@@ -5,12 +5,14 @@ use std::cmp::Ordering;
 use fusegraph_codegen::ir::{BinaryOp, ReduceOp};
 
 use super::arithmetic::{binary, number};
+use super::collected;
 use super::views::{advance, offset};
 use crate::error::{Error, Result};
 use crate::tensor::{DType, Number, Sealed, Tensor, with_element};
 
 pub(super) fn reduce(op: ReduceOp, axes: &[usize], source: &Tensor, shape: &[usize]) -> Result<Tensor> {
-    let mut totals = vec![number(op.identity(source.dtype())); shape.iter().product()];
+    let mut totals =
+        collected(shape.iter().product(), std::iter::repeat(number(op.identity(source.dtype()))))?;
     let mut at = vec![0; shape.len()];
     for value in source.numbers()? {
         let kept = at.iter().enumerate().map(|(axis, &index)| if axes.contains(&axis) { 0 } else { index });
@@ -99,7 +101,11 @@ impl Line {
     }
 
     fn of(&self, tensor: &Tensor) -> Result<Vec<Number>> {
-        (0..tensor.shape()[self.axis]).map(|index| self.at(tensor, index)).collect()
+        let offsets = (0..).map(|index| self.offset(tensor.shape(), index));
+        with_element!(tensor.dtype(), T => {
+            let elements = tensor.as_slice::<T>()?;
+            collected(tensor.shape()[self.axis], offsets.map(|offset| elements[offset].to_number()))
+        })
     }
 }
 

@@ -4,6 +4,7 @@
 
 use fusegraph_codegen::ir::{BinaryOp, Scalar, UnaryOp};
 
+use super::views::Numbers;
 use crate::error::Result;
 use crate::graph::Map;
 use crate::tensor::Number::{self, Float, Integer};
@@ -11,9 +12,14 @@ use crate::tensor::{DType, Tensor};
 
 const FALSE: Number = Integer(0);
 
-pub(super) fn map(map: Map, operands: &[Tensor], dtype: DType, shape: &[usize]) -> Result<Tensor> {
-    let operand = |number: usize| operands[number].numbers();
-    let results: Box<dyn Iterator<Item = Number>> = match map {
+/// `operand` gives the elements of the operand with a number.
+pub(super) fn map<'a>(
+    map: Map,
+    operand: impl Fn(usize) -> Result<Numbers<'a>>,
+    dtype: DType,
+    shape: &[usize],
+) -> Result<Tensor> {
+    let results: Numbers<'a> = match map {
         Map::Unary(UnaryOp::Not) if dtype == DType::Bool => Box::new(operand(0)?.map(|x| truth(x == FALSE))),
         Map::Unary(op) => Box::new(operand(0)?.map(move |x| unary(op, x))),
         Map::Binary(op) => Box::new(operand(0)?.zip(operand(1)?).map(move |(a, b)| binary(op, a, b))),
@@ -23,7 +29,7 @@ pub(super) fn map(map: Map, operands: &[Tensor], dtype: DType, shape: &[usize]) 
                 operand(0)?.zip(choices).map(|(condition, (a, b))| if condition == FALSE { b } else { a }),
             )
         }
-        Map::Cast => Box::new(operand(0)?.map(|x| x.cast(dtype))),
+        Map::Cast => Box::new(operand(0)?.map(move |x| x.cast(dtype))),
     };
     Tensor::from_numbers(dtype.widened(), shape, results)
 }

@@ -1,8 +1,10 @@
 //! Matmul and conv, as ndarray's products of `f64` matrices.
 
+use ndarray::linalg::general_mat_mul;
 use ndarray::{Array2, ArrayView2, s};
 
-use super::views::{advance, offset};
+use super::collected;
+use super::views::{advance, broadcast, expand, offset};
 use crate::error::{Result, error};
 use crate::graph::Convolution;
 use crate::tensor::{DType, Sizes, Tensor};
@@ -26,12 +28,26 @@ fn stack(shape: &[usize], size: usize, compute: impl Fn(usize) -> Result<Array2<
     })
 }
 
-pub(super) fn matmul(lhs: &Tensor, rhs: &Tensor, shape: &[usize]) -> Result<Tensor> {
-    let (lhs, rhs, last) = (lhs.cast(DType::F64)?, rhs.cast(DType::F64)?, shape.len() - 1);
-    let (rows, depth, columns) = (shape[last - 1], lhs.shape()[last], shape[last]);
-    stack(shape, rows * columns, |batch| {
-        Ok(matrix(&lhs, batch, rows, depth)?.dot(&matrix(&rhs, batch, depth, columns)?))
+/// The operands may have yet to be broadcast. A matrix that a batch shares stays one matrix.
+pub(super) fn matmul(lhs: &Tensor, rhs: &Tensor, depth: usize, shape: &[usize]) -> Result<Tensor> {
+    let (batch, rows, columns) = (&shape[..shape.len() - 2], shape[shape.len() - 2], shape[shape.len() - 1]);
+    let prepared = |operand: &Tensor, matrix: [usize; 2]| -> Result<_> {
+        let own = &operand.shape()[..batch.len()];
+        let numbers = collected(batch.iter().product(), broadcast(own, batch))?;
+        Ok((expand(&operand.cast(DType::F64)?, &[own, &matrix].concat())?, numbers))
+    };
+    let ((lhs, left), (rhs, right)) = (prepared(lhs, [rows, depth])?, prepared(rhs, [depth, columns])?);
+    stack(shape, rows * columns, |number| {
+        let mut sums = zeros(rows, columns)?;
+        let (a, b) = (matrix(&lhs, left[number], rows, depth)?, matrix(&rhs, right[number], depth, columns)?);
+        general_mat_mul(1.0, &a, &b, 0.0, &mut sums);
+        Ok(sums)
     })
+}
+
+fn zeros(rows: usize, columns: usize) -> Result<Array2<f64>> {
+    let elements = collected(rows * columns, std::iter::repeat(0.0))?;
+    Array2::from_shape_vec((rows, columns), elements).map_err(|why| error!(Internal, "{why}"))
 }
 
 pub(super) fn conv(
@@ -52,7 +68,7 @@ pub(super) fn conv(
     let paddings = geometry.axes.iter().map(|axis| sizes.eval(axis.padding)).collect::<Result<Vec<_>>>()?;
     let (both_shapes, rank) = ([place_shape, tap_shape].concat(), paddings.len());
     let mut at = vec![0; 2 * rank];
-    let reads = Array2::from_shape_simple_fn((places, taps), || {
+    let reads = std::iter::repeat_with(|| {
         let index = geometry.axes.iter().enumerate().map(|(axis, sliding)| {
             at[axis] * sliding.stride + at[rank + axis] * sliding.dilation - paddings[axis]
         });
@@ -60,16 +76,17 @@ pub(super) fn conv(
         advance(&mut at, &both_shapes);
         pixel
     });
+    let reads = collected(places.saturating_mul(taps), reads)?;
 
     // Each matrix is one group of one image.
     stack(shape, filters * places, |number| {
         let planes = matrix(&image, number, channels, pixels)?;
         let weights = matrix(&weight, number % groups, filters, channels * taps)?;
-        let mut sums = Array2::zeros((filters, places));
+        let mut sums = zeros(filters, places)?;
         for first in (0..places).step_by(PLACES_AT_ONCE) {
             let count = PLACES_AT_ONCE.min(places - first);
             let patches = Array2::from_shape_fn((channels * taps, count), |(row, place)| {
-                reads[[first + place, row % taps]].map_or(0.0, |pixel| planes[[row / taps, pixel]])
+                reads[(first + place) * taps + row % taps].map_or(0.0, |pixel| planes[[row / taps, pixel]])
             });
             sums.slice_mut(s![.., first..first + count]).assign(&weights.dot(&patches));
         }

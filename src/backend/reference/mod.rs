@@ -3,6 +3,7 @@
 //! It is the oracle of the tests and of `verify`, so it shares nothing with lowering and chooses
 //! plainness over speed. Every value is a row-major tensor. Arithmetic is done in `f64` or `i128` and
 //! converted to the node's type once for each result, so a sum is rounded only when it is complete.
+//! A broadcast is held as its operand, and written out only for ops that cannot read it so.
 //! 16-bit floats are held as `f32`: only casts, operands of matmul and conv, and outputs round to them.
 
 mod along;
@@ -13,8 +14,8 @@ mod views;
 use rustc_hash::FxHashMap;
 
 use super::{Destination, Executable, Stopwatch};
-use crate::error::{Result, bail};
-use crate::graph::{Dag, NodeData, NodeId, Op, ScanId};
+use crate::error::{Result, bail, error};
+use crate::graph::{Dag, NodeData, NodeId, Op, ScanId, View};
 use crate::tensor::{Location, Number, Sizes, Tensor};
 
 pub(crate) fn compile(dag: Dag) -> Result<Box<dyn Executable>> {
@@ -65,7 +66,7 @@ impl Executable for Reference {
         let mut run = Run { program: self, sizes, inputs, values: vec![Vec::new(); self.dag.len()] };
         run.body(None, 0, &[])?;
         for (&(_, id), destination) in self.dag.outputs.iter().zip(outputs) {
-            let value = run.value(id).cast(self.dag[id].dtype)?;
+            let value = run.value(id)?.cast(self.dag[id].dtype)?;
             match destination {
                 Destination::Host(bytes) => bytes.copy_from_slice(value.bytes()?),
                 Destination::Device(memory) => memory.write(value.bytes()?)?,
@@ -84,8 +85,17 @@ struct Run<'a> {
 }
 
 impl Run<'_> {
-    fn value(&self, id: NodeId) -> &Tensor {
+    /// A node's value, or if it is a broadcast, what it is a broadcast of.
+    fn held(&self, id: NodeId) -> &Tensor {
         &self.values[id.index()][0]
+    }
+
+    fn value(&self, id: NodeId) -> Result<Tensor> {
+        views::expand(self.held(id), &self.sizes.shape(&self.program.dag[id].shape)?)
+    }
+
+    fn values(&self, ids: impl IntoIterator<Item = NodeId>) -> Result<Vec<Tensor>> {
+        ids.into_iter().map(|id| self.value(id)).collect()
     }
 
     /// Computes one step of a scan, or with no `scope`, all that is outside every scan.
@@ -109,12 +119,13 @@ impl Run<'_> {
         let dag = &self.program.dag;
         let (current, rest) = node.operands.split_at(carries);
         let (next, emitted) = rest.split_at(carries);
-        let mut results: Vec<_> = current.iter().map(|&id| self.value(dag[id].operands[0]).clone()).collect();
+        let mut results = self.values(current.iter().map(|&id| dag[id].operands[0]))?;
         let mut stacks = vec![Vec::new(); emitted.len()];
         for step in 0..steps {
             self.body(Some(scan), step, &results)?;
-            results = next.iter().map(|&id| self.value(id).clone()).collect();
-            stacks.iter_mut().zip(emitted).for_each(|(stack, &id)| stack.push(self.value(id).clone()));
+            results = self.values(next.iter().copied())?;
+            let values = self.values(emitted.iter().copied())?;
+            stacks.iter_mut().zip(values).for_each(|(stack, value)| stack.push(value));
         }
         for (stack, &id) in stacks.iter().zip(emitted) {
             let shape = [&[steps], &self.sizes.shape(&dag[id].shape)?[..]].concat();
@@ -129,8 +140,7 @@ impl Run<'_> {
             return Tensor::from_numbers(dtype, shape, []);
         }
         let operand = |number: usize| self.value(node.operands[number]);
-        let operands = || node.operands.iter().map(|&id| self.value(id).clone()).collect::<Vec<_>>();
-        let rounded = |number: usize| operand(number).cast(node.dtype);
+        let held = |number: usize| self.held(node.operands[number]);
         match node.op {
             Op::Input(number) => match self.inputs[number] {
                 Location::Host(bytes) => Tensor::from_bytes(node.dtype, shape, bytes)?.cast(dtype),
@@ -140,22 +150,44 @@ impl Run<'_> {
             Op::Literal(scalar) => Tensor::from_numbers(dtype, shape, [arithmetic::number(scalar)]),
             Op::Size(size) => Ok(Tensor::scalar(self.sizes.eval(size)?)),
             Op::Iota => Tensor::from_numbers(dtype, shape, (0..).map(Number::Integer)),
-            Op::Map(map) => arithmetic::map(map, &operands(), node.dtype, shape),
-            Op::View(ref view) => views::view(view, operand(0), shape, self.sizes),
-            Op::Concat(axis) => views::concat(&operands(), axis, dtype, shape),
-            Op::Reduce(op, ref axes) => along::reduce(op, axes, operand(0), shape),
-            Op::Gather(axis) => along::gather(axis, operand(0), operand(1)),
-            Op::Scatter(axis, combiner) => along::scatter(axis, combiner, operand(0), operand(1), operand(2)),
-            Op::CumSum(axis) => along::cumsum(axis, operand(0)),
-            Op::TopK { axis, largest } => along::top_k(axis, largest, operand(0), shape),
-            Op::MatMul => linear::matmul(&rounded(0)?, &rounded(1)?, shape),
-            Op::Conv(ref geometry) => linear::conv(geometry, &rounded(0)?, &rounded(1)?, shape, self.sizes),
+            Op::Map(map) => {
+                arithmetic::map(map, |number| views::numbers(held(number), shape), node.dtype, shape)
+            }
+            Op::View(View::Expand) => Ok(held(0).clone()),
+            Op::View(ref view) => views::view(view, &operand(0)?, shape, self.sizes),
+            Op::Concat(axis) => {
+                views::concat(&self.values(node.operands.iter().copied())?, axis, dtype, shape)
+            }
+            Op::Reduce(op, ref axes) => along::reduce(op, axes, &operand(0)?, shape),
+            Op::Gather(axis) => along::gather(axis, &operand(0)?, &operand(1)?),
+            Op::Scatter(axis, combiner) => {
+                along::scatter(axis, combiner, &operand(0)?, &operand(1)?, &operand(2)?)
+            }
+            Op::CumSum(axis) => along::cumsum(axis, &operand(0)?),
+            Op::TopK { axis, largest } => along::top_k(axis, largest, &operand(0)?, shape),
+            Op::MatMul => {
+                let depth = self.sizes.count(self.program.dag[node.operands[0]].shape[shape.len() - 1])?;
+                linear::matmul(&held(0).cast(node.dtype)?, &held(1).cast(node.dtype)?, depth, shape)
+            }
+            Op::Conv(ref geometry) => {
+                let (image, weight) = (operand(0)?.cast(node.dtype)?, operand(1)?.cast(node.dtype)?);
+                linear::conv(geometry, &image, &weight, shape, self.sizes)
+            }
             Op::Carry { slot, .. } => Ok(carried[slot].clone()),
-            Op::Element(_) => views::element(operand(0), step),
+            Op::Element(_) => views::element(held(0), step, shape),
             Op::Result(number) => Ok(self.values[node.operands[0].index()][number].clone()),
             Op::Scan { .. } | Op::Attention { .. } | Op::Product(_) => {
                 bail!(Internal, "the reference back end has no value for {:?}", node.op)
             }
         }
     }
+}
+
+/// `count` items in a vector, or an error where the system has no room for them.
+fn collected<T>(count: usize, items: impl Iterator<Item = T>) -> Result<Vec<T>> {
+    let (mut all, bytes) = (Vec::new(), count.saturating_mul(size_of::<T>()));
+    all.try_reserve_exact(count)
+        .map_err(|_| error!(OutOfMemory, "could not allocate {bytes} bytes of host memory"))?;
+    all.extend(items.take(count));
+    Ok(all)
 }

@@ -5,6 +5,38 @@ use crate::error::Result;
 use crate::graph::View;
 use crate::tensor::{DType, Number, Sealed, Sizes, Tensor, with_element};
 
+pub(super) type Numbers<'a> = Box<dyn Iterator<Item = Number> + 'a>;
+
+/// The elements of `source` broadcast to `shape`, and maybe more after them.
+pub(super) fn numbers<'a>(source: &'a Tensor, shape: &'a [usize]) -> Result<Numbers<'a>> {
+    if source.shape() == shape {
+        return source.numbers();
+    }
+    let offsets = broadcast(source.shape(), shape);
+    with_element!(source.dtype(), T => {
+        let elements = source.as_slice::<T>()?;
+        Ok(Box::new(offsets.map(|offset| elements[offset].to_number())))
+    })
+}
+
+/// For each element of `to`, round and round, where it is in the shape that is broadcast to that.
+pub(super) fn broadcast<'a>(from: &'a [usize], to: &'a [usize]) -> impl Iterator<Item = usize> + 'a {
+    let mut at = vec![0; to.len()];
+    std::iter::repeat_with(move || {
+        let place = |offset, (&index, &size): (&i64, &usize)| offset * size + (index as usize).min(size - 1);
+        let offset = at.iter().zip(from).fold(0, place);
+        advance(&mut at, to);
+        offset
+    })
+}
+
+pub(super) fn expand(source: &Tensor, shape: &[usize]) -> Result<Tensor> {
+    match source.shape() == shape {
+        true => Ok(source.clone()),
+        false => Tensor::from_numbers(source.dtype(), shape, numbers(source, shape)?),
+    }
+}
+
 pub(super) fn view(view: &View, source: &Tensor, shape: &[usize], sizes: &Sizes) -> Result<Tensor> {
     let (zero, last) = (Number::Integer(0), shape.len().saturating_sub(1));
     match *view {
@@ -12,12 +44,7 @@ pub(super) fn view(view: &View, source: &Tensor, shape: &[usize], sizes: &Sizes)
         View::Permute(ref order) => rearrange(source, shape, zero, |at, from| {
             order.iter().zip(at).for_each(|(&axis, &index)| from[axis] = index);
         }),
-        View::Expand => rearrange(source, shape, zero, |_, from| {
-            from.iter_mut()
-                .zip(source.shape())
-                .filter(|(_, size)| **size == 1)
-                .for_each(|(index, _)| *index = 0);
-        }),
+        View::Expand => expand(source, shape),
         View::Slice { axis, start, step } => {
             let start = sizes.eval(start)?;
             rearrange(source, shape, zero, |at, from| from[axis] = start + at[axis] * step)
@@ -96,12 +123,10 @@ pub(super) fn concat(pieces: &[Tensor], axis: usize, dtype: DType, shape: &[usiz
     })
 }
 
-/// One element along axis 0.
-pub(super) fn element(sequence: &Tensor, step: usize) -> Result<Tensor> {
-    let length = sequence.byte_len() / sequence.shape()[0];
-    Tensor::from_bytes(
-        sequence.dtype(),
-        &sequence.shape()[1..],
-        &sequence.bytes()?[step * length..][..length],
-    )
+/// One element along axis 0 of a sequence, which may have yet to be broadcast.
+pub(super) fn element(sequence: &Tensor, step: usize, shape: &[usize]) -> Result<Tensor> {
+    let (steps, small) = (sequence.shape()[0], &sequence.shape()[1..]);
+    let length = sequence.byte_len() / steps;
+    let bytes = &sequence.bytes()?[step.min(steps - 1) * length..][..length];
+    expand(&Tensor::from_bytes(sequence.dtype(), small, bytes)?, shape)
 }

@@ -39,7 +39,8 @@ impl<'g> Node<'g> {
     /// `log(1 + e^x)`, which does not overflow for a large `x`.
     #[track_caller]
     pub fn softplus(self) -> Self {
-        self.graph.op("softplus", || Ok(self.relu() + (-self.abs()).exp().log1p()))
+        // With `-abs` in place of the minimum, the slope at 0 would be 0 and not a half.
+        self.graph.op("softplus", || Ok(self.relu() + (-self).minimum(self).exp().log1p()))
     }
 
     /// `e^x` over its sum along `axes`. A row in which all is -∞ gives NaN.

@@ -145,6 +145,9 @@ impl<'g> Backward<'g> {
             // The scan's own turn comes once all its results have their gradients.
             Op::Result(_) => drop(self.adjoints.insert(node.operand(0).id, gradient)),
             Op::Scan { .. } => self.through_scan(node)?,
+            Op::Concat(axis) => rules::concat(axis, node, gradient)?
+                .into_iter()
+                .for_each(|(piece, part)| self.add(piece, part)),
             _ => {
                 for number in 0..node.read(|node| node.operands.len()) {
                     let operand = node.operand(number);

@@ -20,16 +20,12 @@ pub(super) fn operand_gradient<'g>(
     let x = y.operand(number);
     let gradient = match y.primitive() {
         Op::Map(Map::Unary(op)) => return Ok((x, unary(op, x, y, g))),
-        Op::Map(Map::Binary(op)) => return Ok((x, binary(op, number == 0, y, g))),
+        Op::Map(Map::Binary(op)) => return Ok((x, binary(op, number == 0, y, g)?)),
         Op::Map(Map::Select) if number == 1 => y.operand(0).select(g, 0),
         Op::Map(Map::Select) => y.operand(0).select(0, g),
         Op::Map(Map::Cast) => g.cast(x.dtype()),
         Op::View(view) => through_view(&view, &x.shape(), g)?,
-        Op::Concat(axis) => {
-            let start = (0..number).map(|earlier| y.operand(earlier).shape()[axis]).sum();
-            g.strided(axis, start, 1, x.shape()[axis])?
-        }
-        Op::Reduce(op, axes) => reduction(op, &signed(&axes), x, y, g),
+        Op::Reduce(op, axes) => reduction(op, &signed(&axes), x, y, g)?,
         Op::Gather(axis) => zeros_like(x).scatter_add(axis as isize, y.operand(1), g),
         Op::Scatter(axis, combiner) => scatter(axis, combiner, number == 0, y, g)?,
         Op::CumSum(axis) => g.flip(axis as isize).cumsum(axis as isize).flip(axis as isize),
@@ -48,6 +44,17 @@ pub(super) fn operand_gradient<'g>(
         _ => return Ok((x, None)),
     };
     Ok((x, Some(gradient)))
+}
+
+/// What each piece of a concat along `axis` gets, worked out in one sweep.
+pub(super) fn concat<'g>(axis: usize, y: Node<'g>, g: Node<'g>) -> Result<Vec<(Node<'g>, Node<'g>)>> {
+    let mut start = Dim::ZERO;
+    let part = |piece: Node<'g>| {
+        let size = piece.shape()[axis];
+        start = start + size;
+        Ok((piece, g.strided(axis, start - size, 1, size)?))
+    };
+    y.read(|node| node.operands.clone()).into_iter().map(|id| y.graph.at(id)).map(part).collect()
 }
 
 fn signed(axes: &AxisList) -> Vec<isize> {
@@ -88,10 +95,10 @@ fn unary<'g>(op: UnaryOp, x: Node<'g>, y: Node<'g>, g: Node<'g>) -> Option<Node<
     })
 }
 
-fn binary<'g>(op: BinaryOp, left: bool, y: Node<'g>, g: Node<'g>) -> Option<Node<'g>> {
+fn binary<'g>(op: BinaryOp, left: bool, y: Node<'g>, g: Node<'g>) -> Result<Option<Node<'g>>> {
     use BinaryOp::*;
     let (a, b) = (y.operand(0), y.operand(1));
-    Some(match (op, left) {
+    Ok(Some(match (op, left) {
         (Add, _) | (Sub | Rem, true) => g,
         (Sub, false) => -g,
         (Mul, true) => g * b,
@@ -102,18 +109,23 @@ fn binary<'g>(op: BinaryOp, left: bool, y: Node<'g>, g: Node<'g>) -> Option<Node
         (Pow, true) => b.equal(0).select(0, g * b * a.pow(b - 1.0)),
         (Pow, false) => a.equal(0).select(0, g * y * a.log()),
         // A tie goes to the right, so ReLU's slope at 0 is 0. Asking `y` spares keeping `a`.
-        (Max | Min, true) => y.equal(b).select(0, g),
-        (Max | Min, false) => y.equal(b).select(g, 0),
-        _ => return None,
-    })
+        (Max | Min, true) => attains(b, y)?.select(0, g),
+        (Max | Min, false) => attains(b, y)?.select(g, 0),
+        _ => return Ok(None),
+    }))
 }
 
-fn reduction<'g>(op: ReduceOp, axes: &[isize], x: Node<'g>, y: Node<'g>, g: Node<'g>) -> Node<'g> {
-    match op {
+/// Where `values` are equal to an `extreme` of theirs. As an output, either may be read back rounded.
+fn attains<'g>(values: Node<'g>, extreme: Node<'g>) -> Result<Node<'g>> {
+    Ok(values.rounded()?.equal(extreme.rounded()?))
+}
+
+fn reduction<'g>(op: ReduceOp, axes: &[isize], x: Node<'g>, y: Node<'g>, g: Node<'g>) -> Result<Node<'g>> {
+    Ok(match op {
         ReduceOp::Sum => g.expand(x.shape()),
         // Equal extremes share the gradient.
         ReduceOp::Max | ReduceOp::Min => {
-            let chosen = x.equal(y).cast(x.dtype());
+            let chosen = attains(x, y)?.cast(x.dtype());
             chosen * (g / chosen.sum_keepdims(axes))
         }
         // The product of the others, without dividing by a zero.
@@ -122,7 +134,7 @@ fn reduction<'g>(op: ReduceOp, axes: &[isize], x: Node<'g>, y: Node<'g>, g: Node
             let other_zeros = is_zero.cast(DType::I64).sum_keepdims(axes) - is_zero.cast(DType::I64);
             other_zeros.equal(0).select(g * nonzero.product_keepdims(axes) / nonzero, 0)
         }
-    }
+    })
 }
 
 /// `g` placed `before` elements into an axis of `size`, cropped or filled with zeros to fit.

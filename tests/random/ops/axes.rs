@@ -5,6 +5,7 @@ use fusegraph::{DType, Dim, Node};
 use super::{is_number, require};
 use crate::bounds::Bounds;
 use crate::generator::{Generator, Value};
+use crate::slope::Slope;
 
 /// Views that keep every element.
 pub fn reshape<'g>(g: &mut Generator<'g>, x: Value<'g>) -> Option<Value<'g>> {
@@ -18,7 +19,7 @@ pub fn reshape<'g>(g: &mut Generator<'g>, x: Value<'g>) -> Option<Value<'g>> {
         }
         3 => {
             shape.insert(at, g.dim());
-            return Some(x.moved(node.unsqueeze(at as isize).expand(shape)));
+            return Some(x.repeated(node.unsqueeze(at as isize).expand(&shape[..]), g.most(shape[at])));
         }
         4 => g.random.shuffle(&mut shape),
         5 => {
@@ -48,27 +49,34 @@ pub fn restride<'g>(g: &mut Generator<'g>, x: Value<'g>) -> Option<Value<'g>> {
         4 | 5 => {
             let (before, after) = (g.random.i64(-(least.min(1) as i64)..4), g.random.i64(0..4));
             let padded = node.pad(axis, before, after, g.random.u8(..2));
-            g.result(padded, x.bounds.either(Bounds::whole(1.0)))
+            g.result(padded, x.bounds.either(Bounds::whole(1.0)), x.slope)
         }
         _ => {
             let (taps, stride, dilation) = (g.random.usize(1..4), g.random.usize(1..4), g.random.usize(1..3));
             require((taps - 1) * dilation < least)?;
-            x.moved(node.windows(axis, taps, stride, dilation))
+            x.repeated(node.windows(axis, taps, stride, dilation), taps)
         }
     })
 }
 
 pub fn concat<'g>(g: &mut Generator<'g>, x: Value<'g>) -> Option<Value<'g>> {
     let (axis, mut shape, mut pieces) = (g.axis(x)?, x.node.shape().to_vec(), vec![x]);
-    for _ in 0..g.pick(&[1, 1, 2, 5]) {
-        if g.random.bool() {
+    let is_stack = g.one_in(6);
+    for _ in 0..g.pick(&[1, 1, 1, 1, 2, 2, 5, 12]) {
+        if !is_stack && g.random.bool() {
             shape[axis as usize] = g.dim();
         }
         pieces.push(g.full_operand(x.node.dtype(), &shape)?);
     }
     g.random.shuffle(&mut pieces);
     let bounds = pieces.iter().map(|piece| piece.bounds).reduce(Bounds::either)?;
-    Some(g.result(g.graph.concat(axis, pieces.iter().map(|piece| piece.node)), bounds))
+    let slope = pieces.iter().map(|piece| piece.slope).reduce(Slope::plus)?;
+    let nodes = pieces.iter().map(|piece| piece.node);
+    Some(g.result(
+        if is_stack { g.graph.stack(axis, nodes) } else { g.graph.concat(axis, nodes) },
+        bounds,
+        slope,
+    ))
 }
 
 pub fn reduce<'g>(g: &mut Generator<'g>, x: Value<'g>) -> Option<Value<'g>> {
@@ -76,40 +84,25 @@ pub fn reduce<'g>(g: &mut Generator<'g>, x: Value<'g>) -> Option<Value<'g>> {
     let axes: Vec<isize> = (0..node.rank() as isize).filter(|&axis| axis == one || g.one_in(4)).collect();
     let count: Dim = axes.iter().map(|&axis| node.dim(axis)).product();
     let (may_be_empty, sum) = (g.least(count) == 0, x.bounds.summed(g.most(count)));
-    let (node, bounds) = match g.random.u8(..if is_number(x) { 7 } else { 2 }) {
-        0 => (node.max_keepdims(&axes[..]), x.bounds.special_if(may_be_empty)),
-        1 => (node.min_keepdims(&axes[..]), x.bounds.special_if(may_be_empty)),
-        2 if !x.is_float() => (node.product_keepdims(&axes[..]), Bounds::INTEGER),
-        2 if x.bounds.is_exact() => {
-            (node.sign().product_keepdims(&axes[..]), Bounds::whole(1.0).special_if(x.bounds.special))
-        }
+    let divided = x.slope.curved(1.0, 0.0);
+    let (extreme, shared) = (x.bounds.special_if(may_be_empty), divided.kinked(x.bounds));
+    let (node, bounds, slope) = match g.random.u8(..if is_number(x) { 7 } else { 2 }) {
+        0 => (node.max_keepdims(&axes[..]), extreme, shared),
+        1 => (node.min_keepdims(&axes[..]), extreme, shared),
+        2 if !x.is_float() => (node.product_keepdims(&axes[..]), Bounds::INTEGER, Slope::FLAT),
+        2 if x.bounds.is_exact() => (
+            node.sign().product_keepdims(&axes[..]),
+            Bounds::whole(1.0).special_if(x.bounds.special),
+            Slope::FLAT,
+        ),
         3 => {
             let error = (sum.error + sum.magnitude * g.format(node).unit) / g.most(count).max(1) as f64;
-            (node.mean_keepdims(&axes[..]), x.bounds.off_by(error).special_if(may_be_empty))
+            (node.mean_keepdims(&axes[..]), x.bounds.off_by(error).special_if(may_be_empty), divided)
         }
-        _ => (node.sum_keepdims(&axes[..]), sum),
+        _ => (node.sum_keepdims(&axes[..]), sum, x.slope),
     };
     let node = if g.one_in(3) { node.squeeze(axes) } else { node };
-    Some(g.result(node, bounds))
-}
-
-/// The error that a softmax over `count` values adds to its weights, as a share of each.
-pub fn softmax_error<'g>(g: &Generator<'g>, scores: Value<'g>, count: usize) -> f64 {
-    2.0 * scores.bounds.error + 4.0 * g.format(scores.node).unit + count as f64 * f64::from(f32::EPSILON)
-}
-
-pub fn normalize<'g>(g: &mut Generator<'g>, x: Value<'g>) -> Option<Value<'g>> {
-    require(x.is_float())?;
-    let (x, axis) = (g.limited(x, 4.0), g.axis(x)?);
-    if g.random.bool() {
-        let count = g.most(x.node.dim(axis));
-        let bounds = x.bounds.through(1.0, 0.0).off_by(softmax_error(g, x, count));
-        return Some(g.result(x.node.softmax(axis), bounds));
-    }
-    // With an epsilon of 1, the divisor is at least 1 and moves no faster than the elements do.
-    let (count, spread) = (g.most(x.node.dim(-1)), 2.0 * x.bounds.magnitude);
-    let bounds = x.bounds.off_by(softmax_error(g, x, count)).through(spread, 1.0 + spread);
-    Some(g.result(x.node.layer_norm(1, 0, 1.0), bounds))
+    Some(g.result(node, bounds, slope))
 }
 
 pub fn rank<'g>(g: &mut Generator<'g>, x: Value<'g>) -> Option<Value<'g>> {
@@ -123,17 +116,17 @@ pub fn rank<'g>(g: &mut Generator<'g>, x: Value<'g>) -> Option<Value<'g>> {
         2 => x.node.top_k(axis, count).0,
         _ => x.node.top_k(axis, count).1,
     };
-    Some(g.result(node, x.bounds))
+    Some(g.result(node, x.bounds, x.slope))
 }
 
 pub fn cumsum<'g>(g: &mut Generator<'g>, x: Value<'g>) -> Option<Value<'g>> {
     let axis = g.axis(x).filter(|_| is_number(x))?;
-    let bounds = x.bounds.summed(g.most(x.node.dim(axis)));
-    Some(g.result(x.node.cumsum(axis), bounds))
+    let count = g.most(x.node.dim(axis));
+    Some(g.result(x.node.cumsum(axis), x.bounds.summed(count), x.slope.repeated(count)))
 }
 
 /// Positions, some negative, that broadcast to `shape` and are in range for an axis of `size`.
-fn positions<'g>(g: &mut Generator<'g>, shape: &[Dim], size: Dim) -> Option<Node<'g>> {
+pub fn positions<'g>(g: &mut Generator<'g>, shape: &[Dim], size: Dim) -> Option<Node<'g>> {
     require(g.least(size) > 0)?;
     Some((g.operand(DType::I64, shape)?.node % size).expand(shape))
 }
@@ -143,10 +136,17 @@ pub fn gather<'g>(g: &mut Generator<'g>, x: Value<'g>) -> Option<Value<'g>> {
     if g.random.bool() {
         let rank = g.random.usize(..3);
         let shape = g.shape(rank);
-        return Some(x.moved(x.node.take(axis, positions(g, &shape, x.node.dim(axis))?)));
+        let positions = positions(g, &shape, x.node.dim(axis))?;
+        let taken = if axis == 0 { positions.embedding(x.node) } else { x.node.take(axis, positions) };
+        return Some(x.repeated(taken, g.volume(&shape)));
     }
     shape[axis as usize] = g.dim();
-    Some(x.moved(x.node.gather(axis, positions(g, &shape, x.node.dim(axis))?)))
+    Some(
+        x.repeated(
+            x.node.gather(axis, positions(g, &shape, x.node.dim(axis))?),
+            g.most(shape[axis as usize]),
+        ),
+    )
 }
 
 pub fn scatter<'g>(g: &mut Generator<'g>, x: Value<'g>) -> Option<Value<'g>> {
@@ -159,5 +159,5 @@ pub fn scatter<'g>(g: &mut Generator<'g>, x: Value<'g>) -> Option<Value<'g>> {
         true => (x.node.scatter_add(axis, positions, updates.node), either.summed(g.most(count) + 1)),
         false => (x.node.scatter(axis, positions, updates.node), either),
     };
-    Some(g.result(node, bounds))
+    Some(g.result(node, bounds, x.slope.plus(updates.slope)))
 }

@@ -5,6 +5,7 @@ use fusegraph::{DType, Node};
 use super::{is_number, require};
 use crate::bounds::Bounds;
 use crate::generator::{Generator, Value};
+use crate::slope::Slope;
 
 type Function<'g> = fn(Node<'g>) -> Node<'g>;
 type Operator<'g> = fn(Node<'g>, Node<'g>) -> Node<'g>;
@@ -19,10 +20,26 @@ pub fn unary<'g>(g: &mut Generator<'g>, x: Value<'g>) -> Option<Value<'g>> {
         return Some(g.result(
             step(x.node),
             Bounds::whole(x.bounds.magnitude.ceil().max(1.0)).special_if(x.bounds.special),
+            Slope::FLAT,
         ));
     }
-    let function = g.pick::<Function>(&[|x| -x, Node::abs, Node::relu, Node::relu, |x| x.clamp(0, 6)]);
-    Some(g.result(function(x.node), x.bounds.either(Bounds::whole(0.0))))
+    let (function, slope) = match g.random.u8(..6) {
+        0 => ((|x| -x) as Function, x.slope),
+        1 if x.is_float() => {
+            let quarter = Bounds { grain: 0.25, ..Bounds::whole(1.0) };
+            let slope = x.slope.kinked(x.bounds).times(quarter);
+            return Some(g.result(x.node.leaky_relu(0.25), x.bounds.times(quarter)?, slope));
+        }
+        _ => (
+            g.pick::<Function>(&[Node::abs, Node::relu, Node::relu, |x| x.clamp(0, 6)]),
+            x.slope.kinked(x.bounds),
+        ),
+    };
+    Some(g.result(function(x.node), x.bounds.either(Bounds::whole(0.0)), slope))
+}
+
+pub fn detach<'g>(_: &mut Generator<'g>, x: Value<'g>) -> Option<Value<'g>> {
+    Some(Value { node: x.node.detach(), slope: Slope::FLAT, ..x })
 }
 
 /// Functions whose slope is bounded, so that they can take inexact values.
@@ -40,11 +57,15 @@ pub fn smooth<'g>(g: &mut Generator<'g>, x: Value<'g>) -> Option<Value<'g>> {
         (Node::softplus, 2.0 * own, 1.0),
         (Node::swish, 2.0 * own, 1.1),
         (Node::gelu, 4.0 * own, 1.2),
-        (|x| (-x.abs()).exp(), 1.0, 1.0),
+        (Node::gelu_tanh, 4.0 * own, 1.2),
+        (|x| (-(x * x)).exp(), 1.0, 1.0),
         (|x| x * 0.3, own, 0.3),
         (|x| x / 3, own, 0.4),
     ]);
-    Some(g.result(function(x.node), x.bounds.through(magnitude, slope)))
+    // None bends by more than 2, and a derivative takes a few ops on values as large as `x`.
+    let error = 2.0 * x.bounds.error + 4.0 * own * g.format(x.node).unit;
+    let derivative = Bounds::whole(slope).off_by(error).special_if(x.bounds.special);
+    Some(g.result(function(x.node), x.bounds.through(magnitude, slope), x.slope.times(derivative)))
 }
 
 /// Functions with poles, steps or a limited domain, over the whole of which they are tried.
@@ -76,7 +97,7 @@ pub fn steep<'g>(g: &mut Generator<'g>, x: Value<'g>) -> Option<Value<'g>> {
     let bounds = x.bounds.through(4.0, 0.0);
     // NaNs spread, so most graphs go on without them.
     let node = if g.special { node } else { node.is_nan().select(-2, node) };
-    Some(g.result(node.clamp(-4, 4), Bounds { special: g.special, ..bounds }))
+    Some(g.result(node.clamp(-4, 4), Bounds { special: g.special, ..bounds }, Slope::UNKNOWN))
 }
 
 pub fn binary<'g>(g: &mut Generator<'g>, x: Value<'g>) -> Option<Value<'g>> {
@@ -87,36 +108,43 @@ pub fn binary<'g>(g: &mut Generator<'g>, x: Value<'g>) -> Option<Value<'g>> {
         shape.iter_mut().filter(|dim| **dim == 1.into()).for_each(|dim| *dim = g.dim());
     }
     let y = if g.one_in(3) { g.larger(x) } else { g.operand(x.node.dtype(), &shape) }?;
-    let (Value { node: a, bounds: left }, Value { node: b, bounds: right }) =
-        if g.one_in(3) { (y, x) } else { (x, y) };
+    let (x, y) = if g.one_in(3) { (y, x) } else { (x, y) };
+    let (Value { node: a, bounds: left, .. }, Value { node: b, bounds: right, .. }) = (x, y);
     let bitwise: [Operator; 3] = [|a, b| a & b, |a, b| a | b, |a, b| a ^ b];
     let integral: [Operator; 5] = [|a, b| a / b, |a, b| a % b, |a, b| a << b, |a, b| a >> b, Node::pow];
-    let (node, bounds) = match g.random.u8(..if x.is_float() { 8 } else { 13 }) {
-        0 => (a.maximum(b), left.either(right)),
-        1 => (a.minimum(b), left.either(right)),
-        _ if !is_number(x) => (g.pick(&bitwise)(a, b), Bounds::INTEGER),
-        2..5 => (a + b, left.plus(right)),
-        5 => (a - b, left.plus(right)),
-        6 | 7 => (a * b, left.times(right)?),
-        8 | 9 => (g.pick(&bitwise)(a, b), Bounds::INTEGER),
-        _ => (g.pick(&integral)(a, b), Bounds::INTEGER),
+    // With what the result's derivative by each operand is multiplied.
+    let (one, either) = (Bounds::whole(1.0), left.either(right));
+    let chosen = [one.special_if(either.special || !either.is_exact()); 2];
+    let (node, bounds, factors) = match g.random.u8(..if x.is_float() { 8 } else { 13 }) {
+        0 => (a.maximum(b), either, chosen),
+        1 => (a.minimum(b), either, chosen),
+        _ if !is_number(x) => return Some(Generator::integer(g.pick(&bitwise)(a, b))),
+        2..5 => (a + b, left.plus(right), [one; 2]),
+        5 => (a - b, left.plus(right), [one; 2]),
+        6 | 7 => (a * b, left.times(right)?, [right, left]),
+        8 | 9 => return Some(Generator::integer(g.pick(&bitwise)(a, b))),
+        _ => return Some(Generator::integer(g.pick(&integral)(a, b))),
     };
-    Some(g.result(node, bounds))
+    let slope = g.spread(x, node).times(factors[0]).plus(g.spread(y, node).times(factors[1]));
+    Some(g.result(node, bounds, slope))
 }
 
 pub fn compare<'g>(g: &mut Generator<'g>, x: Value<'g>) -> Option<Value<'g>> {
     let y = g.operand(x.node.dtype(), &x.node.shape())?;
     require(x.bounds.is_exact() && y.bounds.is_exact())?;
-    let all: [Operator; 5] = [Node::equal, Node::not_equal, Node::less, Node::less_equal, Node::greater];
-    let node = g.pick(&all[..if is_number(x) { 5 } else { 2 }])(x.node, y.node);
-    Some(g.result(node, Bounds::INTEGER))
+    let all: [Operator; 6] =
+        [Node::equal, Node::not_equal, Node::less, Node::less_equal, Node::greater, Node::greater_equal];
+    let node = g.pick(&all[..if is_number(x) { 6 } else { 2 }])(x.node, y.node);
+    Some(Generator::integer(node))
 }
 
 pub fn select<'g>(g: &mut Generator<'g>, x: Value<'g>) -> Option<Value<'g>> {
     let (dtype, shape) = (if is_number(x) { x.node.dtype() } else { g.dtype() }, x.node.shape());
     let other = g.operand(if is_number(x) { DType::Bool } else { dtype }, &shape)?;
     let ((condition, a), b) = (if is_number(x) { (other, x) } else { (x, other) }, g.operand(dtype, &shape)?);
-    Some(g.result(condition.node.select(a.node, b.node), a.bounds.either(b.bounds)))
+    let node = condition.node.select(a.node, b.node);
+    let slope = g.spread(a, node).plus(g.spread(b, node));
+    Some(g.result(node, a.bounds.either(b.bounds), slope))
 }
 
 pub fn cast<'g>(g: &mut Generator<'g>, x: Value<'g>) -> Option<Value<'g>> {
@@ -131,5 +159,5 @@ pub fn position<'g>(g: &mut Generator<'g>, x: Value<'g>) -> Option<Value<'g>> {
     let term = if g.one_in(3) { g.graph.constant(length) } else { g.graph.iota(length) };
     let bounds = x.bounds.plus(Bounds::whole(g.most(length) as f64));
     require(bounds.magnitude < 200.0)?;
-    Some(g.result(x.node + term.cast(x.node.dtype()), bounds))
+    Some(g.result(x.node + term.cast(x.node.dtype()), bounds, x.slope))
 }

@@ -1,11 +1,17 @@
-//! Random layers of networks: matmul, conv, pooling and attention.
+//! Random layers of networks: matmul, conv, pooling, upsampling and attention.
 
-use fusegraph::{Attention, Conv, DType, Dim, Pool};
+use fusegraph::{Attention, Conv, DType, Dim, Node, Pool, Precision};
 
-use super::axes::softmax_error;
+use super::norms::softmax_error;
 use super::{is_number, require};
-use crate::bounds::Bounds;
+use crate::bounds::{Bounds, Format};
 use crate::generator::{Generator, Value};
+use crate::slope::Slope;
+
+/// Channels enough for Winograd's algorithm, and for whole vectors of them in a depthwise conv.
+const MANY_CHANNELS: [usize; 6] = [24, 25, 32, 40, 64, 72];
+/// What Winograd's algorithm may lose, as a share of the largest sum.
+const WINOGRAD_ERROR: f64 = 1e-5;
 
 /// The bounds of a sum of `depth` products, unless using each element of `a` `uses` times is too slow.
 fn products<'g>(g: &mut Generator<'g>, a: Value<'g>, b: Value<'g>, depth: Dim, uses: Dim) -> Option<Bounds> {
@@ -13,6 +19,30 @@ fn products<'g>(g: &mut Generator<'g>, a: Value<'g>, b: Value<'g>, depth: Dim, u
     let limit = if a.is_float() && a.node.dtype() != DType::F64 { 30_000_000 } else { 1_000_000 };
     require(g.volume(&[&a.node.shape()[..], &[uses]].concat()) <= limit)?;
     Some(a.bounds.times(b.bounds)?.summed(g.most(depth)))
+}
+
+/// A product of `a` and `b` in which an element of each is used as often as `uses` says. A sum that is exact
+/// in 32 bits is brought down to what a narrower format holds, so that deep products stay exact in it.
+fn product<'g>(
+    g: &mut Generator<'g>,
+    node: Node<'g>,
+    bounds: Bounds,
+    [a, b]: [Value<'g>; 2],
+    uses: [Dim; 2],
+) -> Value<'g> {
+    let [of_a, of_b] = uses.map(|count| g.most(count));
+    let slope = a.slope.times(b.bounds).repeated(of_a).plus(b.slope.times(a.bounds).repeated(of_b));
+    let mut value = Value { node, bounds, slope };
+    if a.is_float() && bounds.is_exact() && !bounds.rounded(g.format(node)).is_exact() {
+        value = g.limited(value, 3.0);
+    }
+    g.result(value.node, value.bounds, value.slope)
+}
+
+/// How many elements a node has for each place along one axis.
+fn across(node: Node<'_>, axis: isize) -> Dim {
+    let (shape, axis) = (node.shape(), axis.rem_euclid(node.rank() as isize) as usize);
+    shape[..axis].iter().chain(&shape[axis + 1..]).copied().product()
 }
 
 pub fn matmul<'g>(g: &mut Generator<'g>, x: Value<'g>) -> Option<Value<'g>> {
@@ -26,7 +56,10 @@ pub fn matmul<'g>(g: &mut Generator<'g>, x: Value<'g>) -> Option<Value<'g>> {
     let y = g.full_operand(x.node.dtype(), &[batch, &matrix].concat())?;
     let y = g.limited(if is_transposed { y.moved(y.node.transpose(-1, -2)) } else { y }, 4.0);
     let bounds = products(g, x, y, depth, free)?;
-    let product = g.result(if is_left { x.node.matmul(y.node) } else { y.node.matmul(x.node) }, bounds);
+    let node = if is_left { x.node.matmul(y.node) } else { y.node.matmul(x.node) };
+    let node = if g.one_in(16) { node.hold(Precision::F32) } else { node };
+    let uses = [free, across(x.node, if is_left || shape.len() == 1 { -1 } else { -2 })];
+    let product = product(g, node, bounds, [x, y], uses);
     epilogue(g, product, -1)
 }
 
@@ -39,12 +72,20 @@ pub fn projections<'g>(g: &mut Generator<'g>, x: Value<'g>) -> Option<Value<'g>>
         let width = g.size().into();
         let (weight, bias) = (g.weight(dtype, &[depth, width])?, g.weight(dtype, &[width])?);
         let bounds = products(g, x, weight, depth, width)?;
-        let y = g.result(x.node.matmul(weight.node), bounds);
-        let y = if g.one_in(3) { y } else { g.result(y.node + bias.node, y.bounds.plus(bias.bounds)) };
+        let mut y = product(g, x.node.matmul(weight.node), bounds, [x, weight], [width, across(x.node, -1)]);
+        if !g.one_in(3) {
+            y = shifted(g, y, bias);
+        }
         parts.push(y.moved(y.node.transpose(-1, -2)));
     }
     let bounds = parts.iter().map(|part| part.bounds).reduce(Bounds::either)?;
-    Some(Value { node: g.graph.concat(-2, parts.iter().map(|part| part.node)), bounds })
+    let slope = parts.iter().map(|part| part.slope).reduce(Slope::plus)?;
+    Some(Value { node: g.graph.concat(-2, parts.iter().map(|part| part.node)), bounds, slope })
+}
+
+fn shifted<'g>(g: &mut Generator<'g>, x: Value<'g>, shift: Value<'g>) -> Value<'g> {
+    let slope = x.slope.plus(g.spread(shift, x.node));
+    g.result(x.node + shift.node, x.bounds.plus(shift.bounds), slope)
 }
 
 /// What mostly follows a product in a network: a scale and a shift along `axis`, and a clamp.
@@ -54,20 +95,25 @@ fn epilogue<'g>(g: &mut Generator<'g>, mut x: Value<'g>, axis: isize) -> Option<
     shape.resize(rank - axis.rem_euclid(rank as isize) as usize, 1.into());
     if g.one_in(3) {
         let scale = g.leaf(dtype, &shape)?;
-        x = g.result(x.node * scale.node, x.bounds.times(scale.bounds)?);
+        let slope = x.slope.times(scale.bounds).plus(g.spread(scale, x.node).times(x.bounds));
+        x = g.result(x.node * scale.node, x.bounds.times(scale.bounds)?, slope);
     }
     if g.random.bool() {
         let shift = g.leaf(dtype, &shape)?;
-        x = g.result(x.node + shift.node, x.bounds.plus(shift.bounds));
+        x = shifted(g, x, shift);
     }
-    Some(if g.one_in(3) { x.moved(x.node.relu()) } else { x })
+    Some(if g.one_in(3) { Value { node: x.node.relu(), slope: x.slope.kinked(x.bounds), ..x } } else { x })
 }
 
 /// `x`, or if it has no spatial axes a new batch of images, and how many spatial axes that has.
 fn images<'g>(g: &mut Generator<'g>, x: Value<'g>) -> Option<(Value<'g>, usize)> {
     require(is_number(x))?;
     let x = if x.node.rank() < 3 {
-        let shape = [g.pick(&[1, 1, 2, 3]).into(), g.size().into(), g.dim(), g.dim()];
+        let mut shape = [g.pick(&[1, 1, 2, 3]).into(), g.size().into(), g.dim(), g.dim()];
+        if g.one_in(if g.winograd { 2 } else { 6 }) {
+            shape[1] = g.pick(&MANY_CHANNELS).into();
+            shape[2..].iter_mut().for_each(|size| *size = *size + g.random.usize(..12));
+        }
         g.full_operand(x.node.dtype(), &shape)?
     } else {
         g.limited(x, 4.0)
@@ -78,53 +124,67 @@ fn images<'g>(g: &mut Generator<'g>, x: Value<'g>) -> Option<(Value<'g>, usize)>
 pub fn conv<'g>(g: &mut Generator<'g>, x: Value<'g>) -> Option<Value<'g>> {
     let (x, count) = images(g, x)?;
     let (channels, is_plain) = (x.node.dim(1).known()? as usize, g.random.bool());
-    let groups = g.pick(&[1, 1, 1, 2, channels.max(1)]);
+    let groups = g.pick(&[1, 1, 1, 1, 2, channels.max(1), channels.max(1)]);
     require(channels.is_multiple_of(groups))?;
-    let size = g.pick(&[1, 3, 3]);
+    let size = if groups == channels { g.pick(&[3, 3, 5, 7]) } else { g.pick(&[1, 3, 3]) };
+    let step = if g.one_in(5) { 2 } else { 1 };
     let mut each = |plain: usize, range: std::ops::Range<usize>| {
         Vec::from_iter((0..count).map(|_| if is_plain { plain } else { g.random.usize(range.clone()) }))
     };
-    let (taps, stride, dilation) = (each(size, 1..5), each(1, 1..4), each(1, 1..3));
+    let (taps, stride, dilation) = (each(size, 1..5), each(step, 1..4), each(1, 1..3));
     let (before, after) = (each(size / 2, 0..3), each(size / 2, 0..3));
     for axis in 0..count {
         let padded = g.least(x.node.dim(2 + axis as isize)) + before[axis] + after[axis];
         require((taps[axis] - 1) * dilation[axis] < padded)?;
     }
-    let filters = groups * if groups == channels && g.random.bool() { 1 } else { g.size() };
+    let filters = match groups {
+        _ if groups == channels && !g.one_in(4) => groups,
+        1 if channels >= MANY_CHANNELS[0] && g.random.bool() => g.pick(&MANY_CHANNELS),
+        _ => groups * g.size(),
+    };
     let shape = Vec::from_iter([filters, channels / groups].iter().chain(&taps).map(|&size| Dim::from(size)));
     // What an infinite weight gives over the padding is left open.
     let weight = g.weight(x.node.dtype(), &shape)?;
-    let mut bounds = products(
-        g,
-        x,
-        weight,
-        shape[1..].iter().copied().product(),
-        Dim::from(filters / groups * taps.iter().product::<usize>()),
-    )?;
-    if g.winograd {
-        require(!x.bounds.special)?;
-        bounds = bounds.off_by(1e-5 * bounds.magnitude);
-    }
+    let uses = Dim::from(filters / groups * taps.iter().product::<usize>());
+    let mut bounds = products(g, x, weight, shape[1..].iter().copied().product(), uses)?;
     let options = Conv::new().stride(stride).dilation(dilation).pad_ends(before, after).groups(groups);
-    let y = g.result(x.node.conv(weight.node, options), bounds);
+    let node = x.node.conv(weight.node, options);
+    let mut operands = [x, weight];
+    if g.winograd && count == 2 {
+        require(!x.bounds.special)?;
+        bounds = bounds.off_by(WINOGRAD_ERROR * bounds.magnitude);
+        operands.iter_mut().for_each(|operand| operand.slope = operand.slope.curved(1.0, WINOGRAD_ERROR));
+    }
+    let y = product(g, node, bounds, operands, [uses, across(node, 1)]);
     epilogue(g, y, 1)
 }
 
 pub fn conv_transpose<'g>(g: &mut Generator<'g>, x: Value<'g>) -> Option<Value<'g>> {
     let (x, count) = images(g, x)?;
     require(x.node.shape()[2..].iter().all(|&size| g.least(size) > 0) && !g.winograd)?;
-    let taps = Vec::from_iter((0..count).map(|_| Dim::from(g.random.usize(1..4))));
+    let taps = Vec::from_iter((0..count).map(|_| Dim::from(g.random.usize(1..5))));
     let shape = [&[x.node.dim(1), g.size().into()], &taps[..]].concat();
     let weight = g.weight(x.node.dtype(), &shape)?;
-    let bounds = products(
-        g,
-        x,
-        weight,
-        x.node.dim(1) * taps.iter().copied().product::<Dim>(),
-        shape[1..].iter().copied().product::<Dim>() * 9,
-    )?;
-    let options = Conv::new().stride(g.random.usize(1..4));
-    Some(g.result(x.node.conv_transpose(weight.node, options), bounds))
+    let uses = across(weight.node, 0);
+    let bounds = products(g, x, weight, across(weight.node, 1), uses * 9)?;
+    let groups = if shape[0].known().is_some_and(|it| it % 2 == 0) && g.one_in(3) { 2 } else { 1 };
+    let pad = Vec::from_iter(taps.iter().map(|&taps| g.random.usize(..=(g.least(taps) - 1) / 2)));
+    let options =
+        Conv::new().stride(g.random.usize(1..4)).dilation(g.pick(&[1, 1, 2])).pad(pad).groups(groups);
+    let node = x.node.conv_transpose(weight.node, options);
+    Some(product(g, node, bounds, [x, weight], [uses, across(x.node, 1)]))
+}
+
+pub fn upsample<'g>(g: &mut Generator<'g>, x: Value<'g>) -> Option<Value<'g>> {
+    let ((x, count), factor) = (images(g, x)?, g.random.usize(2..4));
+    let uses = factor.pow(count as u32);
+    if !x.is_float() || x.bounds.special || g.random.bool() {
+        return Some(x.repeated(x.node.upsample_nearest(factor), uses));
+    }
+    require(x.node.shape()[2..].iter().all(|&size| g.least(size) > 0))?;
+    let error = g.format(x.node).unit * count as f64;
+    let slope = x.slope.curved(1.0, error).repeated(uses);
+    Some(g.result(x.node.upsample_linear(factor), x.bounds.off_by(error * x.bounds.magnitude), slope))
 }
 
 pub fn pool<'g>(g: &mut Generator<'g>, x: Value<'g>) -> Option<Value<'g>> {
@@ -133,12 +193,13 @@ pub fn pool<'g>(g: &mut Generator<'g>, x: Value<'g>) -> Option<Value<'g>> {
     let pad = g.random.usize(..=size / 2);
     require(x.node.shape()[2..].iter().all(|&length| g.least(length) + pad >= size))?;
     let options = Pool::new(size).stride(stride).pad(pad).ceil(g.one_in(4));
+    let slope = x.slope.curved(1.0, 0.0).repeated(size.pow(count as u32));
     if !x.is_float() || g.random.bool() {
-        return Some(x.moved(x.node.max_pool(options)));
+        return Some(g.result(x.node.max_pool(options), x.bounds, slope.kinked(x.bounds)));
     }
     let error = x.bounds.magnitude * g.format(x.node).unit * count as f64;
     let options = options.count_padding(g.random.bool());
-    Some(g.result(x.node.avg_pool(options), x.bounds.off_by(error)))
+    Some(g.result(x.node.avg_pool(options), x.bounds.off_by(error), slope))
 }
 
 pub fn attention<'g>(g: &mut Generator<'g>, x: Value<'g>) -> Option<Value<'g>> {
@@ -156,17 +217,31 @@ pub fn attention<'g>(g: &mut Generator<'g>, x: Value<'g>) -> Option<Value<'g>> {
     let value = g.full_operand(dtype, &[&batch[..], &[keys, width]].concat())?;
     // A weight that underflows would decide what an infinite value gives.
     require(!value.bounds.special)?;
-    let mut options = Attention::new().scale(0.25).causal(g.one_in(3));
-    if g.one_in(3) {
+    let (is_causal, is_masked, is_biased) = (g.one_in(3), g.one_in(3), g.one_in(4));
+    let mut options = Attention::new().scale(0.25).causal(is_causal);
+    if is_masked {
         options = options.mask(g.operand(DType::Bool, &[queries, keys])?.node);
     }
     let mut scores = products(g, query, key, depth, keys * 8)?;
-    if g.one_in(4) {
+    let (count, viewers) = (g.most(keys), 2 * g.most(queries));
+    let mut slope =
+        query.slope.times(key.bounds).repeated(count).plus(key.slope.times(query.bounds).repeated(viewers));
+    if g.one_in(6) {
+        (options, scores) = (options.soft_cap(4.0), scores.off_by(8.0 * g.format(x.node).unit));
+    }
+    if is_biased {
         let bias = g.leaf(dtype, &[queries, keys])?;
         (options, scores) = (options.mask(bias.node), scores.plus(bias.bounds));
+        slope = slope.plus(bias.slope.repeated(g.volume(&shape[..shape.len() - 2])));
     }
-    let (scores, count) = (g.result(x.node, scores), g.most(keys));
-    let error = softmax_error(g, scores, count) * value.bounds.magnitude;
-    let bounds = value.bounds.off_by(error).special_if(scores.bounds.special);
-    Some(g.result(query.node.attention(key.node, value.node, options), bounds))
+    // The scores are no operand of a product, so the precision does not round them.
+    let scores = Value { bounds: scores.rounded(Format::of(dtype, Precision::F32)), ..x };
+    require(scores.bounds.is_sharp())?;
+    let error = softmax_error(g, scores, count);
+    let bounds = value.bounds.off_by(error * value.bounds.magnitude).special_if(scores.bounds.special);
+
+    let may_be_nan = is_masked || (is_causal && keys != queries) || bounds.special;
+    let slope = slope.times(value.bounds).repeated(2 * g.most(width)).plus(value.slope.repeated(viewers));
+    let slope = if may_be_nan { Slope::UNKNOWN } else { slope.curved(1.0, 4.0 * error) };
+    Some(g.result(query.node.attention(key.node, value.node, options), bounds, slope))
 }

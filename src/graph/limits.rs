@@ -1,0 +1,53 @@
+//! How large a graph may be. Each node is checked as it is added, whoever builds it.
+
+use rustc_hash::FxHashMap;
+
+use super::dag::NodeData;
+use super::op::{Op, ScanId};
+use crate::error::{Result, ensure};
+use crate::tensor::{Dim, Shape};
+
+/// The most axes that a value can have.
+const MAX_RANK: usize = 16;
+/// The most primitives in a graph that a user builds or loads.
+const MAX_NODES: usize = 1 << 22;
+/// The most scans that lie one within another. Later stages recurse over them.
+const MAX_NESTING: usize = 32;
+
+#[derive(Default)]
+pub(super) struct Limits {
+    /// The graph is the optimiser's copy of one that was within the limits, and may have more nodes.
+    is_copy: bool,
+    /// For each scan that has others in its body, how deep those are nested.
+    heights: FxHashMap<ScanId, usize>,
+}
+
+impl Limits {
+    pub fn of_copy() -> Self {
+        Self { is_copy: true, ..Self::default() }
+    }
+
+    pub fn check_shape(shape: &Shape) -> Result<()> {
+        ensure!(shape.len() <= MAX_RANK, Unsupported, "{shape} has more than {MAX_RANK} axes");
+        let bytes = shape.iter().filter(|&&size| size != Dim::ZERO).copied().product::<Dim>() * 8;
+        ensure!(bytes.is_defined(), Graph, "the shape {shape} is too large, or has an undefined size");
+        Ok(())
+    }
+
+    /// Counts in a node that follows `earlier` others, unless it goes past a limit.
+    pub fn admit(&mut self, node: &NodeData, earlier: usize) -> Result<()> {
+        let has_room = earlier < MAX_NODES || self.is_copy;
+        ensure!(has_room, Unsupported, "the graph has more than {MAX_NODES} primitive nodes");
+        let height = match node.op {
+            Op::Scan { scan, .. } => 1 + self.heights.remove(&scan).unwrap_or(0),
+            _ => 0,
+        };
+        let nesting = height + node.scopes.len();
+        ensure!(nesting <= MAX_NESTING, Unsupported, "scans are nested more than {MAX_NESTING} deep");
+        if let Some(outer) = node.scope().filter(|_| height > 0) {
+            let most = self.heights.entry(outer).or_default();
+            *most = height.max(*most);
+        }
+        Ok(())
+    }
+}
