@@ -210,7 +210,9 @@ fn a_tensor_in_a_file_has_64_axes_at_most() -> Result<()> {
 #[test]
 fn entries_of_an_archive_cannot_share_their_data() {
     let mut archive = ZipWriter::new(Cursor::new(Vec::new()));
-    archive.start_file("x.npy", SimpleFileOptions::default().compression_method(CompressionMethod::Stored)).unwrap();
+    archive
+        .start_file("x.npy", SimpleFileOptions::default().compression_method(CompressionMethod::Stored))
+        .unwrap();
     archive.write_all(&npy("'|u1'", "False", "(1000,)", &[0; 1000])).unwrap();
     archive.shallow_copy_file("x.npy", "y.npy").unwrap();
     let (folder, archive) = (Folder::new(), archive.finish().unwrap().into_inner());

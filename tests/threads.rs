@@ -139,7 +139,8 @@ fn memory_is_flat_over_ten_thousand_random_sizes() {
         let after = |seed, runs: usize| {
             together(seed, |random| {
                 for _ in 0..runs / THREADS {
-                    let inputs = ["x", "y"].map(|name| (name, data([random.usize(1..9), random.usize(1..40)], random)));
+                    let inputs = ["x", "y"]
+                        .map(|name| (name, data([random.usize(1..9), random.usize(1..40)], random)));
                     // Some sizes come twice, and so get a CUDA graph.
                     for _ in 0..if random.u8(..8) == 0 { 2 } else { 1 } {
                         program.run(inputs.clone()).unwrap();
@@ -155,7 +156,10 @@ fn memory_is_flat_over_ten_thousand_random_sizes() {
         // More runs may have overlapped, each with streams, graphs and a workspace of its own. One small
         // allocation for each size would pass every one of these.
         let allowances = [320 << 10, 320 << 10, 16 * THREADS];
-        assert!((0..3).all(|it| late[it] <= early[it] + allowances[it]), "{early:?} and {late:?} on {device}");
+        assert!(
+            (0..3).all(|it| late[it] <= early[it] + allowances[it]),
+            "{early:?} and {late:?} on {device}"
+        );
     }
 }
 
@@ -177,7 +181,10 @@ fn a_program_is_built_on_one_thread_run_on_another_and_dropped_on_a_third() {
         let mut session = elsewhere(|| program.session().unwrap());
         let submitted = elsewhere(|| [(); 8].map(|()| session.submit(given(&x, 4)).unwrap()));
         elsewhere(move || drop((program, session)));
-        assert!(submitted.iter().all(|run| run.is_ready()), "a session waits for its runs when it is dropped");
+        assert!(
+            submitted.iter().all(|run| run.is_ready()),
+            "a session waits for its runs when it is dropped"
+        );
         for outputs in runs.into_iter().chain(submitted.map(|run| run.wait().unwrap())) {
             assert_eq!(elsewhere(|| values(outputs)), wanted);
         }

@@ -8,7 +8,7 @@ use crate::error::{Result, ensure};
 use crate::tensor::{Dim, Shape};
 
 /// The most axes that a value can have.
-const MAX_RANK: usize = 16;
+pub(crate) const MAX_RANK: usize = 16;
 /// The most primitives in a graph that a user builds or loads.
 const MAX_NODES: usize = 1 << 22;
 /// The most scans that lie one within another. Later stages recurse over them.

@@ -22,11 +22,12 @@ mod views;
 
 pub(crate) use assemble::Assembler;
 pub use builder::Graph;
-pub(crate) use builder::{MAX_RANK, with_origins};
+pub(crate) use builder::with_origins;
 pub(crate) use composite::{Activation, Cell, Filter, PoolAxis, last_axes};
 pub use composite::{Attention, Pool, Recurrent};
 pub use dag::Port;
 pub(crate) use dag::{Constraint, Dag, NodeData, NodeId, Origin, Origins, Place, State};
+pub(crate) use limits::MAX_RANK;
 pub use linear::{Conv, PerAxis};
 pub use node::{Axes, Node, Operand};
 pub(crate) use op::{AxisList, Constant, Convolution, Map, Op, ScanId, Sliding, View};

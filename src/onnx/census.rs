@@ -46,7 +46,12 @@ impl Part {
             (Value, 2) => Kind,
             (Kind, 1) => TensorType,
             (TensorType, 2) => Shape,
-            (Model, 8) | (Function, 4 | 5 | 9) | (Node, 1 | 2) | (Attribute, 9) | (Tensor, 13) | (Shape, 1) => Leaf,
+            (Model, 8)
+            | (Function, 4 | 5 | 9)
+            | (Node, 1 | 2)
+            | (Attribute, 9)
+            | (Tensor, 13)
+            | (Shape, 1) => Leaf,
             _ => return None,
         })
     }
@@ -81,7 +86,11 @@ impl Census {
     }
 
     fn count_nested(&mut self, part: Part, mut bytes: &[u8], nesting: usize) -> Result<()> {
-        ensure!(nesting <= MAX_NESTING, Unsupported, "the model's subgraphs nest more than {MAX_NESTING} deep");
+        ensure!(
+            nesting <= MAX_NESTING,
+            Unsupported,
+            "the model's subgraphs nest more than {MAX_NESTING} deep"
+        );
         while part != Part::Leaf && !bytes.is_empty() {
             let (tag, wire_type) = decode_key(&mut bytes).map_err(not_a_model)?;
             let Some(field) = part.field(tag).filter(|_| wire_type == WireType::LengthDelimited) else {

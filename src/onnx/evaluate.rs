@@ -78,9 +78,11 @@ impl Evaluator {
     }
 
     fn evaluate_within(&self, node: Node<'_>, limit: usize) -> Result<Vec<Item>, Lack> {
-        let (algebra, kept, mut large) = (Algebra(node.graph()), &mut *self.kept.borrow_mut(), Values::default());
+        let (algebra, kept, mut large) =
+            (Algebra(node.graph()), &mut *self.kept.borrow_mut(), Values::default());
         for (id, (data, shape)) in ancestry(node, kept, limit)? {
-            let operands: Vec<_> = data.operands.iter().map(|id| kept.get(id).unwrap_or_else(|| &large[id])).collect();
+            let operands: Vec<_> =
+                data.operands.iter().map(|id| kept.get(id).unwrap_or_else(|| &large[id])).collect();
             let value = primitive(algebra, &data, IxDyn(&shape), &operands).ok_or_else(Lack::default)?;
             let mut expressions = value.iter().filter(|item| !matches!(item, Item::Number(_)));
             if let Some(excess) = expressions.nth(MAX_EXPRESSIONS) {
@@ -94,7 +96,11 @@ impl Evaluator {
 
 /// `root` and all that it is computed from but what is `kept`, with their shapes, if they have at most
 /// `limit` elements and read no input.
-fn ancestry(root: Node<'_>, kept: &Values, limit: usize) -> Result<BTreeMap<NodeId, (NodeData, Vec<usize>)>, Lack> {
+fn ancestry(
+    root: Node<'_>,
+    kept: &Values,
+    limit: usize,
+) -> Result<BTreeMap<NodeId, (NodeData, Vec<usize>)>, Lack> {
     let store = root.graph().store();
     let (mut found, mut lack, mut elements) = (BTreeMap::new(), Lack::default(), 0_usize);
     let (mut seen, mut pending) = (BTreeSet::from([root.id]), vec![root.id]);

@@ -17,7 +17,8 @@ const MAX_BYTES: usize = 1 << 28;
 pub fn inline(model: &mut Model) -> Result<()> {
     let functions =
         model.functions.iter().map(|own| ([&own.domain, &own.name, &own.overload].map(String::clone), own));
-    let mut inliner = Inliner { functions: functions.collect(), calls: 0, census: Census::default(), bytes: 0 };
+    let mut inliner =
+        Inliner { functions: functions.collect(), calls: 0, census: Census::default(), bytes: 0 };
     match &mut model.graph {
         Some(graph) if !model.functions.is_empty() => inliner.expand(&mut graph.nodes, 0),
         _ => Ok(()),

@@ -33,7 +33,13 @@ pub fn import(model: &proto::Model, files: &tensors::Files<'_>, options: &Onnx) 
     let mut weights = FxHashMap::default();
     loop {
         let graph = Graph::new();
-        let context = Context { graph: &graph, opset, files, lacking: Default::default(), evaluator: Default::default() };
+        let context = Context {
+            graph: &graph,
+            opset,
+            files,
+            lacking: Default::default(),
+            evaluator: Default::default(),
+        };
         let mut walk = Walk { context, weights: &mut weights, scopes: Vec::new(), refused: BTreeMap::new() };
         let result = walk.main(main, &inputs);
         let mut lacking = walk.context.lacking.take();
@@ -62,7 +68,12 @@ impl<'m> Inputs<'m> {
         let (mut names, mut example_sizes) = (BTreeSet::new(), BTreeMap::new());
         for input in &declared {
             let (example, rank) = (options.examples.get(&input.name), input.axes().map_or(0, <[_]>::len));
-            ensure!(rank <= MAX_RANK, Unsupported, "the input {:?} has more than {MAX_RANK} axes", input.name);
+            ensure!(
+                rank <= MAX_RANK,
+                Unsupported,
+                "the input {:?} has more than {MAX_RANK} axes",
+                input.name
+            );
             for (axis, size) in declared_shape(input, example).unwrap_or_default().iter().enumerate() {
                 let Some(name) = size.names().pop().map(|name| name.to_string()) else { continue };
                 example_sizes

@@ -80,9 +80,15 @@ impl Onnx {
         let model = match &file {
             Some(file) => skim::model(file),
             None => {
-                let (mut pipe, mut bytes) = (File::open(path).map_err(unreadable)?.take(skim::MAX_BYTES), Vec::new());
+                let (mut pipe, mut bytes) =
+                    (File::open(path).map_err(unreadable)?.take(skim::MAX_BYTES), Vec::new());
                 pipe.read_to_end(&mut bytes).map_err(unreadable)?;
-                ensure!(pipe.limit() > 0, Unsupported, "{} gives 2 GiB or more, and is not a file", path.display());
+                ensure!(
+                    pipe.limit() > 0,
+                    Unsupported,
+                    "{} gives 2 GiB or more, and is not a file",
+                    path.display()
+                );
                 decode(bytes.into())
             }
         };

@@ -95,7 +95,9 @@ impl Reader<'_> {
                 WireType::LengthDelimited => decode_varint(&mut head).map_err(not_a_model)?,
                 WireType::ThirtyTwoBit => 4,
                 WireType::SixtyFourBit => 8,
-                WireType::StartGroup | WireType::EndGroup => return Err(not_a_model("it has a protobuf group")),
+                WireType::StartGroup | WireType::EndGroup => {
+                    return Err(not_a_model("it has a protobuf group"));
+                }
             };
             let contents = head_end - head.len() as u64;
             let end = contents.checked_add(length).filter(|&end| end <= place.end).ok_or_else(cut_short)?;

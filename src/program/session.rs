@@ -138,7 +138,9 @@ impl Session {
             }
         };
         let thread = thread::Builder::new().name("fusegraph-session".into()).spawn(work);
-        thread.map(|thread| (thread, queue)).map_err(|why| error!(OutOfMemory, "could not start a thread: {why}"))
+        thread
+            .map(|thread| (thread, queue))
+            .map_err(|why| error!(OutOfMemory, "could not start a thread: {why}"))
     }
 
     /// A state's present value. Later runs do not change the tensor.

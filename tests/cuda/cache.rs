@@ -29,7 +29,10 @@ fn user() {
             // A write then stops part of the way with an error, as on a full disk.
             "full" => {
                 libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
-                assert_eq!(libc::setrlimit(libc::RLIMIT_FSIZE, &libc::rlimit { rlim_cur: 999, rlim_max: 999 }), 0);
+                assert_eq!(
+                    libc::setrlimit(libc::RLIMIT_FSIZE, &libc::rlimit { rlim_cur: 999, rlim_max: 999 }),
+                    0
+                );
             }
             _ => {}
         }
@@ -63,7 +66,9 @@ fn filled(role: &str) -> (TempDir, PathBuf) {
 fn eight_processes_fill_an_empty_cache_together() {
     let cache = tempfile::tempdir().unwrap();
     let users = [(); 8].map(|()| user_of(&cache, ""));
-    std::thread::scope(|scope| users.into_iter().for_each(|mut user| _ = scope.spawn(move || passes(&mut user))));
+    std::thread::scope(|scope| {
+        users.into_iter().for_each(|mut user| _ = scope.spawn(move || passes(&mut user)))
+    });
     // A ninth finds the entry whole, and so does not replace it.
     let file = || only_entry(&cache).metadata().unwrap().ino();
     let first = file();

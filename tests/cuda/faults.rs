@@ -213,6 +213,9 @@ fn saved_ptx_that_is_newer_than_the_driver_is_refused_with_advice() {
     }
     let (gpu, before) = (gpu(), held());
     let error = Program::load_bytes(&include_bytes!("../saved/version-1.fgp")[..], &gpu).unwrap_err();
-    assert!(error.kind() == ErrorKind::Unavailable && error.to_string().contains("update the driver"), "{error:?}");
+    assert!(
+        error.kind() == ErrorKind::Unavailable && error.to_string().contains("update the driver"),
+        "{error:?}"
+    );
     assert_eq!(held(), before);
 }

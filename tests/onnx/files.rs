@@ -31,7 +31,8 @@ fn unsorted_nodes_and_weights_listed_as_inputs() {
 
 #[test]
 fn a_graph_that_is_given_in_two_parts_is_one() {
-    let parts = [Model::default().floats("w", &[1], &[3.0]), Model::default().nodes("y = Neg w").outputs("y")];
+    let parts =
+        [Model::default().floats("w", &[1], &[3.0]), Model::default().nodes("y = Neg w").outputs("y")];
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, parts.map(|part| part.bytes(13)).concat()).unwrap();
     let outputs = Graph::from_onnx(&file).unwrap().run(()).unwrap();
@@ -168,9 +169,17 @@ fn a_broken_model_is_an_error_that_names_the_cause() {
     assert_fails(with_nodes("y = Relu x \n y = Neg x"), ErrorKind::Format, "two nodes");
     assert_fails(with_nodes("d = Size x \n y = OneHot d d x axis=5"), ErrorKind::Graph, "axis 5");
     let whole_alpha = Message::default().bytes(1, "alpha").integer(3, 2).integer(20, 2);
-    assert_fails(load(base.clone().node(node("y = Elu x").bytes(5, whole_alpha))), ErrorKind::Format, "alpha must be a float");
+    assert_fails(
+        load(base.clone().node(node("y = Elu x").bytes(5, whole_alpha))),
+        ErrorKind::Format,
+        "alpha must be a float",
+    );
     assert_fails(with_nodes("y = Relu x x"), ErrorKind::Unsupported, "input 1 of Relu");
-    assert_fails(with_nodes("d = Size x \n z = Sub d d \n y = Range z d z"), ErrorKind::Graph, "the step is 0");
+    assert_fails(
+        with_nodes("d = Size x \n z = Sub d d \n y = Range z d z"),
+        ErrorKind::Graph,
+        "the step is 0",
+    );
     assert_fails(with_nodes("y = Add x"), ErrorKind::Format, "input 1 is missing");
     assert_fails(
         with_nodes("y = MatMul x x"),

@@ -51,7 +51,8 @@ fn subgraphs_nest_thirty_deep() {
 
 #[test]
 fn functions_that_double_are_refused() {
-    let calls = |level: usize| [format!("z = own:F{level} x"), format!("y = own:F{level} z")].map(|line| node(&line));
+    let calls =
+        |level: usize| [format!("z = own:F{level} x"), format!("y = own:F{level} z")].map(|line| node(&line));
     let doubling = (1..40).map(|level| function(&format!("F{level}"), calls(level - 1)));
     let functions = doubling.chain([function("F0", vec![node("y = Neg x"); 100])]);
     assert_fails(
@@ -91,7 +92,8 @@ fn a_long_chain_of_offsets_is_followed() {
 
 #[test]
 fn a_large_tensor_of_named_sizes_is_data() {
-    let model = Model::default().input("x", F32, "n").scalar("zero", 0).scalar("one", 1).scalar("many", 20_000);
+    let model =
+        Model::default().input("x", F32, "n").scalar("zero", 0).scalar("one", 1).scalar("many", 20_000);
     let lines = "n = Shape x \n all = Range zero many one \n less = Min all n \n most = ReduceMax less
         y = ConstantOfShape most";
     assert_refused(&model.nodes(lines).outputs("y").bytes(13), "needs the size \"n\" to be pinned");

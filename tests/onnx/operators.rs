@@ -46,7 +46,8 @@ fn a_negative_class_counts_from_the_end_from_opset_11() {
 
 #[test]
 fn slopes_are_for_channels_before_opset_7() {
-    let (model, lines) = (&Model::default().floats("slope", &[2], &[1.0, 10.0]), "n = Neg x \n y = PRelu n slope");
+    let (model, lines) =
+        (&Model::default().floats("slope", &[2], &[1.0, 10.0]), "n = Neg x \n y = PRelu n slope");
     check(model, 6, &[1, 2, 2], lines, &[1, 2, 2], &[0.0, -1.0, -20.0, -30.0]);
     check(model, 7, &[1, 2, 2], lines, &[1, 2, 2], &[0.0, -10.0, -2.0, -30.0]);
 }

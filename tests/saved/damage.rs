@@ -54,7 +54,8 @@ fn errors_tell_truncated_from_altered_from_too_new() {
 
 #[test]
 fn a_file_past_the_limits_is_refused() {
-    let mut header = [&VERSION_1[..12], &(1_u64 << 31).to_le_bytes(), &((1_u64 << 30) + 1).to_le_bytes()].concat();
+    let mut header =
+        [&VERSION_1[..12], &(1_u64 << 31).to_le_bytes(), &((1_u64 << 30) + 1).to_le_bytes()].concat();
     header.extend(crc32fast::hash(&header).to_le_bytes());
     refusal(header, ErrorKind::Unsupported, "more than 1 GiB");
     let (index, data) = split(VERSION_1);
@@ -75,7 +76,10 @@ fn a_stream_is_read_no_further_than_its_header_says() {
     let through_pipe = |bytes: Vec<u8>| {
         std::thread::scope(|scope| {
             let writer = scope.spawn(|| std::fs::write(&pipe, bytes));
-            (ProgramFile::open(&pipe).map(drop).map_err(|error| error.to_string()), writer.join().unwrap().is_ok())
+            (
+                ProgramFile::open(&pipe).map(drop).map_err(|error| error.to_string()),
+                writer.join().unwrap().is_ok(),
+            )
         })
     };
     assert_eq!(through_pipe(VERSION_1.into()), (Ok(()), true));

@@ -88,8 +88,8 @@ impl GpuMemory {
             let _entered = gpu.enter()?;
             // SAFETY: the memory is reached only through the driver, which lets it be read uninitialised.
             let address = gpu.making_room(|| unsafe { result::malloc_sync(bytes) }).when("allocating memory");
-            let address =
-                address.map_err(|why| if why.kind() == ErrorKind::OutOfMemory { too_large() } else { why })?;
+            let address = address
+                .map_err(|why| if why.kind() == ErrorKind::OutOfMemory { too_large() } else { why })?;
             Ok(Block { address, bytes })
         })?;
         Ok(Self { gpu, block, charge: Some(charge) })

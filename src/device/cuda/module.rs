@@ -40,7 +40,8 @@ impl Module {
         let _entered = gpu.enter()?;
         // SAFETY: the PTX ends with a zero byte, and the cubin's header gives its length. Both are code,
         // from NVRTC or from a cache or a saved program, which the user trusts as they would a library.
-        let load = |image: &[u8]| gpu.making_room(|| unsafe { result::module::load_data(image.as_ptr().cast()) });
+        let load =
+            |image: &[u8]| gpu.making_room(|| unsafe { result::module::load_data(image.as_ptr().cast()) });
         let handle = match load(&binary.cubin) {
             Err(failure) if failure.0 != CUresult::CUDA_ERROR_OUT_OF_MEMORY => load(&binary.ptx),
             loaded => loaded,

@@ -44,7 +44,10 @@ unsafe impl Send for Event {}
 
 impl Stream {
     pub fn new(gpu: Gpu) -> Result<Self> {
-        Ok(Self(gpu, gpu.making_room(|| result::stream::create(StreamKind::NonBlocking)).when("making a stream")?))
+        Ok(Self(
+            gpu,
+            gpu.making_room(|| result::stream::create(StreamKind::NonBlocking)).when("making a stream")?,
+        ))
     }
 
     /// Sets `event` to the end of the work submitted so far.
@@ -100,7 +103,14 @@ impl Stream {
         let (function, grid, block) = (call.function, (call.blocks, 1, 1), (call.threads, 1, 1));
         // SAFETY: the caller's promise. The driver reads the arguments before it returns.
         let launch = || unsafe {
-            result::launch_kernel(function.handle, grid, block, function.shared_bytes, self.1, &mut call.pointers())
+            result::launch_kernel(
+                function.handle,
+                grid,
+                block,
+                function.shared_bytes,
+                self.1,
+                &mut call.pointers(),
+            )
         };
         self.0.making_room(launch).when("launching a kernel")
     }

@@ -158,7 +158,8 @@ fn one_hot<'g>(call: &Call<'_, '_, 'g>) -> Result<Node<'g>> {
     let ([positions, depth, values], axis) = (call.first_inputs()?, call.axis(-1));
     let counts_from_end = call.opset >= 11 && positions.dtype() != DType::U64;
     let (depth, positions) = (call.size(depth)?, positions.cast(DType::I64).unsqueeze(axis));
-    let positions = if counts_from_end { positions.less(0).select(positions + depth, positions) } else { positions };
+    let positions =
+        if counts_from_end { positions.less(0).select(positions + depth, positions) } else { positions };
     let classes = call.graph().iota(depth).trailed(positions.axes_after(axis)?);
     let [off, on] = [0, 1].map(|number| values.reshape([2]).slice(0, number..=number));
     Ok(positions.equal(classes).select(on, off))

@@ -71,7 +71,12 @@ fn einsum<'g>(call: &Call<'_, '_, 'g>) -> Result<Node<'g>> {
             .map(|uses| uses[0])
             .collect(),
     };
-    ensure!(output.len() <= MAX_RANK && output.iter().all(|label| all.contains(label)), Graph, "{}", misfit());
+    ensure!(
+        output.len() <= MAX_RANK && output.iter().all(|label| all.contains(label)),
+        Graph,
+        "{}",
+        misfit()
+    );
 
     let last_use: FxHashMap<Label, usize> = terms
         .iter()

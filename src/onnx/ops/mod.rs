@@ -121,11 +121,37 @@ impl Operator {
     fn attribute_type(&self, name: &str) -> (i32, &'static str) {
         match name {
             "value" if self.name != "Pad" => (4, "a tensor"),
-            "alpha" | "beta" | "bias" | "clip" | "cubic_coeff_a" | "epsilon" | "extrapolation_value" | "gamma" | "lambd" | "max" | "min" | "momentum" | "ratio" | "scale" | "softcap" | "value" | "value_float" => (1, "a float"),
-            "approximate" | "auto_pad" | "coordinate_transformation_mode" | "direction" | "equation" | "keep_aspect_ratio_policy" | "mode" | "nearest_mode" | "reduction" | "round_mode" => (3, "a string"),
+            "alpha"
+            | "beta"
+            | "bias"
+            | "clip"
+            | "cubic_coeff_a"
+            | "epsilon"
+            | "extrapolation_value"
+            | "gamma"
+            | "lambd"
+            | "max"
+            | "min"
+            | "momentum"
+            | "ratio"
+            | "scale"
+            | "softcap"
+            | "value"
+            | "value_float" => (1, "a float"),
+            "approximate"
+            | "auto_pad"
+            | "coordinate_transformation_mode"
+            | "direction"
+            | "equation"
+            | "keep_aspect_ratio_policy"
+            | "mode"
+            | "nearest_mode"
+            | "reduction"
+            | "round_mode" => (3, "a string"),
             "else_branch" | "then_branch" => (5, "a graph"),
             "activation_alpha" | "activation_beta" | "scales" | "value_floats" => (6, "a list of floats"),
-            "axes" | "dilations" | "ends" | "kernel_shape" | "output_padding" | "output_shape" | "pads" | "perm" | "split" | "starts" | "strides" | "value_ints" => (7, "a list of integers"),
+            "axes" | "dilations" | "ends" | "kernel_shape" | "output_padding" | "output_shape" | "pads"
+            | "perm" | "split" | "starts" | "strides" | "value_ints" => (7, "a list of integers"),
             "activations" => (8, "a list of strings"),
             _ => (2, "an integer"),
         }

@@ -65,7 +65,8 @@ fn batch_norm<'g>(call: &Call<'_, '_, 'g>) -> Result<Vec<Node<'g>>> {
     let [input, gamma, beta, mean, variance] = call.first_inputs()?;
     // A vector is a batch with one channel.
     let x = if input.rank() == 1 { input.unsqueeze(1) } else { input };
-    let normalized = |mean, variance| x.batch_norm(gamma, beta, mean, variance, epsilon(call)).reshape(input.shape());
+    let normalized =
+        |mean, variance| x.batch_norm(gamma, beta, mean, variance, epsilon(call)).reshape(input.shape());
     if !call.flag("training_mode") {
         return Ok(vec![normalized(mean, variance)]);
     }
@@ -74,7 +75,11 @@ fn batch_norm<'g>(call: &Call<'_, '_, 'g>) -> Result<Vec<Node<'g>>> {
     let centered = wide - wide.mean_keepdims(axes);
     let (batch_mean, batch_variance) = (wide.mean(axes), (centered * centered).mean(axes));
     let running = |old: Node<'g>, new: Node<'g>| old * momentum + new.cast(old.dtype()) * (1.0 - momentum);
-    Ok(vec![normalized(batch_mean, batch_variance), running(mean, batch_mean), running(variance, batch_variance)])
+    Ok(vec![
+        normalized(batch_mean, batch_variance),
+        running(mean, batch_mean),
+        running(variance, batch_variance),
+    ])
 }
 
 fn group_norm<'g>(call: &Call<'_, '_, 'g>) -> Result<Node<'g>> {

@@ -41,7 +41,8 @@ pub const OPERATORS: &[Operator] = &[
     one("Hardmax", "axis", |call| {
         along_rows(call, |x, axis| {
             // One more element, which never wins, gives an empty row a maximum too.
-            let first = x.widened()?.pad(axis, 0, 1, f64::NEG_INFINITY).position_of(ReduceOp::Max, axis, false)?;
+            let first =
+                x.widened()?.pad(axis, 0, 1, f64::NEG_INFINITY).position_of(ReduceOp::Max, axis, false)?;
             Ok(first.equal(x.positions(x.axis(axis)?)).cast(x.dtype()))
         })
     }),

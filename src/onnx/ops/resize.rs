@@ -57,7 +57,8 @@ fn resize<'g>(call: &Call<'_, '_, 'g>) -> Result<Node<'g>> {
         resized = if mode == "nearest" {
             nearest(call, resized, &change, transformation, points)?
         } else {
-            let sharpness = if call.flag("antialias") && new != Dim::ZERO { change.ratio(call)?.min(1.0) } else { 1.0 };
+            let sharpness =
+                if call.flag("antialias") && new != Dim::ZERO { change.ratio(call)?.min(1.0) } else { 1.0 };
             let cubic = (mode == "cubic").then(|| call.float("cubic_coeff_a", -0.75));
             resized.interpolate(
                 axis,

@@ -39,7 +39,11 @@ fn header(version: u32, file_bytes: u64, index_bytes: u64) -> Vec<u8> {
 }
 
 fn check_index(bytes: u64) -> Result<()> {
-    ensure!(bytes <= MAX_INDEX_BYTES, Unsupported, "the program's index takes {bytes} bytes, more than 1 GiB");
+    ensure!(
+        bytes <= MAX_INDEX_BYTES,
+        Unsupported,
+        "the program's index takes {bytes} bytes, more than 1 GiB"
+    );
     Ok(())
 }
 

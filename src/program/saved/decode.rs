@@ -8,7 +8,9 @@ use rustc_hash::FxHashMap;
 
 use super::schema::{self, Expr, Formula};
 use crate::error::{Result, ensure, error};
-use crate::graph::{Assembler, Constant, Convolution, Graph, MAX_RANK, Map, Op, Origin, Place, Port, Sliding, View};
+use crate::graph::{
+    Assembler, Constant, Convolution, Graph, MAX_RANK, Map, Op, Origin, Place, Port, Sliding, View,
+};
 use crate::tensor::{DType, Dim, Shape, Tensor};
 
 /// The item that a file refers to by its place in a list.

@@ -97,7 +97,12 @@ impl ProgramFile {
         for schema::Tensor { dtype, shape, offset } in &index.tensors {
             // Tensors do not overlap, so copies of them take no more memory than the file has bytes.
             ensure!(*offset >= end, Format, "tensor {} overlaps the one before", tensors.len());
-            ensure!(shape.len() <= MAX_RANK, Format, "tensor {} has more than {MAX_RANK} axes", tensors.len());
+            ensure!(
+                shape.len() <= MAX_RANK,
+                Format,
+                "tensor {} has more than {MAX_RANK} axes",
+                tensors.len()
+            );
             let tensor = data.part(*offset, *dtype, shape)?;
             end = offset + tensor.byte_len();
             tensors.push(if tensor.byte_len() < LARGE { tensor.to_host()? } else { tensor });

@@ -38,7 +38,8 @@ pub(super) fn read(path: &Path) -> Result<Tensors> {
     let (header_length, rest) = (u64::from_le_bytes(prefix), length.saturating_sub(8));
     ensure!(header_length <= rest.min(MAX_HEADER), Format, "it is cut short, or not a safetensors file");
     // Parsing also checks that the tensors follow one another with no gap.
-    let metadata: Metadata = serde_json::from_reader((&mut file).take(header_length)).map_err(header_error)?;
+    let metadata: Metadata =
+        serde_json::from_reader((&mut file).take(header_length)).map_err(header_error)?;
     let (claimed, found) = (metadata.data_len() as u64, rest - header_length);
     ensure!(claimed == found, Format, "the header describes {claimed} bytes of data, but there are {found}");
 
@@ -73,7 +74,9 @@ pub(super) fn read_shards(index: &Path) -> Result<Tensors> {
             let shard = read(&index.with_file_name(&file)).map_err(|error| error.within(file.display()))?;
             shards.insert(file.clone(), shard);
         }
-        let tensor = shards[&file].get(&name).map_err(|_| error!(Format, "{} does not hold {name:?}", file.display()))?;
+        let tensor = shards[&file]
+            .get(&name)
+            .map_err(|_| error!(Format, "{} does not hold {name:?}", file.display()))?;
         Ok((name, tensor.clone()))
     };
     weight_map.into_iter().map(find).collect()
@@ -100,7 +103,11 @@ pub(super) fn write(tensors: &Tensors, file: &mut impl Write) -> Result<()> {
     let mut header =
         serde_json::to_vec(&Metadata::new(None, infos).map_err(header_error)?).map_err(header_error)?;
     header.resize(header.len().next_multiple_of(8), b' ');
-    ensure!(header.len() as u64 <= MAX_HEADER, Unsupported, "the list of tensors has more than {MAX_HEADER} bytes");
+    ensure!(
+        header.len() as u64 <= MAX_HEADER,
+        Unsupported,
+        "the list of tensors has more than {MAX_HEADER} bytes"
+    );
     file.write_all(&(header.len() as u64).to_le_bytes()).map_err(io_error)?;
     file.write_all(&header).map_err(io_error)?;
     entries.iter().try_for_each(|(_, tensor)| file.write_all(tensor.to_host()?.bytes()?).map_err(io_error))

@@ -168,7 +168,8 @@ pub fn conv_transpose<'g>(g: &mut Generator<'g>, x: Value<'g>) -> Option<Value<'
     let uses = across(weight.node, 0);
     let bounds = products(g, x, weight, across(weight.node, 1), uses * 9)?;
     let groups = if shape[0].known().is_some_and(|it| it % 2 == 0) && g.one_in(3) { 2 } else { 1 };
-    let pad = Vec::from_iter(taps.iter().map(|&taps| g.random.usize(..=(g.least(taps) - 1) / 2)));
+    let most = Vec::from_iter(taps.iter().map(|&taps| (g.least(taps) - 1) / 2));
+    let pad = Vec::from_iter(most.into_iter().map(|most| g.random.usize(..=most)));
     let options =
         Conv::new().stride(g.random.usize(1..4)).dilation(g.pick(&[1, 1, 2])).pad(pad).groups(groups);
     let node = x.node.conv_transpose(weight.node, options);

@@ -189,7 +189,9 @@ unsafe extern "C" fn cuGraphAddDependencies_v2(
 
 #[unsafe(no_mangle)]
 extern "C" fn cuGraphCreate(graph: Out<Handle>, _flags: u32) -> Status {
-    call(|driver| driver.settings.staged.allocate().and_then(|()| put(graph, driver.graphs.add(Graph::default()))))
+    call(|driver| {
+        driver.settings.staged.allocate().and_then(|()| put(graph, driver.graphs.add(Graph::default())))
+    })
 }
 
 #[unsafe(no_mangle)]

@@ -74,8 +74,8 @@ impl Decoder<'_> {
     /// Consumes the modifiers that concern only caches and the ordering between blocks.
     pub fn skip_hints(&mut self) {
         const HINTS: &[&str] = &[
-            "weak", "volatile", "relaxed", "acquire", "release", "acq_rel", "ca", "cg", "cs", "lu",
-            "cv", "wb", "wt",
+            "weak", "volatile", "relaxed", "acquire", "release", "acq_rel", "ca", "cg", "cs", "lu", "cv",
+            "wb", "wt",
         ];
         let is_cache =
             |word: &str| word.starts_with("L1::") || word.starts_with("L2::") && word != "L2::cache_hint";

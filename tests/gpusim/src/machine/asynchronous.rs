@@ -94,7 +94,12 @@ impl Block<'_> {
                 self.deposit(destination, done, data);
             }
             for lane in lanes(done) {
-                self.shared.end_write(32 * warp.index + lane, destination.offset(lane), destination.size, kind);
+                self.shared.end_write(
+                    32 * warp.index + lane,
+                    destination.offset(lane),
+                    destination.size,
+                    kind,
+                );
             }
             destination.mask &= !done;
             destination.mask != 0

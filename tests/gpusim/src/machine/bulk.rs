@@ -104,7 +104,10 @@ impl Block<'_> {
         self.shared.acquire(thread / 32, &barrier.finished_clock);
         if !barrier.unclaimed.is_empty() {
             // The first thread to wait stands in for the writer, and later ones are ordered after it.
-            barrier.unclaimed.drain(..).for_each(|chunk| self.shared.end_write(thread, chunk, 16, Kind::Asynchronous));
+            barrier
+                .unclaimed
+                .drain(..)
+                .for_each(|chunk| self.shared.end_write(thread, chunk, 16, Kind::Asynchronous));
             self.shared.release(thread / 32, &mut barrier.finished_clock)?;
             self.shared.release(thread / 32, &mut barrier.clock)?;
         }

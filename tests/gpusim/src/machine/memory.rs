@@ -110,7 +110,9 @@ impl<'a> Block<'a> {
     #[inline(always)]
     pub fn check_races(&mut self, warp: &Warp, request: &Request, usage: Use) -> Result {
         match &mut self.races {
-            Some(races) if request.space == Space::Global => races.check(&self.shared, warp.index, request, usage),
+            Some(races) if request.space == Space::Global => {
+                races.check(&self.shared, warp.index, request, usage)
+            }
             _ => Ok(()),
         }
     }

@@ -117,7 +117,11 @@ impl Launch<'_> {
         let (mut block, mut warps) = self.new_worker();
         block.run(0, &mut warps)?;
         let is_long = block.counters.instructions.saturating_mul(blocks - 1) > WORTH_THREADS;
-        let threads = if is_long && !self.settings.global_races { self.settings.threads.min(blocks as usize - 1) } else { 1 };
+        let threads = if is_long && !self.settings.global_races {
+            self.settings.threads.min(blocks as usize - 1)
+        } else {
+            1
+        };
         std::thread::scope(|scope| {
             let others: Vec<_> = (1..threads).map(|_| scope.spawn(|| work(self.new_worker()))).collect();
             let own: Result<_> = work((block, warps));

@@ -14,7 +14,10 @@ fn the_nth_allocation_fails_alone_or_with_all_that_follow() {
     for (setting, third) in [("FAIL_ALLOCATION", None), ("EXHAUST_MEMORY", failure)] {
         simulator().set(setting, 2);
         let errors = [(); 3].map(|()| gpu.stream.alloc_zeros::<u8>(1).err());
-        assert_eq!((errors, simulator().recover(), simulator().recover()), ([None, failure, third], true, false));
+        assert_eq!(
+            (errors, simulator().recover(), simulator().recover()),
+            ([None, failure, third], true, false)
+        );
     }
 }
 
