@@ -174,11 +174,9 @@ impl<'g> Node<'g> {
         let shape = self.shape();
         // A step that is never taken may be large enough to overflow a stride.
         let step = if length.at_most(Dim::ONE) { 1 } else { step };
-        ensure!(
-            (shape.elements() * step + start).is_defined(),
-            Graph,
-            "a slice's start or step is too large"
-        );
+        let is_within = Dim::from(step.saturating_abs()).at_most(shape[axis]);
+        let reach = shape.elements() * if is_within { 1 } else { step } + start;
+        ensure!(reach.is_defined(), Graph, "a slice's start or step is too large");
         if (start, step, length) == (Dim::ZERO, 1, shape[axis]) {
             return Ok(self);
         }
