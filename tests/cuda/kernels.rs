@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ffi::c_void;
 
-use cudarc::driver::result;
+use cudarc::driver::{CudaContext, result};
 use cudarc::nvrtc::{CompileOptions, compile_ptx_with_opts};
 use fusegraph::{DType, Device, Graph, KernelArgument, Options, Tensor};
 
@@ -24,6 +24,8 @@ fn listed_kernels_can_be_compiled_and_launched_by_hand() {
     assert!(kernels.iter().map(|it| &it.name).eq(program.explain().kernels.iter().map(|it| &it.name)));
     assert!(program.kernels_at([]).unwrap_err().to_string().contains("\"rows\" needs a value"));
 
+    let context = CudaContext::new(0).unwrap();
+    context.bind_to_thread().unwrap();
     let mut memory = BTreeMap::new();
     for kernel in &kernels {
         let options = vec!["-arch=sm_80".into(), "-std=c++17".into()];
@@ -48,7 +50,6 @@ fn listed_kernels_can_be_compiled_and_launched_by_hand() {
                 words.iter_mut().map(|word| (&raw mut *word).cast()).collect();
             let (grid, block) = ((launch.blocks, 1, 1), (launch.threads, 1, 1));
             // SAFETY: the PTX is NVRTC's, and the arguments are those that the listing gives.
-            // Uploading them made the context current.
             unsafe {
                 let module = result::module::load_data(ptx.as_ptr().cast()).unwrap();
                 let name = std::ffi::CString::new(&*launch.function).unwrap();

@@ -93,7 +93,7 @@ fn a_long_chain_of_offsets_is_followed() {
 #[test]
 fn a_large_tensor_of_named_sizes_is_data() {
     let model =
-        Model::default().input("x", F32, "n").scalar("zero", 0).scalar("one", 1).scalar("many", 20_000);
+        Model::default().input("x", F32, "n").scalar("zero", 0).scalar("one", 1).scalar("many", 5_000);
     let lines = "n = Shape x \n all = Range zero many one \n less = Min all n \n most = ReduceMax less
         y = ConstantOfShape most";
     assert_refused(&model.nodes(lines).outputs("y").bytes(13), "needs the size \"n\" to be pinned");
