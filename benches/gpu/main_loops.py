@@ -18,7 +18,8 @@ import numpy as np
 import onnx
 from probes import ROOT, Command, Engine, Finding, Unit, counters
 
-DEPTHS = (512, 1024)
+# Both are deep enough for the widest tile, so both run the same loop.
+DEPTHS = (1024, 1536)
 # These sizes are enough to be given the largest tiles.
 SIDE = 2048
 HEADS, QUERIES, FEATURES = 32, 1024, 64
