@@ -556,3 +556,14 @@ fn narrower_instruction_sets_pass_too() {
         assert!(output.status.success(), "with {level}:\n{}", String::from_utf8_lossy(&output.stdout));
     }
 }
+
+/// Results larger than the last-level cache are stored past it, where a row is aligned.
+#[test]
+fn results_too_large_for_the_caches() {
+    let (rows, columns) = (20_000, 1028);
+    let (x, shift) = (noise(&[rows, columns], 0), noise(&[columns], 1));
+    let case = Case::new([x.clone(), shift.clone()], |[x, shift]| vec![(x + shift).relu()]);
+    let got = case.run(Device::cpu(), Options::new())[0].to_vec::<f32>().unwrap();
+    let [x, shift] = [x, shift].map(|it| it.to_vec::<f32>().unwrap());
+    assert!(got.into_iter().eq(x.iter().zip(shift.iter().cycle()).map(|(x, shift)| (x + shift).max(0.0))));
+}

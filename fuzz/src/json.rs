@@ -17,7 +17,9 @@ pub fn mutate(text: &[u8], random: &mut Rng) -> Option<Vec<u8>> {
         let (old, donor) = (root.pointer(pointer)?.clone(), root.pointer(random.choice(donors)?)?.clone());
         let new = match old.clone() {
             _ if random.u8(..4) == 0 => donor,
-            Value::Number(number) if random.u8(..16) > 0 => other_number(random, number.as_i64().unwrap_or(0)).into(),
+            Value::Number(number) if random.u8(..16) > 0 => {
+                other_number(random, number.as_i64().unwrap_or(0)).into()
+            }
             Value::Number(_) => serde_json::json!({"formula": random.usize(..4)}),
             Value::Bool(truth) => (!truth).into(),
             Value::Array(mut items) => {
@@ -33,7 +35,10 @@ pub fn mutate(text: &[u8], random: &mut Rng) -> Option<Vec<u8>> {
         // Shapes and types have to agree among nodes, so one that changes alone gets little further.
         if random.u8(..4) == 0 {
             for other in pointers.iter().filter(|other| key(other) == key(pointer)) {
-                root.pointer_mut(other).filter(|value| **value == old).into_iter().for_each(|value| *value = new.clone());
+                root.pointer_mut(other)
+                    .filter(|value| **value == old)
+                    .into_iter()
+                    .for_each(|value| *value = new.clone());
             }
         } else {
             *root.pointer_mut(pointer)? = new;
@@ -45,8 +50,12 @@ pub fn mutate(text: &[u8], random: &mut Rng) -> Option<Vec<u8>> {
 /// Adds the pointer of each value under `value`.
 fn list(value: &Value, pointer: String, pointers: &mut Vec<String>) {
     match value {
-        Value::Array(items) => (0..).zip(items).for_each(|(place, item)| list(item, format!("{pointer}/{place}"), pointers)),
-        Value::Object(fields) => fields.iter().for_each(|(key, item)| list(item, format!("{pointer}/{key}"), pointers)),
+        Value::Array(items) => {
+            (0..).zip(items).for_each(|(place, item)| list(item, format!("{pointer}/{place}"), pointers))
+        }
+        Value::Object(fields) => {
+            fields.iter().for_each(|(key, item)| list(item, format!("{pointer}/{key}"), pointers))
+        }
         _ => {}
     }
     pointers.push(pointer);

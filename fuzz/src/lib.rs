@@ -67,7 +67,8 @@ pub fn run_if_small(graph: &Graph, compile: impl FnOnce() -> Result<Program>) {
     }
     attempt(|| {
         let program = compile()?;
-        let values: Vec<_> = program.inputs().iter().filter_map(|port| Some((port.name(), example(port)?))).collect();
+        let values: Vec<_> =
+            program.inputs().iter().filter_map(|port| Some((port.name(), example(port)?))).collect();
         program.session()?.run(values.iter().map(|(name, value)| (*name, value)).collect::<Inputs>())
     });
 }
@@ -82,12 +83,14 @@ fn is_small(line: &str) -> bool {
     let between = |start: &str, end: &str| Some(line.split_once(start)?.1.rsplit_once(end)?.0);
     let is_node = line.starts_with('%');
     let sizes = [between("[", "] = "), between("steps: ", ", carries").or(Some(""))];
-    line.starts_with("output ") || is_node && sizes.iter().all(|text| text.is_some_and(|text| bound(text) <= SMALL))
+    line.starts_with("output ")
+        || is_node && sizes.iter().all(|text| text.is_some_and(|text| bound(text) <= SMALL))
 }
 
 /// Zeros and ones, which are also positions in range.
 fn example(port: &Port) -> Option<Tensor> {
-    let shape: Vec<usize> = port.shape().iter().map(|size| size.known().map_or(NAMED_SIZE, |size| size as usize)).collect();
+    let shape: Vec<usize> =
+        port.shape().iter().map(|size| size.known().map_or(NAMED_SIZE, |size| size as usize)).collect();
     let count = shape.iter().try_fold(1_usize, |count, &size| count.checked_mul(size));
     let elements = (0..count.filter(|&count| count as u64 <= SMALL)?).map(|place| place as u8 % 2).collect();
     Tensor::from_vec(elements, shape).and_then(|tensor| tensor.cast(port.dtype())).ok()

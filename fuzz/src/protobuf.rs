@@ -66,7 +66,11 @@ fn change(value: &mut Value, random: &mut Rng) {
         }
         Value::Message(fields) => {
             // An axis that has a size gets a name in its place, and so on.
-            let value = if random.bool() { Value::Bytes(b"n".into()) } else { Value::Number(other_number(random, 0)) };
+            let value = if random.bool() {
+                Value::Bytes(b"n".into())
+            } else {
+                Value::Number(other_number(random, 0))
+            };
             fields.truncate(random.usize(..=fields.len() * 2));
             fields.push(Field { tag: if random.bool() { 2 } else { random.u32(1..22) }, value });
         }
@@ -79,7 +83,9 @@ fn parse(mut bytes: &[u8], depth: usize) -> Option<Vec<Field>> {
         let (tag, wire_type) = decode_key(&mut bytes).ok()?;
         let value = match wire_type {
             WireType::Varint => Value::Number(decode_varint(&mut bytes).ok()? as i64),
-            WireType::ThirtyTwoBit => Value::Float(f32::from_le_bytes(bytes.split_off(..4)?.try_into().ok()?)),
+            WireType::ThirtyTwoBit => {
+                Value::Float(f32::from_le_bytes(bytes.split_off(..4)?.try_into().ok()?))
+            }
             WireType::LengthDelimited => {
                 let length = decode_varint(&mut bytes).ok()? as usize;
                 let contents = bytes.split_off(..length)?;
@@ -100,7 +106,9 @@ fn encode(fields: &[Field]) -> Vec<u8> {
         let (wire_type, number, contents) = match value {
             Value::Number(number) => (WireType::Varint, Some(*number as u64), Vec::new()),
             Value::Float(float) => (WireType::ThirtyTwoBit, None, float.to_le_bytes().into()),
-            Value::Bytes(contents) => (WireType::LengthDelimited, Some(contents.len() as u64), contents.clone()),
+            Value::Bytes(contents) => {
+                (WireType::LengthDelimited, Some(contents.len() as u64), contents.clone())
+            }
             Value::Message(fields) => {
                 let contents = encode(fields);
                 (WireType::LengthDelimited, Some(contents.len() as u64), contents)
@@ -130,7 +138,9 @@ fn siblings<'a>(fields: &'a mut Vec<Field>, path: &[usize]) -> (&'a mut Vec<Fiel
     if let [place] = *path {
         return (fields, place);
     }
-    let Value::Message(inner) = &mut fields[path[0]].value else { unreachable!("a path leads through messages") };
+    let Value::Message(inner) = &mut fields[path[0]].value else {
+        unreachable!("a path leads through messages")
+    };
     siblings(inner, &path[1..])
 }
 

@@ -17,7 +17,9 @@ fuzz_target!(init: file("data", &[1; 1 << 17]), |bytes: &[u8]| {
 fuzz_mutator!(|bytes: &mut [u8], length: usize, room: usize, seed: u32| {
     let random = &mut fastrand::Rng::with_seed(seed.into());
     let changed = (random.u8(..8) > 0).then(|| protobuf::mutate(&bytes[..length], random)).flatten();
-    let Some(changed) = changed.filter(|changed| changed.len() <= room) else { return fuzzer_mutate(bytes, length, room) };
+    let Some(changed) = changed.filter(|changed| changed.len() <= room) else {
+        return fuzzer_mutate(bytes, length, room);
+    };
     bytes[..changed.len()].copy_from_slice(&changed);
     changed.len()
 });

@@ -1,15 +1,18 @@
 //! Vectors as plain arrays, for any processor. The compiler maps them to what SIMD it may assume.
 
-use super::{Vector, methods, operators};
+use super::{Vector, each, methods, operators};
 
-type Lanes = [f32; 4];
+/// Tests may build these with AVX-512's lanes and registers, to reach its tile shapes on any processor.
+const IS_WIDE: bool = option_env!("FUSEGRAPH_TEST_WIDE").is_some();
+
+type Lanes = [f32; Portable::LANES];
 
 #[derive(Clone, Copy)]
 pub struct Portable(Lanes);
 
 #[inline(always)]
 fn zip(a: Lanes, b: Lanes, f: impl Fn(f32, f32) -> f32) -> Lanes {
-    [f(a[0], b[0]), f(a[1], b[1]), f(a[2], b[2]), f(a[3], b[3])]
+    each!(a, b => f(a, b))
 }
 
 #[inline(always)]
@@ -28,12 +31,12 @@ operators!(Portable, |a, b|
 );
 
 impl Vector for Portable {
-    const LANES: usize = 4;
-    const REGISTERS: usize = 16;
+    const LANES: usize = if IS_WIDE { 16 } else { 4 };
+    const REGISTERS: usize = if IS_WIDE { 32 } else { 16 };
 
     #[inline(always)]
     unsafe fn splat(value: f32) -> Self {
-        Self([value; 4])
+        Self([value; Self::LANES])
     }
 
     #[inline(always)]
