@@ -293,17 +293,23 @@ impl Lowering<'_, '_> {
         let region = self.read(direct.base);
         let index = Position { offset: direct.address.offset + region.offset, ..direct.address.clone() };
         let space = &self.lowered.body.space;
-        let is_fixed = |&(atom, stride): &(Atom, Dim)| {
-            matches!(atom, Atom::Axis(axis) if space[axis].extent.known().is_some())
-                && stride.known().is_some()
+        // Packing comes before any run has checked the named sizes that the views may rest on.
+        let is_within = || {
+            let mut ends = [index.offset.known()?; 2];
+            for &(atom, stride) in &index.terms {
+                let Atom::Axis(axis) = atom else { return None };
+                let reach = (space[axis].extent.known()? - 1).max(0).checked_mul(stride.known()?)?;
+                let end = &mut ends[usize::from(reach > 0)];
+                *end = end.checked_add(reach)?;
+            }
+            Some(ends[0] >= 0 && ends[1] < self.dag[direct.base].shape.elements().known()?)
         };
         // An axis that a constant is broadcast along is not in its address, but is packed all the same.
         let packed_roles = [ir::Role::Batch, ir::Role::Column, ir::Role::Tap, ir::Role::Depth];
         let packed = space.all_leaves().into_iter().filter(|&leaf| packed_roles.contains(&space[leaf].role));
         let packable = may_pack
             && matches!(self.dag[direct.base].op, Op::Constant(_))
-            && index.offset.known().is_some()
-            && index.terms.iter().all(is_fixed)
+            && is_within() == Some(true)
             && packed.into_iter().all(|leaf| space[leaf].extent.known().is_some());
         Access { buffer: self.slot(&region, false, packable), index }
     }

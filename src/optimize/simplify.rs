@@ -4,7 +4,7 @@ use fusegraph_codegen::ir::BinaryOp;
 use rustc_hash::FxHashMap;
 
 use super::rewrite::rewrite;
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::graph::{Constant, Convolution, Dag, Map, Node, Op, View};
 use crate::tensor::{DType, Dim, Number, Shape};
 
@@ -59,6 +59,14 @@ pub(super) fn simplify(dag: &Dag) -> Result<Dag> {
 /// `node` in a shape with as many elements, by one reshape at most.
 pub(super) fn reshaped<'g>(node: Node<'g>, shape: &Shape) -> Result<Node<'g>> {
     let node = if node.primitive() == Op::View(View::Reshape) { node.operand(0) } else { node };
+    // Named sizes in between leave the check to a run, but what is constant is computed before any.
+    let counts = node.shape().elements().known().zip(shape.elements().known());
+    ensure!(
+        counts.is_none_or(|(old, new)| old == new),
+        Graph,
+        "no sizes let {} be reshaped to {shape}",
+        node.shape()
+    );
     match (node.primitive(), shape.known()) {
         _ if node.shape() == *shape => Ok(node),
         (Op::Constant(Constant(tensor)), Some(shape)) => node.graph().tensor(&tensor.reshape(shape)?),

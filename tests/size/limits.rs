@@ -117,3 +117,40 @@ fn what_does_not_fit_in_memory_is_refused() {
         }
     }
 }
+
+/// Constants are folded and packed before any run checks the named sizes.
+#[test]
+fn constants_are_not_worked_on_at_sizes_that_they_cannot_have() {
+    let ones = |shape: &[usize]| Tensor::from_fn(shape, |_| 1_f32).unwrap();
+    for device in [Device::cpu(), crate::gpu()] {
+        let graph = Graph::new();
+        let n = graph.input("x", DType::F32, [graph.dim("n")]).dim(0);
+        graph.output("y", (graph.constant(ones(&[100_000])) + 1.0).reshape([n]).reshape([12]));
+        assert_error(
+            graph.compile(&device, Options::new()),
+            ErrorKind::Graph,
+            "[100000] be reshaped to [12]",
+        );
+
+        let graph = Graph::new();
+        let n = graph.input("s", DType::F32, [graph.dim("n")]).dim(0);
+        let weight = graph.constant(ones(&[3, 16])).reshape((n, 16));
+        graph.output("y", graph.input("x", DType::F32, [4, 1 << 18]).matmul(weight));
+        let program = graph.compile(&device, Options::new()).unwrap();
+        assert_error(
+            program.run([("s", ones(&[3])), ("x", ones(&[4, 1 << 18]))]),
+            ErrorKind::Input,
+            "matmul",
+        );
+    }
+}
+
+#[test]
+fn a_vast_value_that_is_never_stored_cannot_wrap_the_size_of_scratch_memory() {
+    let graph = Graph::new();
+    let n = graph.input("x", DType::U8, (0, graph.dim("n"))).dim(1);
+    graph.output("y", graph.iota(n).top_k(0, 1).1);
+    let program = graph.compile(&Device::cpu(), Options::new()).unwrap();
+    let x = Tensor::from_vec(Vec::<u8>::new(), [0, 1 << 61]).unwrap();
+    assert_error(program.run([("x", x)]), ErrorKind::OutOfMemory, "bytes");
+}

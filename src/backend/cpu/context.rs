@@ -97,7 +97,7 @@ pub(super) struct Scratch<'a> {
 }
 
 impl<'a> Scratch<'a> {
-    /// The bytes that a piece of `count` elements takes.
+    /// The bytes that a piece of `count` elements takes. It is capped at a size that no allocation gets.
     pub fn bytes<T>(count: usize) -> usize {
         count.saturating_mul(size_of::<T>()).min(isize::MAX as usize / 16).next_multiple_of(64)
     }

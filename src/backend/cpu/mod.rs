@@ -111,8 +111,8 @@ impl Executable for CpuProgram {
             self.workspaces.lock().pop().filter(|memory| memory.bytes().len() >= bound.workspace_bytes());
         let mut workspace = idle.map_or_else(|| HostMemory::allocate(bound.workspace_bytes()), Ok)?;
         let (inputs, outputs) = addresses.split_at(inputs.len());
-        // SAFETY: the caller has checked the inputs and outputs against these sizes, and the constants
-        // and weights that the bound plan points at belong to `self`.
+        // SAFETY: the caller has checked the inputs, the outputs and the graph's constraints against these
+        // sizes. The workspace is as large as the bound plan asks, and its constants and weights belong to `self`.
         let result = unsafe { bound.run(inputs, outputs, workspace.bytes_mut(), stopwatch) };
         self.workspaces.lock().push(workspace);
         result

@@ -62,7 +62,7 @@ impl Weights {
             };
             let was_in_file = tensor.is_in_file();
             let target = memory.bytes_mut()[offset..].as_mut_ptr().cast();
-            // SAFETY: the layout's strides stay within the constant, and the block has room for it.
+            // SAFETY: a packable operand lies within its constant, and the block has room for it.
             unsafe { layout.pack(&context, tensor.to_host()?.bytes()?.as_ptr(), target) };
             uses[buffer] -= 1;
             if uses[buffer] == 0 {

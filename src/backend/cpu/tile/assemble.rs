@@ -6,6 +6,7 @@ use super::builder::{Facts, Instruction};
 use super::chain::{Chain, LONGEST, Link, Operation};
 use super::program::{Home, Program, Slot, Span, Step};
 use super::{Builder, Class};
+use crate::backend::cpu::Scratch;
 
 /// A SIMD operation: `out = operation(first, second)`. With no operation it is a copy.
 #[derive(Clone, Copy)]
@@ -136,12 +137,14 @@ fn allocate(sequences: &[Vec<Step>], facts: &mut [Facts]) -> usize {
         for slot in step.slots() {
             let Facts { dtype, span, place, .. } = &mut facts[slot.0];
             let Home::Register(offset) = &mut place.home else { continue };
-            let bytes = (span.rows * span.width * Class::of(*dtype).size()).next_multiple_of(64);
+            let bytes = Scratch::bytes::<u8>(
+                span.rows.saturating_mul(span.width).saturating_mul(Class::of(*dtype).size()),
+            );
             let last = lives[slot.0].and_then(|(_, last)| last);
             if !std::mem::replace(&mut placed[slot.0], true) {
                 let reusable = free.iter().rposition(|&(_, size)| size == bytes && last.is_some());
                 *offset = reusable.map_or(total, |found| free.remove(found).0);
-                total = total.max(*offset + bytes);
+                total = total.max(offset.saturating_add(bytes));
             }
             if last == Some(time) && !released.contains(&(*offset, bytes)) {
                 released.push((*offset, bytes));

@@ -153,7 +153,8 @@ impl Program {
     /// Roughly the time that a tile of this size takes, in SIMD operations on a point.
     pub fn cost(&self, rows: usize, width: usize) -> usize {
         const START: usize = 256;
-        let points = |span: &Span| span.rows.min(rows) * span.width.min(width);
+        // A sweep's tile is as wide as its axis, and no sum of these may overflow.
+        let points = |span: &Span| span.rows.min(rows).saturating_mul(span.width.min(width)).min(1 << 24);
         let cost = |step: &Step| match step {
             Step::Chain { links, span } => {
                 links.iter().map(|link| link.0.cost()).sum::<usize>() * points(span)
@@ -200,14 +201,15 @@ impl<'a> Frame<'a> {
     /// # Safety
     /// The tile is not empty, lies within the kernel's axes and is no larger than the program's
     /// tiling. The context's buffers are the kernel's, slots that were given have been pointed at
-    /// their values, and the sequences whose values this one uses have run.
+    /// their values, and the sequences whose values this one uses have run. If the program streams its
+    /// stores, the thread calls `end_streaming` before anything touches them.
     pub unsafe fn run(&mut self, sequence: Sequence) {
         let views = &mut *self.views;
         for step in &self.program.sequences[sequence.0] {
             match *step {
                 Step::Chain { ref links, span } => {
                     let (rows, width) = (self.rows.min(span.rows), self.width.min(span.width));
-                    // SAFETY: the builder chains only 32-bit slots with contiguous lanes, which cover the tile.
+                    // SAFETY: the builder chains only 32-bit slots with contiguous or uniform lanes, which cover the tile.
                     unsafe {
                         (self.program.chain)(&Chain {
                             links: &raw const links[..],
@@ -229,7 +231,7 @@ impl<'a> Frame<'a> {
                     let bytes = (element as isize).wrapping_mul(size as isize);
                     views[out.0].start = self.context.buffer(buffer).wrapping_offset(bytes);
                 }
-                // SAFETY: the builder made `out` an integer in a register.
+                // SAFETY: the builder made `out` an integer.
                 Step::Evaluate { out, ref origin } => unsafe {
                     *views[out.0].at(0, 0) = origin.at(&self.position)
                 },

@@ -187,9 +187,12 @@ pub(super) fn from_double(dtype: DType) -> Loop {
 }
 
 /// The loop that counts from its first input, by the second along the rows and the third along the lanes.
-pub(super) fn count(operands: &Operands) {
+///
+/// # Safety
+/// The inputs are three uniform integers, and the output is of integers.
+pub(super) unsafe fn count(operands: &Operands) {
     let Operands { out, inputs: [first, row_stride, lane_stride], rows, width } = *operands;
-    // SAFETY: the loop's caller promises three uniform integers, and an output of integers.
+    // SAFETY: the caller's promise.
     unsafe {
         let [first, row_stride, lane_stride] =
             [first, row_stride, lane_stride].map(|view| *view.at::<i64>(0, 0));
@@ -236,7 +239,7 @@ pub(super) fn rank(dtype: DType) -> Loop {
                 let ascending = x.partial_cmp(&y).unwrap_or_else(|| is_nan(x).cmp(&is_nan(y)));
                 Ordering::then(if largest { ascending.reverse() } else { ascending }, a.cmp(&b))
             };
-            // SAFETY: the output is a register of its own, whose lanes are contiguous.
+            // SAFETY: the output's lanes are contiguous, and overlap no input.
             let lanes = unsafe { std::slice::from_raw_parts_mut(out.at::<i64>(row, 0), width) };
             lanes.iter_mut().zip(0..).for_each(|(lane, position)| *lane = position);
             lanes.select_nth_unstable_by(count - 1, order);
