@@ -212,6 +212,8 @@ impl Algebra<'_> {
         // A third times three need not be one in floats, so only exact values are scaled.
         let is_exact = common.count_ones() == 1;
         Some(match op {
+            // Each side has been rounded, so a difference of thirds may fall short of a whole number.
+            Add | Sub if left.1.count_ones() != 1 && right.1.count_ones() != 1 => return None,
             Add => (a + b, common),
             Sub => (a - b, common),
             Max => (a.max(b), common),

@@ -81,6 +81,17 @@ impl<'m, 'g> Call<'_, 'm, 'g> {
         self.node.attribute(name).map_or(default, |attribute| attribute.integer)
     }
 
+    /// Requires that an attribute which repeats one of the inputs' sizes, if it is given and not 0, is right.
+    pub fn agrees(&self, name: &str, size: Dim) -> Result<()> {
+        match self.integer(name, 0) {
+            0 => Ok(()),
+            given => self
+                .graph()
+                .require_equal(given.into(), size, || format!("{name} is {given}, and not {size}"))
+                .map(drop),
+        }
+    }
+
     /// An attribute that is false by default.
     pub fn flag(&self, name: &str) -> bool {
         self.integer(name, 0) != 0

@@ -57,6 +57,13 @@ impl Inliner<'_> {
             };
             self.calls += 1;
             self.spend_on(function, Part::Function)?;
+            let most = function.inputs.len();
+            ensure!(
+                node.inputs.len() <= most,
+                Format,
+                "the function {:?} takes at most {most} inputs",
+                function.name
+            );
             let given = node.inputs.iter().map(String::as_str).chain(std::iter::repeat(""));
             let attributes = function.defaults.iter().chain(&node.attributes);
             let site = Site {

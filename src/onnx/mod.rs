@@ -38,6 +38,7 @@ use crate::tensor::Tensor;
 /// # Ok::<(), fusegraph::Error>(())
 /// ```
 #[derive(Clone, Debug, Default)]
+#[must_use]
 pub struct Onnx {
     dims: BTreeMap<String, usize>,
     examples: BTreeMap<String, Tensor>,
@@ -60,8 +61,8 @@ impl Onnx {
     /// If the input decides a shape, as the axes of a reduction do, it is pinned: it stays an input,
     /// and runs must give it this value. If the model computes with a named size in a way that
     /// [`Dim`](crate::Dim) cannot follow, that size is pinned to the one it has here.
-    pub fn example(mut self, input: &str, value: Tensor) -> Self {
-        self.examples.insert(input.to_owned(), value);
+    pub fn example(mut self, input: &str, value: impl Into<Tensor>) -> Self {
+        self.examples.insert(input.to_owned(), value.into());
         self
     }
 
@@ -115,6 +116,13 @@ fn decode(bytes: Bytes) -> Result<proto::Model> {
 
 impl Graph {
     /// Loads an ONNX model from a file. [`node`](Self::node) finds each of its values by name.
+    ///
+    /// ```no_run
+    /// # use fusegraph::{Graph, ndarray::Array4};
+    /// let graph = Graph::from_onnx("resnet18.onnx")?;
+    /// let outputs = graph.run([("image", &Array4::<f32>::zeros((1, 3, 224, 224)))])?;
+    /// # Ok::<(), fusegraph::Error>(())
+    /// ```
     pub fn from_onnx(path: impl AsRef<Path>) -> Result<Self> {
         Onnx::new().load(path)
     }

@@ -23,7 +23,7 @@ fn unsorted_nodes_and_weights_listed_as_inputs() {
         .outputs("y y w");
     let case = Case::new(Model(model.0.bytes(13, &wrong_hint[2..])).load(7));
     assert_eq!((case.graph.inputs().len(), case.graph.outputs().len()), (1, 2));
-    case.give("x:0", counting(&[2]));
+    _ = case.give("x:0", counting(&[2]));
     case.expect(case.graph.node("y"), &[2], [-10, -21]);
     case.expect(case.graph.node("größe*/") * 2, &[2], [20, 42]);
     case.run();
@@ -115,7 +115,7 @@ fn a_model_s_own_functions_are_inlined() {
     let total: (_, &[_]) = ("Total", &["x = own:Square a", "b = ReduceSum x axes=@along"]);
     let calls = "y = own:Total x along=[0] \n all = own:Total x";
     let case = Case::new(load(calls, &[total, ("Square", &["b = Mul a a"])]).unwrap());
-    case.give("x", counting(&[2, 2]));
+    _ = case.give("x", counting(&[2, 2]));
     case.expect(case.graph.node("y"), &[1, 2], [4, 10]);
     case.expect(case.graph.node("all"), &[1, 1], [14]);
     case.run();
@@ -245,7 +245,7 @@ fn large_weights_outlive_their_file_s_name() {
     std::fs::write(&path, large_model(2.0)).and(std::fs::write(&other, large_model(3.0))).unwrap();
     let (case, trained) = (Case::new(Graph::from_onnx(&path).unwrap()), Graph::from_onnx(&path).unwrap());
     std::fs::rename(other, &path).and(std::fs::remove_file(&path)).unwrap();
-    case.give("x", counting(&[1, 200]));
+    _ = case.give("x", counting(&[1, 200]));
     case.expect(case.graph.node("y"), &[1, 100], [39_801; 100]);
     case.expect(case.graph.node("w").sum(0), &[100], [400; 100]);
     case.expect(case.graph.node("w"), &[200, 100], [2; 20_000]);

@@ -16,7 +16,7 @@ fn check(model: &Model, opset: i64, x: &[usize], lines: &str, shape: &[usize], v
         axes[x.len() - 1] = last;
         let case =
             Case::new(model.clone().input("x", F32, &axes.join(" ")).nodes(lines).outputs("y").load(opset));
-        case.give("x", counting(x));
+        _ = case.give("x", counting(x));
         case.expect(case.graph.node("y"), shape, values);
         case.run();
     }
@@ -152,4 +152,37 @@ fn each_coordinate_of_a_tuple_must_be_in_range() {
     let run = |at: [i64; 2]| graph.run([("x", counting(&[3, 2])), ("at", tensor(&[2], at))]);
     assert_eq!(run([0, 2]).unwrap_err().kind(), ErrorKind::IndexOutOfRange);
     assert_eq!(run([1, -1]).unwrap().get("y").unwrap().item::<f32>().unwrap(), 3.0);
+}
+
+#[test]
+fn numbers_keep_the_precision_that_the_standard_gives_them() {
+    let model = &Model::default().floats("scale", &[1], &[1.2]).floats("minus", &[], &[-1.0]);
+    let nearest = "y = Resize x _ scale coordinate_transformation_mode=asymmetric nearest_mode=floor";
+    check(model, 13, &[6], nearest, &[7], &[0.0, 0.0, 1.0, 2.0, 3.0, 4.0, 5.0]);
+    let odd = &model.clone().scalar("odd", (1 << 24) + 1);
+    check(odd, 15, &[2], "sign = Pow minus odd \n y = Add x sign", &[2], &[-1.0, 0.0]);
+    let far = &model.clone().scalar("zero", 0).scalar("five", 5).scalar("far", i64::MAX);
+    check(far, 13, &[2], "at = Range zero five far \n y = Gather x at", &[1], &[0.0]);
+    let large =
+        &model.clone().floats("large", &[1, 1, 2, 1], &[1e5, -1e5]).floats("flat", &[1, 1, 2, 1], &[0.0; 2]);
+    let mixed = "q = Cast x to=10 \n k = Cast flat to=10 \n half = Attention q k large \n y = Cast half to=1";
+    check(large, 23, &[1, 1, 1, 1], mixed, &[1; 4], &[0.0]);
+}
+
+#[test]
+fn attributes_that_contradict_the_inputs_are_refused() {
+    let model = Model::default().floats("w", &[1, 1, 3], &[0.0; 3]).floats("r", &[1, 1, 1], &[0.0]);
+    let model = model.floats("scales", &[3], &[1.0; 3]).vector("sizes", &[1, 1, 3]).outputs("y");
+    for (shape, opset, line, words) in [
+        ("3", 11, "y = Softmax x", "axis 1"),
+        ("1 1 3", 11, "y = Conv x w kernel_shape=[2]", "kernel_shape [2]"),
+        ("1 1 3 3", 11, "y = ConvTranspose x x output_shape=[5]", "fewer than 2 axes"),
+        ("1 1 3", 14, "y = RNN x w r hidden_size=2", "hidden_size is 2"),
+        ("1 1 1 1", 23, "y = Attention x x x q_num_heads=3", "q_num_heads is 3"),
+        ("1 1 3", 13, "y = Resize x _ scales sizes", "both scales and sizes"),
+    ] {
+        let error = Graph::from_onnx_bytes(&model.clone().input("x", F32, shape).nodes(line).bytes(opset));
+        let error = error.unwrap_err().to_string();
+        assert!(error.contains(words), "{line}: {error}");
+    }
 }

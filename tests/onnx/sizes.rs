@@ -47,7 +47,7 @@ fn slices_of_a_named_size_are_python_s() {
                 .nodes(&bounds.map(|end| format!("{start}:{end} = Slice x {start} {end} _ step")).join("\n"));
         }
         let case = Case::new(model.load(13));
-        case.give("x", counting(&[size as usize]));
+        _ = case.give("x", counting(&[size as usize]));
         for (start, end) in bounds.into_iter().flat_map(|start| bounds.map(|end| (start, end))) {
             let [first, last] = [start, end].map(|bound| if bound < 0 { bound + size } else { bound });
             let places: Vec<i64> = match step > 0 {
@@ -163,4 +163,14 @@ fn only_the_branch_that_is_taken_is_imported() {
     assert_eq!(output(&graph, counting(&[2])).to_vec::<f32>().unwrap(), [10.0, 9.0]);
     let error = Graph::from_onnx_bytes(&model.input("is_sized", BOOL, "").bytes(16)).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Unsupported);
+}
+
+#[test]
+fn a_difference_of_rounded_quotients_is_not_taken_for_exact() {
+    let lines =
+        "n = Cast s to=1 \n more = Add n three \n a = Div more three \n b = Div n three \n gap = Sub a b
+                 count = Cast gap to=7 \n y = ConstantOfShape count";
+    let bytes = vector().floats("three", &[], &[3.0]).nodes(lines).outputs("y").bytes(13);
+    let graph = Onnx::new().example("x", counting(&[2])).load_bytes(&bytes).unwrap();
+    assert_eq!(output(&graph, counting(&[2])).shape(), [(5.0_f32 / 3.0 - 2.0 / 3.0) as usize]);
 }

@@ -21,7 +21,8 @@ pub const OPERATORS: &[Operator] = &[
 fn by_heads<'g>(call: &Call<'_, '_, 'g>, input: usize, attribute: &str) -> Result<Node<'g>> {
     let x = call.input(input)?;
     if x.rank() != 3 {
-        return call.input_of_rank(input, 4);
+        let x = call.input_of_rank(input, 4)?;
+        return call.agrees(attribute, x.dim(1)).map(|()| x);
     }
     let heads = call.required(attribute)?.integer;
     ensure!(heads > 0, Graph, "{attribute} is {heads}");
@@ -42,6 +43,13 @@ fn attention<'g>(call: &Call<'_, '_, 'g>) -> Result<Vec<Node<'g>>> {
     let (key, value) = (with_past(1)?, with_past(2)?);
     let (queries, keys) = (query.dim(2), key.dim(2));
 
+    // The values have a type of their own.
+    let common = match (query.dtype(), value.dtype()) {
+        (query, value) if query == value => query,
+        (DType::F64, _) | (_, DType::F64) => DType::F64,
+        _ => DType::F32,
+    };
+
     let mut options = Attention::new();
     if let Some(scale) = call.node.attribute("scale") {
         options = options.scale(scale.float.into());
@@ -60,7 +68,7 @@ fn attention<'g>(call: &Call<'_, '_, 'g>) -> Result<Vec<Node<'g>>> {
         let missing = keys - mask.dim(-1);
         options = options.mask(match mask.dtype() {
             DType::Bool => mask.pad(-1, 0, missing, false),
-            _ => mask.cast(query.dtype()).pad(-1, 0, missing, f64::NEG_INFINITY),
+            _ => mask.cast(common).pad(-1, 0, missing, f64::NEG_INFINITY),
         });
     }
     let past = call.optional(4).map_or(Dim::ZERO, |past| past.dim(2));
@@ -80,9 +88,10 @@ fn attention<'g>(call: &Call<'_, '_, 'g>) -> Result<Vec<Node<'g>>> {
             options = options.mask(distance.less_equal(reach));
         }
     }
-    let attended = query.attend(query.alike(key)?, value.cast(query.dtype()), options)?;
+    let attended = query.cast(common).attend(query.alike(key)?.cast(common), value.cast(common), options)?;
     let stage = attended.stages[call.integer("qk_matmul_output_mode", 0) as usize];
-    Ok(vec![as_first_input(call, attended.output)?, key, value, stage])
+    let [output, stage] = [attended.output, stage].map(|node| node.cast(query.dtype()));
+    Ok(vec![as_first_input(call, output)?, key, value, stage])
 }
 
 fn rotary_embedding<'g>(call: &Call<'_, '_, 'g>) -> Result<Node<'g>> {

@@ -53,7 +53,7 @@ pub const OPERATORS: &[Operator] = &[
     plain!("Neg", |x| -x),
     plain!("Not", |x| !x),
     plain!("Or", |a, b| a | b),
-    plain!("Pow", |base, exponent| power(base, exponent)),
+    one("Pow", "", power),
     plain!("Reciprocal", |x| 1 / x),
     plain!("Relu", |x| x.relu()),
     plain!("Round", |x| x.round()),
@@ -172,14 +172,19 @@ fn combined<'g>(
 }
 
 /// The exponent may have another type than the base, whose type the result has.
-fn power<'g>(base: Node<'g>, exponent: Node<'g>) -> Node<'g> {
+fn power<'g>(call: &Call<'_, '_, 'g>) -> Result<Node<'g>> {
+    let [base, exponent] = call.first_inputs()?;
+    let fits_f32 = match call.constant(exponent) {
+        Some(number) => f64::from(number.to_f64() as f32) == number.to_f64(),
+        None => exponent.dtype().size() <= 2 || exponent.dtype() == DType::F32,
+    };
     let common = match (base.dtype(), exponent.dtype()) {
         (base, exponent) if base == exponent => base,
-        (base, _) if base.is_float() => base.widened(),
-        (_, exponent) if exponent.is_float() => DType::F64,
+        (base, _) if base.is_float() && fits_f32 => base.widened(),
+        (base, exponent) if base.is_float() || exponent.is_float() => DType::F64,
         _ => DType::I64,
     };
-    base.cast(common).pow(exponent.cast(common)).cast(base.dtype())
+    Ok(base.cast(common).pow(exponent.cast(common)).cast(base.dtype()))
 }
 
 fn clip<'g>(call: &Call<'_, '_, 'g>) -> Result<Node<'g>> {

@@ -114,6 +114,10 @@ fn slice<'g>(call: &Call<'_, '_, 'g>) -> Result<Node<'g>> {
             false => (start.min(size - 1), start.min(size - 1) - end.max(-1)),
         };
         let length = (algebra.at_least_zero(span) - 1) / step.abs() + 1;
+        if !length.is_defined() {
+            // The bounds have outgrown the algebra, and their sizes must be pinned.
+            [starts[number], ends[number], size].into_iter().try_for_each(|it| call.known(it).map(drop))?;
+        }
         x = x.strided(axis, if length == Dim::ZERO { Dim::ZERO } else { start }, step, length)?;
     }
     Ok(x)

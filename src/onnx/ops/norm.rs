@@ -36,7 +36,8 @@ pub const OPERATORS: &[Operator] = &[
         })
     }),
     one("MeanVarianceNormalization", "axes epsilon", |call| {
-        let axes = call.axes(1)?.unwrap_or_else(|| vec![0, 2, 3]);
+        let axes: Vec<_> =
+            call.integers("axes").unwrap_or(&[0, 2, 3]).iter().map(|&axis| axis as isize).collect();
         in_floats(call.input(0)?, |x| {
             let axes = &if axes.is_empty() { last_axes(x.rank()) } else { axes }[..];
             let centered = x - x.mean_keepdims(axes);

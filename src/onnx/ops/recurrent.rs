@@ -60,6 +60,7 @@ fn layer<'m, 'g>(
     };
     let complaint = || format!("the weight {weight:?} does not have {} direction(s)", reversals.len());
     graph.require_equal(weight.dim(0), reversals.len().into(), complaint)?;
+    call.agrees("hidden_size", state_weight.dim(2))?;
 
     let mut functions = Functions::new(call);
     let (mut outputs, mut states) = (Vec::new(), Vec::new());

@@ -91,7 +91,9 @@ fn along_rows<'g>(
     function: fn(Node<'g>, isize) -> Result<Node<'g>>,
 ) -> Result<Node<'g>> {
     let (x, axis) = (call.input(0)?, call.axis(if call.opset < 13 { 1 } else { -1 }));
-    if call.opset >= 13 || x.axis(axis).is_ok_and(|axis| axis + 1 == x.rank()) {
+    // Before opset 11 the axis may be one past the last.
+    let is_last = x.axis(axis).map(|axis| axis + 1 == x.rank());
+    if call.opset >= 13 || if call.opset >= 11 { is_last? } else { is_last.unwrap_or(false) } {
         return function(x, axis);
     }
     Ok(function(flattened(x, axis)?, 1)?.reshape(x.shape()))

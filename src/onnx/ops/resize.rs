@@ -97,7 +97,8 @@ fn changes(call: &Call<'_, '_, '_>, crops: bool) -> Result<Vec<Change>> {
         (None, scales) => scales.map(|scales| call.floats(scales)).transpose()?,
     };
     let targets: Vec<(Dim, Option<f64>)> = match (given(3), scales) {
-        (Some(sizes), _) => call.sizes(sizes)?.into_iter().map(|size| (size, None)).collect(),
+        (Some(_), Some(_)) => bail!(Format, "it has both scales and sizes"),
+        (Some(sizes), None) => call.sizes(sizes)?.into_iter().map(|size| (size, None)).collect(),
         (None, Some(scales)) => {
             ensure!(scales.len() == count, Graph, "the scales {scales:?} do not fit {count} axes");
             let target = |(&axis, scale)| Ok((scaled(call, x.dim(axis), scale)?, Some(scale)));
@@ -149,7 +150,14 @@ impl Change {
         let [places, old, new] = [graph.iota(self.new), graph.constant(self.old), graph.constant(self.new)]
             .map(|x| x.cast(DType::F64));
         // Multiplying first keeps a point exact that lies on an element, or halfway between two.
-        let unscaled = |places: Node<'g>| self.scale.map_or(places * old / new, |scale| places / scale);
+        let unscaled = |places: Node<'g>| match self.scale {
+            // As in other runtimes, 6 over a scale of 1.2 is then 5, and not just short of it.
+            Some(scale) if call.choice("mode", "nearest") == "nearest" => {
+                (places / scale).cast(DType::F32).cast(DType::F64)
+            }
+            Some(scale) => places / scale,
+            None => places * old / new,
+        };
         let between_centers = unscaled(places + 0.5) - 0.5;
         let between_corners = places * (old - 1) / (new - 1).maximum(1);
         let [start, end] = self.region;

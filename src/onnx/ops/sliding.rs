@@ -45,6 +45,14 @@ fn written_axes(call: &Call<'_, '_, '_>, taps: &[Dim]) -> Result<Vec<(Sliding, D
     let (x, count) = (call.input(0)?, taps.len());
     ensure!(x.spatial()?.len() == count, Graph, "a window of {taps:?} does not fit {x:?}");
     let (strides, dilations) = (per_axis(call, "strides", count, 1)?, per_axis(call, "dilations", count, 1)?);
+    if let Some(given) = call.integers("kernel_shape").filter(|given| !given.is_empty()) {
+        let complaint = || format!("the kernel_shape {given:?} is not the weight's {taps:?}");
+        ensure!(given.len() == count, Graph, "{}", complaint());
+        given
+            .iter()
+            .zip(taps)
+            .try_for_each(|(&it, &taps)| call.graph().require_equal(it.into(), taps, complaint).map(drop))?;
+    }
     let is_written = call.choice("auto_pad", "NOTSET") == "NOTSET";
     let pads = if is_written { per_axis(call, "pads", 2 * count, 0)? } else { vec![0; 2 * count] };
     let axis = |axis: usize| {
@@ -85,6 +93,8 @@ fn conv_transpose<'g>(call: &Call<'_, '_, 'g>) -> Result<Node<'g>> {
     let extras = per_axis(call, "output_padding", axes.len(), 0)?;
     // Some exporters put the batch and the channels in front.
     let wanted = call.integers("output_shape").unwrap_or_default();
+    let is_whole = wanted.is_empty() || wanted.len() >= axes.len();
+    ensure!(is_whole, Graph, "the output_shape {wanted:?} has fewer than {} axes", axes.len());
     let wanted = wanted.get(wanted.len().wrapping_sub(axes.len())..);
     for (number, axis) in axes.iter_mut().enumerate() {
         let Sliding { stride, dilation, .. } = axis.0;

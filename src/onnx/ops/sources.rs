@@ -5,7 +5,7 @@ use crate::error::{Result, bail, ensure};
 use crate::graph::Node;
 use crate::onnx::algebra::Algebra;
 use crate::onnx::call::Call;
-use crate::tensor::{DType, Tensor};
+use crate::tensor::{DType, Number, Tensor};
 
 pub const OPERATORS: &[Operator] = &[
     one("Constant", "value value_float value_floats value_int value_ints", constant),
@@ -54,9 +54,16 @@ fn range<'g>(call: &Call<'_, '_, 'g>) -> Result<Node<'g>> {
     let [start, limit, step] = call.first_inputs()?.map(|node| node.reshape(()));
     let (span, stride) = (limit.cast(wide) - start.cast(wide), step.cast(wide));
     ensure!(call.constant(step).is_none_or(|step| step.to_f64() != 0.0), Graph, "the step is 0");
-    let count =
-        if dtype.is_float() { (span / stride).ceil() } else { (span + stride - stride.sign()) / stride };
-    let count = Algebra(call.graph()).at_least_zero(call.size(count)?);
+    let count = match [start, limit, step].map(|node| call.constant(node)) {
+        // A span and a step may each be nearly as large as their type.
+        [Some(Number::Integer(start)), Some(Number::Integer(limit)), Some(Number::Integer(step))] => {
+            let count = ((limit - start + step - step.signum()) / step).max(0);
+            i64::try_from(count).unwrap_or(i64::MAX).into()
+        }
+        _ if dtype.is_float() => call.size((span / stride).ceil())?,
+        _ => call.size((span + stride - stride.sign()) / stride)?,
+    };
+    let count = Algebra(call.graph()).at_least_zero(count);
     let [counter, start, step] =
         [call.graph().iota(count), start, step].map(|node| node.cast(dtype.widened()));
     Ok((counter * step + start).cast(dtype))
