@@ -31,9 +31,11 @@ class Formula(nn.Module):
     def __init__(self, function: Callable[..., Tensor], *weights: Tensor) -> None:
         super().__init__()
         self.function, self.weights = function, nn.ParameterList(weights)
+        self.count = len(weights)
 
     def forward(self, *inputs: Tensor) -> Tensor:
-        return self.function(*inputs, *self.weights)
+        # PyTorch 2.11's compiler cannot unpack an empty `ParameterList`, nor always a full one.
+        return self.function(*inputs, *[self.weights[number] for number in range(self.count)])
 
 
 def noise(*shape: int, scale: float = 1.0) -> Tensor:

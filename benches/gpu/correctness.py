@@ -25,9 +25,9 @@ Command = list[str | Path]
 
 # The tests that each of compute-sanitizer's tools watches, and those that stand for all in a dry run.
 SANITIZED = {
-    "memcheck": ["pointwise::views", "pointwise::transposes", "rows::", "products::"],
+    "memcheck": ["pointwise::views", "pointwise::transposes", "rows::", "products::", "fed::"],
     "racecheck": ["pointwise::transposes", "rows::rows_of_a_fixed", "products::convs", "products::attention_is"],
-    "synccheck": ["rows::rows_of_a_fixed", "products::convs", "products::attention_is"],
+    "synccheck": ["rows::rows_of_a_fixed", "fed::", "products::convs", "products::attention_is"],
 }
 DRY_RUN_TESTS = ["pointwise::views", "rows::rows_of_a_fixed"]
 

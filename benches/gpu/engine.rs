@@ -83,7 +83,7 @@ fn training_step(tensors: &Tensors, blocks: usize, heads: usize) -> Result<Graph
     }
     let classes = tensors.get("head.bias")?.elements();
     let loss = layers.linear("head", x, classes).cross_entropy(input("x1")?);
-    Optimizer::adamw(graph.constant(1e-3)).minimize(loss, layers.parameters());
+    Optimizer::adamw(1e-3).minimize(loss, layers.parameters());
     graph.output("y", loss);
     Ok(graph)
 }

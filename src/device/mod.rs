@@ -39,7 +39,7 @@ pub(crate) enum DeviceKind {
 /// How much memory a GPU has, in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct MemoryInfo {
+pub struct DeviceMemory {
     /// What no process has allocated.
     pub free: usize,
     /// All of it.
@@ -100,11 +100,11 @@ impl Device {
     }
 
     /// A GPU's free and total memory. Other devices give an error.
-    pub fn memory(&self) -> Result<MemoryInfo> {
+    pub fn memory(&self) -> Result<DeviceMemory> {
         let gpu = self
             .gpu()
             .ok_or_else(|| error!(Input, "only a GPU reports its memory, and {self} is not one"))?;
-        gpu.memory().map(|(free, total)| MemoryInfo { free, total })
+        gpu.memory().map(|(free, total)| DeviceMemory { free, total })
     }
 
     fn gpu(&self) -> Option<Gpu> {

@@ -14,6 +14,7 @@ mod group;
 mod keep;
 mod layout;
 mod lower;
+mod narrow;
 mod partition;
 mod product;
 mod space;
@@ -39,6 +40,7 @@ pub(crate) fn fuse(dag: &Dag, precision: Precision, fuse: bool) -> Work {
         }
         products.extend(product::prepare(dag, id, &mut storage, precision).map(|product| (id, product)));
     }
+    narrow::through_pools(dag, &products, &mut storage);
     extremes::keep_exact(dag, &mut storage);
     let decisions = keep::decide(dag, &storage, fuse);
     let partition = partition::partition(dag, &mut storage, &decisions, products, fuse);

@@ -6,7 +6,7 @@ use super::Program;
 use super::explain::describe;
 use crate::backend::cuda::formula::{Formulas, Values};
 use crate::backend::cuda::plan::{self, Place};
-use crate::backend::cuda::{Lowered, lower};
+use crate::backend::cuda::{Lowered, lower_without_maps};
 use crate::error::Result;
 use crate::tensor::{DType, Sizes, Tensor};
 
@@ -79,6 +79,9 @@ impl Program {
     /// GPU, or else for sm_80 and later. Each named size is 64, or as near as its range allows;
     /// [`kernels_at`](Self::kernels_at) takes others. Large weights must still be at hand, as for `save`.
     ///
+    /// They take only pointers and integers. So on sm_90 they do without the copy engine, which the
+    /// faster kernels of a run or an [export](Self::export) use.
+    ///
     /// ```
     /// # use fusegraph::{DType, Device, Graph, Options};
     /// let graph = Graph::new();
@@ -102,7 +105,7 @@ impl Program {
         let source = &self.0.source;
         let scheduled = source.cuda_plan()?;
         let formulas = Formulas::new(source.options.bounds.clone());
-        let lowered = lower(&scheduled, source.target(self.device()), formulas)?;
+        let lowered = lower_without_maps(&scheduled, source.target(self.device()), formulas)?;
         let Lowered { plan, sources, tensors, .. } = &lowered;
         let weights = plan.weights.iter().map(|weight| weight.make(tensors)).collect::<Result<Vec<_>>>()?;
         let (values, signature) = (Values::new(&plan.formulas, sizes), &self.0.signature);
@@ -129,7 +132,7 @@ impl Program {
                 plan::Argument::Scratch => values.count(variant.scratch_bytes).map(KernelArgument::Scratch),
             };
             let launches = variant.calls.iter().map(|call| {
-                let plan::Function { name: function, threads, shared_bytes } =
+                let plan::Function { name: function, threads, shared_bytes, .. } =
                     plan.functions[call.function].clone();
                 let arguments = call.arguments.iter().map(argument).collect::<Result<_>>()?;
                 Ok(KernelLaunch { function, blocks: call.blocks(&values)?, threads, shared_bytes, arguments })

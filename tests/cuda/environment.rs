@@ -43,9 +43,17 @@ fn turing_has_no_asynchronous_copies_and_gets_the_same_results() {
 #[test]
 fn copies_may_land_as_early_as_they_like() {
     passes(
-        child("sm_90", &["products::convs", "products::attention_is", "products::a_long"])
+        child("sm_90", &["products::convs", "products::attention_is", "products::a_long", "fed::a_named"])
             .env("GPUSIM_ASYNC", "early"),
     );
+}
+
+#[test]
+fn on_hopper_each_kernel_waits_for_those_before_it() {
+    passes(&mut child(
+        "sm_90",
+        &["runtime::a_replay", "runtime::branches", "runtime::loops", "rows::windows"],
+    ));
 }
 
 #[test]

@@ -3,28 +3,22 @@
 mod cache;
 mod environment;
 mod faults;
+mod fed;
 mod kernels;
 mod pointwise;
 mod products;
 mod rows;
 mod runtime;
+#[path = "../seeded/mod.rs"]
+mod seeded;
 mod traffic;
 
 use fusegraph::{DType, Device, Graph, Node, Options, Program, Tensor};
+use seeded::data;
 
 fn gpu() -> Device {
     gpusim_harness::ensure_cuda();
     Device::cuda(0).unwrap()
-}
-
-/// Seeded multiples of 1/16 in -1..1. Every precision holds them exactly, and `f32` their sums of products.
-fn data(shape: &[usize]) -> Tensor {
-    let mut state = shape.iter().fold(1, |seed, &size| seed * 31 + size as u64);
-    let next = |_| {
-        state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
-        (state >> 59) as f32 / 16.0 - 1.0
-    };
-    Tensor::from_vec((0..shape.iter().product::<usize>()).map(next).collect(), shape).unwrap()
 }
 
 /// Asserts that floats are within `tolerance`, relative to their size or to 1, and all else is equal.

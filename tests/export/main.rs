@@ -27,13 +27,21 @@ fn export(graph: &Graph, options: Options, export: Export<'_>) -> TempDir {
 
 /// Builds the launcher with one more file and runs the result. Gives whether that passed, and what it said.
 fn build_and_run(folder: &TempDir, main: &str) -> (bool, String) {
+    build_and_run_on(folder, main, gpusim_harness::provide_cuda)
+}
+
+fn build_and_run_on(
+    folder: &TempDir,
+    main: &str,
+    give_gpu: fn(&mut Command) -> &mut Command,
+) -> (bool, String) {
     let script = format!(
         "LIBRARY_PATH=$LD_LIBRARY_PATH cc {STRICT} -I. *_launcher.c {main} -l:libcuda.so.1 -lm -o main && ./main"
     );
     let mut shell = Command::new("sh");
     // The rarest of a driver's answers to a cubin that it has no use for.
     shell.arg("-c").arg(script).current_dir(folder).env("GPUSIM_CUBIN_REFUSAL", "300");
-    let done = gpusim_harness::provide_cuda(&mut shell).output().unwrap();
+    let done = give_gpu(&mut shell).output().unwrap();
     (done.status.success(), String::from_utf8_lossy(&[done.stdout, done.stderr].concat()).into())
 }
 
@@ -76,6 +84,25 @@ fn weights_are_packed_and_loops_move_their_pointers() {
     graph.output("all", all.cast(DType::F16));
     let options = Options::new().precision(Precision::F16).dim_range("steps", 2..=100);
     assert_passes(&export(&graph, options, Export::new().prefix("Rnn2")), 2);
+}
+
+#[test]
+fn the_launcher_encodes_tensor_maps_for_hopper() {
+    gpusim_harness::ensure_cuda();
+    let graph = Graph::new();
+    let image = graph.input("image", DType::F32, (graph.dim("batch"), 16, 5, 6)).tanh();
+    let filter = waves(32, 96).into_shape_with_order((32, 16, 3, 2)).unwrap() / 8.0;
+    let tokens = image.conv(filter, Conv::new().pad([1, 0]).stride([1, 2])).flatten(2).transpose(1, 2);
+    let heads = tokens.matmul(waves(32, 32) / 8.0).unsqueeze(1);
+    graph.output("y", heads.attention(heads, heads, Attention::new()));
+    let options = Options::new().precision(Precision::F16).dim_range("batch", 1..=3).targets(["sm_90"]);
+    let folder = tempfile::tempdir().unwrap();
+    graph.compile(&Device::cpu(), options).unwrap().export(&folder, Export::new()).unwrap();
+    let plan = fs::read_to_string(folder.path().join("model_plan.h")).unwrap();
+    assert!(plan.matches("  add_map(run, ").count() >= 7, "{plan}");
+    let (has_passed, said) =
+        build_and_run_on(&folder, "*_test.c", |shell| gpusim_harness::simulate(shell, "sm_90"));
+    assert!(has_passed && said.contains("passed, "), "{said}");
 }
 
 #[test]

@@ -35,22 +35,39 @@ impl Part<'_> {
 impl<'k> Printer<'k> {
     /// Values that are the same all along the vector come first, then loads of whole vectors, then
     /// a loop over the vector's points, then stores of whole vectors.
-    pub fn evaluate(&mut self, part: Part<'_>) {
+    pub fn evaluate(&mut self, mut part: Part<'_>) {
+        let rest = self.begin(&mut part, false);
+        self.end(&part, &rest);
+    }
+
+    /// As [`Self::evaluate`], but after the loads it returns a function of `parameters` that does the rest.
+    /// Only that function may use what the part is given.
+    pub fn evaluate_later(&mut self, mut part: Part<'_>, parameters: &str) {
+        let rest = self.begin(&mut part, true);
+        self.enclose(format_args!("return [=]({parameters})"), "};", |printer| printer.end(&part, &rest));
+    }
+
+    /// Defines the values that come first and loads whole vectors. Returns the values that are left.
+    fn begin(&mut self, part: &mut Part<'_>, defers_given: bool) -> Vec<Value> {
         let (mut values, roots) = (part.computed(self.kernel), part.roots().collect::<Vec<_>>());
-        let Part { vector, stores, effects, mut given, .. } = part;
+        let (vector, given) = (part.vector, &mut part.given);
         let used = values.iter().flat_map(|value| self.kernel.body[value.0].op.operands());
         let used: BTreeSet<Value> = used.chain(roots).collect();
         values.extend(given.keys().filter(|value| used.contains(value)));
         values.sort();
-        let (varying, uniform): (Vec<_>, Vec<_>) =
-            values.iter().partition(|&&value| self.varies(value, vector));
-        uniform.iter().for_each(|&value| self.define(value, given.get(&value), None));
+        let mut rest = Vec::new();
+        for value in values {
+            let is_left = |operand: &Value| rest.binary_search(operand).is_ok();
+            let waits =
+                given.contains_key(&value) || self.kernel.body[value.0].op.operands().iter().any(is_left);
+            match self.varies(value, vector) || defers_given && waits {
+                true => rest.push(value),
+                false => self.define(value, given.get(&value), None),
+            }
+        }
 
-        let Some(Vector { width, .. }) = vector else {
-            stores.iter().for_each(|store| self.store(&store.target, &name(store.value), None));
-            return effects.iter().for_each(|(_, statement)| self.line(statement));
-        };
-        for &value in &varying {
+        let Some(Vector { width, .. }) = vector else { return rest };
+        for &value in &rest {
             if let Op::Load { source, guard } = &self.kernel.body[value.0].op
                 && !given.contains_key(&value)
                 && self.is_whole(source, vector)
@@ -66,6 +83,17 @@ impl<'k> Printer<'k> {
                 given.insert(value, format!("widen(loaded{}[lane])", value.0));
             }
         }
+        rest
+    }
+
+    /// Defines the `rest` of the values, and stores.
+    fn end(&mut self, part: &Part<'_>, rest: &[Value]) {
+        let &Part { vector, ref stores, ref effects, ref given, .. } = part;
+        let Some(Vector { width, .. }) = vector else {
+            rest.iter().for_each(|&value| self.define(value, given.get(&value), None));
+            stores.iter().for_each(|store| self.store(&store.target, &name(store.value), None));
+            return effects.iter().for_each(|(_, statement)| self.line(statement));
+        };
         let (whole, scattered): (Vec<&Store>, Vec<_>) =
             stores.iter().partition(|store| self.is_whole(&store.target, vector));
         for (number, store) in whole.iter().enumerate() {
@@ -73,7 +101,7 @@ impl<'k> Printer<'k> {
         }
         self.line("#pragma unroll");
         self.block(format_args!("for (int lane = 0; lane < {width}; ++lane)"), |printer| {
-            varying.iter().for_each(|&value| printer.define(value, given.get(&value), vector));
+            rest.iter().for_each(|&value| printer.define(value, given.get(&value), vector));
             for (number, store) in whole.iter().enumerate() {
                 emit!(
                     printer,
@@ -90,9 +118,8 @@ impl<'k> Printer<'k> {
     }
 
     /// Evaluates `value` at one point and returns it from the enclosing function.
-    pub fn evaluate_and_return(&mut self, value: Value, given: BTreeMap<Value, String>) {
-        let effects = vec![(value, format!("return {};", name(value)))];
-        self.evaluate(Part { effects, given, ..Part::default() });
+    pub fn evaluate_and_return(&mut self, value: Value) {
+        self.evaluate(Part { effects: vec![(value, format!("return {};", name(value)))], ..Part::default() });
     }
 
     /// Gives `expression` as the value of each [`Op::Product`].

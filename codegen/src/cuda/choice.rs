@@ -2,7 +2,9 @@
 
 use std::ops::Mul;
 
+use super::boxes::TensorMap;
 use super::depthwise::Strip;
+use super::fed::Fed;
 use super::map::Share;
 use super::row::Team;
 use super::target::Family;
@@ -35,6 +37,8 @@ pub(super) enum Strategy {
     Teams(Team),
     /// Each block takes a tile of a product.
     Tiles(Tile),
+    /// Each block takes many tiles of a product, whose operands the copy engine brings.
+    Fed(Fed),
 }
 
 /// How a kernel is launched. Grids and blocks have one dimension.
@@ -50,7 +54,12 @@ pub struct Geometry {
     /// The bytes of scratch memory that each block needs from the first pass to the last.
     pub scratch_per_block: usize,
     /// The blocks whose registers must fit on a multiprocessor together.
-    pub(super) residents: u32,
+    pub residents: u32,
+    /// The blocks share out the work of those that are missing, so it is best to launch only as many as
+    /// the GPU holds at once.
+    pub is_persistent: bool,
+    /// The kernel's last arguments. With any, it has no [wide](super::Variant::wide) variant.
+    pub maps: Vec<TensorMap>,
 }
 
 /// The condition `count <= most`.
@@ -80,19 +89,29 @@ impl Choice {
             passes: 1,
             scratch_per_block: 0,
             residents: 1,
+            is_persistent: false,
+            maps: Vec::new(),
         };
         Self { limits: Vec::new(), geometry, strategy }
     }
 
     pub fn family(&self) -> Family {
-        if let Strategy::Tiles(tile) = self.strategy { tile.family } else { Family::Plain }
+        match self.strategy {
+            Strategy::Tiles(tile) | Strategy::Fed(Fed { tile, .. }) => tile.family,
+            _ => Family::Plain,
+        }
+    }
+
+    /// Whether it has a [wide](super::Variant::wide) variant. The copy engine's coordinates have 32 bits.
+    pub fn can_widen(&self) -> bool {
+        self.geometry.maps.is_empty()
     }
 
     /// Whether this choice suits all the sizes that `other` does, as far as their limits show it.
     fn covers(&self, other: &Self) -> bool {
         let follows =
             |limit: &Limit| other.limits.iter().any(|it| it.count == limit.count && it.most <= limit.most);
-        self.limits.iter().all(follows)
+        self.limits.iter().all(follows) && (self.can_widen() || !other.can_widen())
     }
 
     /// This choice, only for sizes at which `count` is at most `most`.
@@ -101,8 +120,9 @@ impl Choice {
         self
     }
 
-    pub(super) fn suits(&self, params: &[i64]) -> bool {
-        self.limits.iter().all(|limit| limit.count.get(params) <= limit.most)
+    pub(super) fn suits(&self, params: &[i64], is_wide: bool) -> bool {
+        (!is_wide || self.can_widen())
+            && self.limits.iter().all(|limit| limit.count.get(params) <= limit.most)
     }
 }
 

@@ -14,7 +14,7 @@ use crate::ir::{Contract, Kernel, Role};
 const SUMMED: &[Role] = &[Role::Tap, Role::Depth];
 
 /// The multiprocessors of the GPU that the rules are made for, an H100.
-const MULTIPROCESSORS: i64 = 132;
+pub(super) const MULTIPROCESSORS: i64 = 132;
 /// The most blocks that splitting the depth makes: about two for each multiprocessor.
 const SPLIT_BLOCKS: i64 = 256;
 /// The numbers of parts that a depth may be split into, each with how many times the least depth
@@ -26,7 +26,7 @@ pub(super) fn is_narrow(kernel: &Kernel) -> bool {
     Count::points(kernel, &[Role::Column]).fixed().is_some_and(|columns| columns < 8)
 }
 
-fn operands<'k>(kernel: &'k Kernel, contract: &'k Contract) -> [Operand<'k>; 2] {
+pub(super) fn operands<'k>(kernel: &'k Kernel, contract: &'k Contract) -> [Operand<'k>; 2] {
     let &Contract { ref lhs, ref rhs, ref windows, precision: format } = contract;
     let lhs =
         Operand { name: "lhs", kernel, access: lhs, lines: &[Role::Row], depth: SUMMED, windows, format };
@@ -139,13 +139,33 @@ impl<'k> Tiles<'k> {
     }
 }
 
-pub(super) fn choices(tiles: &Tiles<'_>, reduction: &Kernel) -> Vec<Choice> {
+/// `faster` comes before the tiles, for the sizes that it suits.
+pub(super) fn choices(tiles: &Tiles<'_>, reduction: &Kernel, faster: Vec<Choice>) -> Vec<Choice> {
     let reductions = row::choices(reduction);
     if is_narrow(tiles.kernel) {
         return reductions;
     }
     let rows = Count::points(tiles.kernel, &[Role::Row]);
-    reductions.into_iter().map(|choice| choice.up_to(&rows, 2)).chain(tiles.preferred()).collect()
+    reductions
+        .into_iter()
+        .map(|choice| choice.up_to(&rows, 2))
+        .chain(faster)
+        .chain(tiles.preferred())
+        .collect()
+}
+
+pub(super) fn outlet(kernel: &Kernel) -> Outlet {
+    let targets = kernel.stores.iter().map(|store| &store.target);
+    Outlet::new(kernel, targets, |axis, most| Vector::along(kernel, axis, most))
+}
+
+/// Defines `finish`, which is the body.
+pub(super) fn print_finish(printer: &mut Printer<'_>, outlet: Outlet) {
+    outlet.print_finish(printer, |printer| {
+        let (vector, stores) = (outlet.vector, printer.kernel.stores.iter().collect());
+        let given = printer.products(if vector.is_some() { "sums[lane]" } else { "sums[0]" });
+        printer.evaluate_later(Part { vector, stores, given, ..Part::default() }, &outlet.sums());
+    });
 }
 
 pub(super) fn print(printer: &mut Printer<'_>, contract: &Contract, tile: Tile) {
@@ -155,13 +175,9 @@ pub(super) fn print(printer: &mut Printer<'_>, contract: &Contract, tile: Tile) 
         operand.print(printer, tile.family, lines, tile.step);
     }
 
-    let targets = kernel.stores.iter().map(|store| &store.target);
-    let outlet = Outlet::new(kernel, targets, |axis, most| Vector::along(kernel, axis, most));
-    outlet.print(printer, |printer| {
-        let (vector, stores) = (outlet.vector, printer.kernel.stores.iter().collect());
-        let given = printer.products(if vector.is_some() { "sums[lane]" } else { "sums[0]" });
-        printer.evaluate(Part { vector, stores, given, ..Part::default() });
-    });
+    let outlet = outlet(kernel);
+    outlet.print_type(printer);
+    print_finish(printer, outlet);
 
     let shape = format!("Sums, {}, {}, Exit", tile.step, tile.stages);
     let arguments = format!("region, Index({}), lhs, rhs, finish", printer.points(SUMMED));

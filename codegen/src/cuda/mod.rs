@@ -8,14 +8,18 @@
 //! A kernel's arguments are, in order: its buffers; its parameters, as `i32`, or `i64` in a
 //! [wide](Variant::wide) variant; if it [can fail](Kernel::can_fail), a pointer to a `u32` that it
 //! then sets; and if it takes several [passes](Geometry::passes), a pointer to scratch memory and
-//! the number of the pass as an `i32`.
+//! the number of the pass as an `i32`; and last its [tensor maps](Geometry::maps).
 
 mod arithmetic;
 mod attention;
 mod body;
+mod boxes;
 mod choice;
 mod contract;
 mod depthwise;
+mod fed;
+mod fed_attention;
+mod fed_contract;
 mod map;
 mod operand;
 mod packing;
@@ -32,9 +36,11 @@ mod turns;
 mod vector;
 
 pub use arithmetic::Arithmetic;
+pub use boxes::TensorMap;
 use choice::Strategy;
 pub use choice::{Choice, Count, Factor, Geometry, Limit};
 use contract::Tiles;
+use fed_contract::FedTiles;
 pub use packing::{PackedAxis, Packing};
 use printer::Printer;
 pub use reach::NARROW_REACH;
@@ -46,6 +52,7 @@ use crate::ir::{Kernel, Skeleton};
 const HEADERS: &[&str] = &[
     include_str!("include/scalar.cuh"),
     include_str!("include/access.cuh"),
+    include_str!("include/overlap.cuh"),
     include_str!("include/team.cuh"),
     include_str!("include/sweep.cuh"),
     include_str!("include/depthwise.cuh"),
@@ -58,6 +65,9 @@ const HEADERS: &[&str] = &[
     include_str!("include/outlet.cuh"),
     include_str!("include/contract.cuh"),
     include_str!("include/attention.cuh"),
+    include_str!("include/feed.cuh"),
+    include_str!("include/fed_contract.cuh"),
+    include_str!("include/fed_attention.cuh"),
 ];
 
 /// A whole C++17 translation unit that defines these kernels.
@@ -97,13 +107,17 @@ impl Recipe {
             Skeleton::Contract(contract) => Some(reduction::lower(&kernel, contract)),
             _ => None,
         };
-        Self { kernel, reduction, target, packing, choices: Vec::new() }.limited_to(Family::Wgmma)
+        Self { kernel, reduction, target, packing, choices: Vec::new() }.limited_to(Family::Tma)
     }
 
     /// This recipe with the choices that are preferred when no family faster than `family` may be used.
     /// The packing stays the same.
     pub fn limited_to(mut self, family: Family) -> Self {
         self.choices = choice::reachable(self.preferred(family.min(self.fastest_family())));
+        if self.kernel.params.is_empty() {
+            let only = self.choose(&[]).choice;
+            self.choices = vec![self.choices.swap_remove(only)];
+        }
         self
     }
 
@@ -115,9 +129,13 @@ impl Recipe {
     /// Every choice that gives the right result at these values of the parameters, in order of
     /// preference: family by family, from the fastest, and in each what its rule would choose first.
     pub fn legal(&self, params: &[i64]) -> Vec<Choice> {
-        let mut legal: Vec<Choice> = Vec::new();
+        let (mut legal, is_wide) = (Vec::<Choice>::new(), self.is_wide(params));
         for family in self.fastest_family().and_slower() {
             let tiles = match &self.kernel.skeleton {
+                Skeleton::Contract(contract) if family == Family::Tma => {
+                    FedTiles::new(&self.kernel, contract).map_or(Vec::new(), |tiles| tiles.legal())
+                }
+                Skeleton::Attention(it) if family == Family::Tma => fed_attention::legal(&self.kernel, it),
                 Skeleton::Contract(contract) => {
                     Tiles::new(&self.kernel, contract, self.target, family).legal()
                 }
@@ -125,7 +143,8 @@ impl Recipe {
                 _ => Vec::new(),
             };
             for choice in self.preferred(family).into_iter().chain(tiles) {
-                if choice.suits(params) && legal.iter().all(|other| other.strategy != choice.strategy) {
+                let is_new = legal.iter().all(|other| other.strategy != choice.strategy);
+                if is_new && choice.suits(params, is_wide) {
                     legal.push(choice);
                 }
             }
@@ -144,24 +163,33 @@ impl Recipe {
     /// The rule: the first choice whose limits hold is expected to be the fastest that `family` allows.
     fn preferred(&self, family: Family) -> Vec<Choice> {
         let Self { kernel, target, .. } = self;
+        // What the copy engine cannot feed loads its own operands.
+        let (is_fed, family) = (family == Family::Tma, family.min(Family::Wgmma));
         match &kernel.skeleton {
             Skeleton::Map | Skeleton::Scatter(_) => map::choices(kernel),
             Skeleton::Row => row::choices(kernel),
             Skeleton::Sweep(_) => sweep::choices(kernel),
-            Skeleton::Attention(attention) => attention::choices(kernel, attention, *target, family),
-            Skeleton::Contract(contract) => {
-                let reduction = self.reduction.as_ref().expect("a product has a reduction");
-                let tiled = || contract::choices(&Tiles::new(kernel, contract, *target, family), reduction);
-                depthwise::choices(kernel, contract).unwrap_or_else(tiled)
+            Skeleton::Attention(attention) => {
+                let fed = if is_fed { fed_attention::preferred(kernel, attention) } else { Vec::new() };
+                [fed, attention::choices(kernel, attention, *target, family)].concat()
             }
+            Skeleton::Contract(contract) => depthwise::choices(kernel, contract).unwrap_or_else(|| {
+                let reduction = self.reduction.as_ref().expect("a product has a reduction");
+                let fed = FedTiles::new(kernel, contract).filter(|_| is_fed).map(|tiles| tiles.preferred());
+                let tiles = Tiles::new(kernel, contract, *target, family);
+                contract::choices(&tiles, reduction, fed.unwrap_or_default())
+            }),
         }
     }
 
     /// The variant for these values of the kernel's parameters.
     pub fn choose(&self, params: &[i64]) -> Variant {
-        let last = self.choices.len() - 1;
-        let choice = self.choices.iter().position(|choice| choice.suits(params)).unwrap_or(last);
-        self.variant(choice, self.reach(&mut arithmetic::Saturating(params)) > NARROW_REACH)
+        let (last, wide) = (self.choices.len() - 1, self.is_wide(params));
+        self.variant(self.choices.iter().position(|choice| choice.suits(params, wide)).unwrap_or(last), wide)
+    }
+
+    fn is_wide(&self, params: &[i64]) -> bool {
+        self.reach(&mut arithmetic::Saturating(params)) > NARROW_REACH
     }
 
     /// A bound on the kernel's indices. Past [`NARROW_REACH`] it takes a [wide](Variant::wide) variant.
@@ -178,7 +206,7 @@ impl Recipe {
 
     /// Whether the variant takes long enough to compile that nothing is gained by batching it.
     pub fn is_heavy(&self, variant: Variant) -> bool {
-        matches!(self.choices[variant.choice].strategy, Strategy::Tiles(_))
+        matches!(self.choices[variant.choice].strategy, Strategy::Tiles(_) | Strategy::Fed(_))
     }
 
     /// The definition of a `__global__` function called `name`, with `ops` in a comment above it.
@@ -190,19 +218,30 @@ impl Recipe {
         };
         let mut printer = Printer::new(kernel);
         printer.comment(ops);
-        printer.function(name, geometry, variant.wide, |printer| match (*strategy, &kernel.skeleton) {
-            (Strategy::Points(share), _) => map::print(printer, share),
-            (Strategy::Squares(square), _) => transpose::print(printer, square),
-            (Strategy::Strips(strip), _) => depthwise::print(printer, strip),
-            (Strategy::Teams(team), &Skeleton::Sweep(sweep)) => sweep::print(printer, sweep, team),
-            (Strategy::Teams(team), _) => passes::print(printer, team),
-            (Strategy::Tiles(tile), Skeleton::Contract(contract)) => contract::print(printer, contract, tile),
-            (Strategy::Tiles(tile), Skeleton::Attention(attention)) => {
-                attention::print(printer, attention, tile)
+        let overlaps = self.target.overlaps_kernels();
+        printer.function(name, geometry, variant.wide, overlaps, |printer| {
+            // A fed kernel has work to do before it waits.
+            if overlaps && !matches!(strategy, Strategy::Fed(_)) {
+                printer.line("begin_kernel();");
             }
-            (Strategy::Tiles(_), _) => unreachable!("only products are tiled"),
+            print_body(printer, *strategy);
         });
         printer.finish()
+    }
+}
+
+fn print_body(printer: &mut Printer<'_>, strategy: Strategy) {
+    match (strategy, &printer.kernel.skeleton) {
+        (Strategy::Points(share), _) => map::print(printer, share),
+        (Strategy::Squares(square), _) => transpose::print(printer, square),
+        (Strategy::Strips(strip), _) => depthwise::print(printer, strip),
+        (Strategy::Teams(team), &Skeleton::Sweep(sweep)) => sweep::print(printer, sweep, team),
+        (Strategy::Teams(team), _) => passes::print(printer, team),
+        (Strategy::Tiles(tile), Skeleton::Contract(contract)) => contract::print(printer, contract, tile),
+        (Strategy::Tiles(tile), Skeleton::Attention(attention)) => attention::print(printer, attention, tile),
+        (Strategy::Fed(fed), Skeleton::Contract(contract)) => fed_contract::print(printer, contract, fed),
+        (Strategy::Fed(fed), Skeleton::Attention(attention)) => fed_attention::print(printer, attention, fed),
+        (Strategy::Tiles(_) | Strategy::Fed(_), _) => unreachable!("only products are tiled"),
     }
 }
 

@@ -27,7 +27,7 @@ enum Fetch {
 }
 
 impl Operand<'_> {
-    fn axes(&self, roles: &[Role]) -> Vec<usize> {
+    pub fn axes(&self, roles: &[Role]) -> Vec<usize> {
         roles.iter().flat_map(|&role| self.kernel.axes_with(role)).collect()
     }
 

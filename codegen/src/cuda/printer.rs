@@ -88,22 +88,36 @@ impl<'k> Printer<'k> {
         self.line(&line);
     }
 
-    pub fn function(&mut self, name: &str, geometry: &Geometry, wide: bool, inside: impl FnOnce(&mut Self)) {
+    /// If the kernel `overlaps` the one before it, its inputs are not read-only for all of its life. With
+    /// `__restrict__`, even on outputs alone, the compiler takes them to be, and may load them before the wait.
+    pub fn function(
+        &mut self,
+        name: &str,
+        geometry: &Geometry,
+        wide: bool,
+        overlaps: bool,
+        inside: impl FnOnce(&mut Self),
+    ) {
         let index = if wide { "i64" } else { "i32" };
         let buffers = self.kernel.buffers.iter().enumerate().map(|(number, buffer)| {
             let constness = if buffer.written { "" } else { "const " };
-            format!("{constness}{}* __restrict__ {}", buffer.dtype, self.buffer(number))
+            let promise = if overlaps { "" } else { " __restrict__" };
+            format!("{constness}{}*{promise} {}", buffer.dtype, self.buffer(number))
         });
         let mut arguments: Vec<String> = buffers.collect();
         arguments.extend((0..self.kernel.params.len()).map(|param| format!("{index} p{param}")));
         arguments.extend(self.kernel.can_fail().then(|| "u32* failed".into()));
         arguments.extend((geometry.passes > 1).then(|| "u64* partials, i32 pass".into()));
+        let maps = 0..geometry.maps.len();
+        arguments
+            .extend(maps.clone().map(|map| format!("const __grid_constant__ TensorMap tensor_map{map}")));
         // Asking for one block on a multiprocessor stops the compiler from spilling to fit more.
         let (threads, residents) = (geometry.threads, if wide { 1 } else { geometry.residents });
         emit!(self, "extern \"C\" __global__ void __launch_bounds__({threads}, {residents}) {name}(");
         emit!(self, "    {}", arguments.join(",\n    "));
         self.block(")", |printer| {
             emit!(printer, "using Index = {index};");
+            maps.for_each(|map| emit!(printer, "const TensorMap* const map{map} = &tensor_map{map};"));
             let head = std::mem::take(&mut printer.text);
             inside(printer);
             let rest = std::mem::replace(&mut printer.text, head);

@@ -1,7 +1,5 @@
 //! Sweep kernels: a team of threads for each row, running a template of `sweep.cuh`.
 
-use std::collections::BTreeMap;
-
 use super::choice::{BLOCK, Choice, Count};
 use super::printer::{Printer, emit, size};
 use super::row::{Team, WARP, is_strided};
@@ -21,7 +19,7 @@ pub(super) fn print(printer: &mut Printer<'_>, sweep: Sweep, team: Team) {
     team.introduce(printer);
     printer.lambda("read", "Index point", |printer| {
         printer.unravel("point", &[Role::Inner], None);
-        printer.evaluate_and_return(store.value, BTreeMap::new());
+        printer.evaluate_and_return(store.value);
     });
     let dtype = printer.kernel.buffers[store.target.buffer].dtype.widened();
     printer.lambda("write", &format!("Index point, {dtype} result"), |printer| {

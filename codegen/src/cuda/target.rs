@@ -13,12 +13,14 @@ pub enum Family {
     Mma,
     /// `wgmma`, four warps at a time and asynchronously.
     Wgmma,
+    /// `wgmma` on operands that the copy engine brings, which takes tensor maps as arguments.
+    Tma,
 }
 
 impl Family {
     /// This family and then each slower one. A GPU that has a family for some precision has those too.
     pub fn and_slower(self) -> impl Iterator<Item = Self> {
-        [Self::Wgmma, Self::Mma, Self::Plain].into_iter().filter(move |&family| family <= self)
+        [Self::Tma, Self::Wgmma, Self::Mma, Self::Plain].into_iter().filter(move |&family| family <= self)
     }
 }
 
@@ -28,6 +30,7 @@ impl fmt::Display for Family {
             Self::Plain => "plain",
             Self::Mma => "mma.sync",
             Self::Wgmma => "wgmma",
+            Self::Tma => "wgmma and TMA",
         })
     }
 }
@@ -39,7 +42,7 @@ pub enum Target {
     Turing,
     /// sm_80 to sm_89, and everything after Hopper: `mma.sync` and `cp.async`.
     Portable,
-    /// sm_90: `wgmma` too. Its code runs on no other architecture, earlier or later.
+    /// sm_90: `wgmma` and TMA too. Its code runs on no other architecture, earlier or later.
     Hopper,
 }
 
@@ -62,9 +65,14 @@ impl Target {
     pub fn family(self, precision: Precision) -> Family {
         match (self, precision) {
             (_, Precision::F32) | (Self::Turing, Precision::TF32 | Precision::BF16) => Family::Plain,
-            (Self::Hopper, Precision::F16 | Precision::BF16) => Family::Wgmma,
+            (Self::Hopper, Precision::F16 | Precision::BF16) => Family::Tma,
             _ => Family::Mma,
         }
+    }
+
+    /// Whether each kernel waits for those before it by itself, so that it may be launched before they end.
+    pub fn overlaps_kernels(self) -> bool {
+        self == Self::Hopper
     }
 
     /// The most shared memory that a block can have on every GPU of the class.

@@ -56,16 +56,26 @@ impl Tile {
 
     /// Defines the type `Sums`, and this block's `region` and `Batch` axes.
     pub fn introduce(self, printer: &mut Printer<'_>, format: Precision) {
-        let Self { family, rows, columns, warps: [down, across], parts, .. } = self;
+        self.print_type(printer, format);
+        match self.parts {
+            1 => printer.line("Index block = blockIdx.x;"),
+            parts => emit!(printer, "Index block = blockIdx.x / {parts};"),
+        }
+        self.locate(printer);
+    }
+
+    /// Defines the type `Sums`.
+    pub fn print_type(self, printer: &mut Printer<'_>, format: Precision) {
+        let Self { rows, columns, warps: [down, across], .. } = self;
+        let family = self.family.min(Family::Wgmma);
         emit!(
             printer,
             "using Sums = Tile<Family::{family:?}, {format}, {rows}, {columns}, {down}, {across}>;"
         );
-        emit!(
-            printer,
-            "Index block = blockIdx.x{};",
-            if parts > 1 { format!(" / {parts}") } else { "".into() }
-        );
+    }
+
+    /// Defines the `region` and the `Batch` axes of the tile whose number is `block`.
+    pub fn locate(self, printer: &mut Printer<'_>) {
         let [rows, columns] = [Role::Row, Role::Column].map(|role| printer.points(&[role]));
         emit!(printer, "const auto region = take_tile<Sums, Index>(block, {rows}, {columns});");
         printer.unravel("block", &[Role::Batch], None);
@@ -104,14 +114,22 @@ impl Outlet {
         Self { downward, vector: kernel.axes_with(role).last().and_then(|axis| widest(axis, most)) }
     }
 
-    /// Defines the type `Exit`, and the function `finish`, in which `inside` handles a run of `sums`.
-    pub fn print(self, printer: &mut Printer<'_>, inside: impl FnOnce(&mut Printer<'_>)) {
-        let run = width(self.vector);
-        emit!(printer, "using Exit = Outlet<Sums, {run}, {}>;", self.downward);
-        printer.lambda("finish", &format!("Index row, Index column, Pack<f32, {run}> sums"), |printer| {
+    /// Defines the type `Exit`.
+    pub fn print_type(self, printer: &mut Printer<'_>) {
+        emit!(printer, "using Exit = Outlet<Sums, {}, {}>;", width(self.vector), self.downward);
+    }
+
+    /// Defines the function `finish`, in which `inside` returns a function of the [`sums`](Self::sums).
+    pub fn print_finish(self, printer: &mut Printer<'_>, inside: impl FnOnce(&mut Printer<'_>)) {
+        printer.lambda("finish", "Index row, Index column", |printer| {
             printer.unravel("row", &[Role::Row], None);
             printer.unravel("column", &[Role::Column], None);
             inside(printer);
         });
+    }
+
+    /// The declaration of a run of sums.
+    pub fn sums(self) -> String {
+        format!("Pack<f32, {}> sums", width(self.vector))
     }
 }

@@ -5,8 +5,8 @@ use smallvec::SmallVec;
 
 use super::CudaExecutable;
 use super::formula::Values;
-use super::plan::{ALIGNMENT, Argument, Launch, Motion, Place, Step, Variant};
-use crate::device::cuda::{Address, Dispatch, Function};
+use super::plan::{ALIGNMENT, Argument, Launch, Motion, Place, Step, TensorMap, Variant};
+use crate::device::cuda::{Address, Boxes, Dispatch, Function};
 use crate::error::{Result, error};
 use crate::tensor::Sizes;
 
@@ -32,6 +32,9 @@ struct BoundCall {
     blocks: u32,
     threads: u32,
     arguments: Vec<Word>,
+    /// Each tensor map, with the pointer that it starts from.
+    maps: Vec<(Word, Boxes)>,
+    overlaps: bool,
 }
 
 /// An argument, as far as the sizes decide it.
@@ -147,7 +150,7 @@ fn bind(
     variant: &Variant,
     values: &Values<'_>,
 ) -> Result<Vec<BoundCall>> {
-    let CudaExecutable { plan, functions, weights, .. } = executable;
+    let CudaExecutable { gpu, plan, functions, weights, .. } = executable;
     let word = |argument: &Argument| {
         Ok(match *argument {
             Argument::Int32(value) | Argument::Int64(value) => Word::Integer(values.get(value)?),
@@ -167,14 +170,24 @@ fn bind(
             }
         })
     };
+    let map = |map: &TensorMap| {
+        let axes = map.axes.iter().map(|&[extent, stride]| Ok([values.get(extent)?, values.get(stride)?]));
+        let axes = axes.collect::<Result<Vec<_>>>()?;
+        let boxes = Boxes::new(values.get(map.offset)?, &axes, map.sides, &map.windows)?;
+        Ok((word(&Argument::Pointer(map.pointer))?, boxes))
+    };
     let mut calls = Vec::new();
     for call in &variant.calls {
         if let blocks @ 1.. = call.blocks(values)? {
+            let function = &plan.functions[call.function];
+            let at_once = function.residents.map(|each| each.max(1).saturating_mul(gpu.multiprocessors()));
             calls.push(BoundCall {
                 function: functions.get(call.function)?.clone(),
-                blocks,
-                threads: plan.functions[call.function].threads,
+                blocks: blocks.min(at_once.unwrap_or(blocks)),
+                threads: function.threads,
                 arguments: call.arguments.iter().map(word).collect::<Result<_>>()?,
+                maps: call.maps.iter().map(map).collect::<Result<_>>()?,
+                overlaps: function.overlaps,
             });
         }
     }
@@ -203,8 +216,11 @@ impl Walk<'_> {
             Step::Launch(launch) => binding.launches[launch].iter().try_for_each(|call| {
                 let arguments: SmallVec<[u64; 32]> =
                     call.arguments.iter().map(|word| self.word(word)).collect();
-                let &BoundCall { ref function, blocks, threads, .. } = call;
-                (self.take)(launch, Dispatch { function, blocks, threads, arguments: &arguments })
+                let maps: SmallVec<[_; 3]> =
+                    call.maps.iter().map(|(pointer, boxes)| (self.word(pointer), boxes)).collect();
+                let &BoundCall { ref function, blocks, threads, overlaps, .. } = call;
+                let (arguments, maps) = (&arguments[..], &maps[..]);
+                (self.take)(launch, Dispatch { function, blocks, threads, arguments, maps, overlaps })
             }),
         }
     }

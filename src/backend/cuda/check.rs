@@ -2,7 +2,7 @@
 //!
 //! What its kernels do, and which arguments they take, is beyond checking: they are code.
 
-use super::plan::{Argument, LaunchPlan, PackedAxis, Packing, Place, Step};
+use super::plan::{Argument, LaunchPlan, PackedAxis, Packing, Place, Step, TensorMap};
 use crate::error::{Result, ensure};
 use crate::tensor::Tensor;
 
@@ -26,9 +26,12 @@ impl LaunchPlan {
         });
         let launches = self.launches.iter().all(|launch| {
             let exists = |argument: &Argument| !matches!(*argument, Argument::Pointer(it) if it >= launch.pointers.len());
+            let is_sound = |map: &TensorMap| map.pointer < launch.pointers.len();
             let mut calls = launch.variants.iter().flat_map(|variant| &variant.calls);
             launch.variants.last().is_some_and(|variant| variant.limits.is_empty())
-                && calls.all(|call| call.function < self.functions.len() && call.arguments.iter().all(exists))
+                && calls.all(|call| {
+                    call.function < self.functions.len() && call.arguments.iter().all(exists) && call.maps.iter().all(is_sound)
+                })
                 && launch.pointers.iter().all(|pointer| {
                     pointer.buffer < self.buffers.len() && pointer.cursors.iter().all(|it| it.scope < self.loops.len())
                 })

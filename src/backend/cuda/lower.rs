@@ -1,13 +1,13 @@
 //! From the scheduler's plan to a launch plan, with the source of its functions and its weights' tensors.
 
-use fusegraph_codegen::cuda::{self as codegen, Arithmetic, NARROW_REACH, Recipe, Target};
+use fusegraph_codegen::cuda::{self as codegen, Arithmetic, Family, NARROW_REACH, Recipe, Target};
 use fusegraph_codegen::ir::Size;
 use rustc_hash::FxHashMap;
 
 use super::formula::{Expr, Formula, Formulas, Limit, Verdict};
 use super::plan::{
     ALIGNMENT, Argument, Buffer, Call, Cursor, Function, Launch, LaunchPlan, Motion, PackedAxis, Packing,
-    Place, Pointer, Step, Task, Variant, Weight,
+    Place, Pointer, Step, Task, TensorMap, Variant, Weight,
 };
 use super::sources::Sources;
 use crate::error::{Result, ensure};
@@ -30,6 +30,12 @@ pub(crate) struct Lowered {
 pub(crate) fn lower(plan: &Plan, target: Target, formulas: Formulas) -> Result<Lowered> {
     let recipes = plan.work.kernels.iter().map(|kernel| Recipe::new(kernel, target)).collect();
     lower_with(plan, recipes, formulas)
+}
+
+/// As [`lower`], with no kernel that takes a tensor map.
+pub(crate) fn lower_without_maps(plan: &Plan, target: Target, formulas: Formulas) -> Result<Lowered> {
+    let recipe = |kernel| Recipe::new(kernel, target).limited_to(Family::Wgmma);
+    lower_with(plan, plan.work.kernels.iter().map(recipe).collect(), formulas)
 }
 
 /// As [`lower`], with a recipe for each kernel. To run a kernel another way, reorder or drop its choices.
@@ -55,7 +61,13 @@ pub(crate) fn lower_with(plan: &Plan, recipes: Vec<Recipe>, formulas: Formulas) 
         let geometry = &recipes[kernel].choices[variant.choice].geometry;
         let (kind, width) = (work.kernels[kernel].skeleton.name(), if variant.wide { "_wide" } else { "" });
         let name = format!("{kind}_{kernel}_variant_{}{width}", variant.choice);
-        Function { name, threads: geometry.threads, shared_bytes: geometry.shared_bytes }
+        Function {
+            name,
+            threads: geometry.threads,
+            shared_bytes: geometry.shared_bytes,
+            residents: geometry.is_persistent.then_some(geometry.residents),
+            overlaps: recipes[kernel].target.overlaps_kernels(),
+        }
     };
     let functions = forms.iter().map(function).collect();
     let task = |task: &schedule::Task| Task {
@@ -134,14 +146,14 @@ impl Lowering<'_> {
         };
 
         let mut variants = Vec::new();
-        for (number, choice) in recipe.choices.iter().enumerate() {
-            let Some(limits) = self.open_limits(&choice.limits, &params) else { continue };
-            for &(wide, fits) in &widths {
+        for (wide, fits) in widths {
+            for (number, choice) in recipe.choices.iter().enumerate().filter(|it| !wide || it.1.can_widen()) {
+                let Some(limits) = self.open_limits(&choice.limits, &params) else { continue };
                 let variant = self.variant(launch, recipe.variant(number, wide), &params);
                 variants.push(Variant { limits: limits.iter().copied().chain(fits).collect(), ..variant });
-            }
-            if limits.is_empty() {
-                break;
+                if limits.is_empty() {
+                    break;
+                }
             }
         }
         Ok(Launch { pointers, variants })
@@ -168,7 +180,16 @@ impl Lowering<'_> {
             self.forms.len() - 1
         });
         let geometry = &self.recipes[launch.kernel].choices[variant.choice].geometry;
-        let blocks = geometry.blocks.express(&mut Symbolic { formulas: &mut self.formulas, params });
+        let mut math = Symbolic { formulas: &mut self.formulas, params };
+        let blocks = geometry.blocks.express(&mut math);
+        let map = |map: &codegen::TensorMap| TensorMap {
+            pointer: map.buffer,
+            offset: math.size(map.offset),
+            axes: map.axes.iter().map(|axis| axis.map(|size| math.size(size))).collect(),
+            sides: map.sides,
+            windows: map.windows.clone(),
+        };
+        let maps: Vec<_> = geometry.maps.iter().map(map).collect();
         let call = |pass: u32| {
             let mut arguments: Vec<_> = (0..launch.arguments.len()).map(Argument::Pointer).collect();
             arguments.extend(params.iter().copied().map(if variant.wide {
@@ -180,7 +201,7 @@ impl Lowering<'_> {
             if geometry.passes > 1 {
                 arguments.extend([Argument::Scratch, Argument::Int32(Expr::Known(pass.into()))]);
             }
-            Call { function, blocks, arguments }
+            Call { function, blocks, arguments, maps: maps.clone() }
         };
         let calls = (0..geometry.passes).map(call).collect();
         let scratch = Formula::Product(blocks, Expr::Known(geometry.scratch_per_block as i64));

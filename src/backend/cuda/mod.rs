@@ -30,7 +30,7 @@ use binding::Binding;
 use formula::{Formulas, Values};
 use functions::Functions;
 use fusegraph_codegen::cuda::Target;
-pub(crate) use lower::{Lowered, lower};
+pub(crate) use lower::{Lowered, lower, lower_without_maps};
 use parking_lot::Mutex;
 use plan::LaunchPlan;
 use runner::Runner;

@@ -93,6 +93,12 @@ pub(crate) struct Function {
     pub threads: u32,
     /// The dynamic shared memory of each block. Above 48 KiB, the function must be allowed it first.
     pub shared_bytes: u32,
+    /// If it has any, a grid may be cut down to this many blocks for each multiprocessor, and is best so.
+    #[serde(default)]
+    pub residents: Option<u32>,
+    /// It waits for earlier kernels by itself, so it may be launched before they end.
+    #[serde(default)]
+    pub overlaps: bool,
 }
 
 /// A step on a stream. It may start once the stream's earlier tasks and its `waits` have ended.
@@ -167,6 +173,24 @@ pub(crate) struct Call {
     /// With none, the call is left out.
     pub blocks: Expr,
     pub arguments: Vec<Argument>,
+    /// Passed after the arguments.
+    #[serde(default)]
+    pub maps: Vec<TensorMap>,
+}
+
+/// How 16-bit elements lie in memory, and the boxes that Hopper's copy engine takes from them.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct TensorMap {
+    /// The launch's pointer with this number, and how many elements after it the first is.
+    pub pointer: usize,
+    pub offset: Expr,
+    /// The extent and the stride of each axis, from the innermost, whose stride is 1.
+    pub axes: Vec<[Expr; 2]>,
+    /// A box's elements along the first axis, which are swizzled over their width, and its rows.
+    pub sides: [u32; 2],
+    /// With any, the rows are a conv's windows: for each axis but the first and the last, the lower
+    /// corner, the upper corner and the stride.
+    pub windows: Vec<[i32; 3]>,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]

@@ -41,14 +41,16 @@ pub(super) fn recipes(work: &Work, gpu: Gpu, tunes: bool) -> Result<Vec<Recipe>>
 }
 
 fn trusted(gpu: Gpu, target: Target, kernel: &Kernel) -> Result<Recipe> {
-    let recipe = Recipe::new(kernel, target);
-    let fastest = recipe.choices.iter().map(Choice::family).max().unwrap_or(Family::Plain);
-    for family in fastest.and_slower() {
-        if is_trusted(gpu, target, kernel, family)? {
-            return Ok(if family == fastest { recipe } else { recipe.limited_to(family) });
+    let mut recipe = Recipe::new(kernel, target);
+    let families = |recipe: &Recipe| recipe.choices.iter().map(Choice::family).collect::<Vec<_>>();
+    // From the fastest, since a family's kernels may fall back on those of the next.
+    for family in Family::Tma.and_slower() {
+        if families(&recipe).contains(&family) && !is_trusted(gpu, target, kernel, family)? {
+            recipe =
+                recipe.limited_to(family.and_slower().nth(1).expect("the plain family is always trusted"));
         }
     }
-    unreachable!("the plain family is always trusted")
+    Ok(recipe)
 }
 
 /// The elements in each of a launch's buffers, if nothing about it depends on a named size.

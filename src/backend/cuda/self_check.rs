@@ -3,7 +3,7 @@
 use fusegraph_codegen::cuda::{Choice, Family, Recipe, Target};
 use fusegraph_codegen::ir::{
     Access, Atom, Attention, Axis, Buffer, Contract, Index, Inst, Kernel, Op, Role, Size, Skeleton, Store,
-    Type, Value,
+    Type, Value, Window,
 };
 use parking_lot::Mutex;
 
@@ -27,7 +27,15 @@ struct Subject {
     ordinal: usize,
     family: Family,
     precision: Precision,
-    is_attention: bool,
+    kind: Kind,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Kind {
+    Matmul,
+    /// Only the copy engine has instructions of its own for windows.
+    Conv,
+    Attention,
 }
 
 /// What this process has checked, each with what was wrong with it. It is locked during a check.
@@ -35,12 +43,15 @@ static VERDICTS: Mutex<Vec<(Subject, Option<String>)>> = Mutex::new(Vec::new());
 
 /// Whether `family` may run kernels like this one. Only a family that the target has may be asked about.
 pub(super) fn is_trusted(gpu: Gpu, target: Target, kernel: &Kernel, family: Family) -> Result<bool> {
-    let (precision, is_attention) = match &kernel.skeleton {
-        Skeleton::Contract(contract) if family != Family::Plain => (contract.precision, false),
-        Skeleton::Attention(attention) if family != Family::Plain => (attention.precision, true),
+    let has_windows = kernel.axes_with(Role::Tap).len() + kernel.axes_with(Role::Row).len() > 1;
+    let (precision, kind) = match &kernel.skeleton {
+        _ if family == Family::Plain => return Ok(true),
+        Skeleton::Contract(it) if family == Family::Tma && has_windows => (it.precision, Kind::Conv),
+        Skeleton::Contract(it) => (it.precision, Kind::Matmul),
+        Skeleton::Attention(it) => (it.precision, Kind::Attention),
         _ => return Ok(true),
     };
-    let subject = Subject { ordinal: gpu.ordinal(), family, precision, is_attention };
+    let subject = Subject { ordinal: gpu.ordinal(), family, precision, kind };
     let mut verdicts = VERDICTS.lock();
     if let Some((_, fault)) = verdicts.iter().find(|(known, _)| *known == subject) {
         return Ok(fault.is_none());
@@ -64,11 +75,12 @@ pub(crate) fn self_check_verdict(gpu: Gpu) -> Result<()> {
 
 /// Runs each of the family's tiles, and describes the first difference.
 fn check(gpu: Gpu, target: Target, subject: Subject) -> Result<Option<String>> {
-    let Subject { family, precision, is_attention, .. } = subject;
+    let Subject { family, precision, kind, .. } = subject;
     let _stage = tracing::info_span!("checking tensor cores").entered();
-    let (name, (kernel, elements), tolerance) = match is_attention {
-        true => ("attention", attention(precision), ATTENTION_TOLERANCE),
-        false => ("matmul", matmul(precision), 0.0),
+    let (name, (kernel, elements), tolerance) = match kind {
+        Kind::Matmul => ("matmul", matmul(precision), 0.0),
+        Kind::Conv => ("conv", conv(precision), 0.0),
+        Kind::Attention => ("attention", attention(precision), ATTENTION_TOLERANCE),
     };
     let recipe = Recipe::new(&kernel, target);
     let legal = recipe.legal(&[]);
@@ -94,32 +106,55 @@ type Problem = (Kernel, Vec<usize>);
 /// Both operands are row-major, so the right one is read transposed.
 fn matmul(precision: Precision) -> Problem {
     let axes = [(Role::Row, ROWS), (Role::Column, COLUMNS), (Role::Depth, DEPTH)];
-    problem(precision, &axes, [[0, 2], [2, 1], [0, 1]], |[lhs, rhs, target]| {
-        let store = Store { target, value: Value(0), per_row: false };
-        (Skeleton::Contract(Contract { lhs, rhs, windows: Vec::new(), precision }), vec![store])
+    problem(precision, &axes, [&[0, 2], &[2, 1], &[0, 1]], |[lhs, rhs, target]| {
+        product(Contract { lhs, rhs, windows: Vec::new(), precision }, target)
     })
+}
+
+/// Two images of 9 by 8 pixels, under windows that differ along each axis in every way.
+fn conv(precision: Precision) -> Problem {
+    use Role::{Column, Depth, Row, Tap};
+    let axes = [(Row, 2), (Row, 5), (Row, 6), (Column, FEATURES), (Tap, 3), (Tap, 2), (Depth, FEATURES)];
+    let window = |axis: usize, [stride, dilation]: [i64; 2], sizes: [i64; 3]| {
+        let [padding, size, step] = sizes.map(Size::Fixed);
+        Window { row: 1 + axis, tap: 4 + axis, stride, dilation, padding, size, step }
+    };
+    let windows = vec![window(0, [2, 1], [1, 9, 8 * FEATURES]), window(1, [1, 2], [0, 8, FEATURES])];
+    let image = 9 * 8 * FEATURES;
+    let (kernel, mut elements) =
+        problem(precision, &axes, [&[0, 6], &[3, 4, 5, 6], &[0, 1, 2, 3]], |[mut lhs, rhs, target]| {
+            lhs.index.terms[0].1 = Size::Fixed(image);
+            product(Contract { lhs, rhs, windows, precision }, target)
+        });
+    elements[0] = 2 * image as usize;
+    (kernel, elements)
+}
+
+fn product(contract: Contract, target: Access) -> (Skeleton, Vec<Store>) {
+    (Skeleton::Contract(contract), vec![Store { target, value: Value(0), per_row: false }])
 }
 
 fn attention(precision: Precision) -> Problem {
     let axes = [(Role::Row, ROWS), (Role::Column, FEATURES), (Role::Key, DEPTH), (Role::Depth, FEATURES)];
-    problem(precision, &axes, [[0, 3], [2, 3], [2, 1], [0, 1]], |[query, key, value, output]| {
+    problem(precision, &axes, [&[0, 3], &[2, 3], &[2, 1], &[0, 1]], |[query, key, value, output]| {
         let attention =
             Attention { query, key, value, output, score: Value(0), zero_nan_rows: false, precision };
         (Skeleton::Attention(attention), Vec::new())
     })
 }
 
-/// A product of row-major `matrices`, each given by its two axes. The last is the result.
+/// A product of row-major `tensors`, each given by its axes. The last is the result.
 fn problem<const N: usize>(
     precision: Precision,
     axes: &[(Role, i64)],
-    matrices: [[usize; 2]; N],
+    tensors: [&[usize]; N],
     skeleton: impl FnOnce([Access; N]) -> (Skeleton, Vec<Store>),
 ) -> Problem {
+    let elements = |along: &[usize]| along.iter().map(|&axis| axes[axis].1).product::<i64>();
     let (skeleton, stores) = skeleton(std::array::from_fn(|buffer| {
-        let [down, across] = matrices[buffer];
-        let mut terms =
-            vec![(Atom::Axis(down), Size::Fixed(axes[across].1)), (Atom::Axis(across), Size::Fixed(1))];
+        let along = tensors[buffer];
+        let term = |place: usize| (Atom::Axis(along[place]), Size::Fixed(elements(&along[place + 1..])));
+        let mut terms: Vec<_> = (0..along.len()).map(term).collect();
         terms.sort_by_key(|&(atom, _)| atom);
         Access { buffer, index: Index { offset: Size::Fixed(0), terms } }
     }));
@@ -135,5 +170,5 @@ fn problem<const N: usize>(
         stores,
         skeleton,
     };
-    (kernel, matrices.iter().map(|&[down, across]| (axes[down].1 * axes[across].1) as usize).collect())
+    (kernel, tensors.map(|along| elements(along) as usize).into())
 }

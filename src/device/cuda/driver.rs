@@ -27,7 +27,7 @@ const FUNCTIONS: &str = "cuCtxPopCurrent_v2 cuCtxPushCurrent_v2 cuDeviceGet cuDe
     cuGraphInstantiateWithFlags cuGraphLaunch cuInit cuLaunchKernel cuMemAlloc_v2 cuMemHostAlloc cuMemFree_v2 \
     cuMemGetInfo_v2 cuMemcpyDtoDAsync_v2 cuMemcpyDtoHAsync_v2 cuMemcpyDtoH_v2 cuMemcpyHtoDAsync_v2 \
     cuMemsetD8Async cuModuleGetFunction cuModuleLoadData cuModuleUnload cuStreamCreate \
-    cuStreamDestroy_v2 cuStreamSynchronize cuStreamWaitEvent";
+    cuStreamDestroy_v2 cuStreamSynchronize cuStreamWaitEvent cuTensorMapEncodeIm2col cuTensorMapEncodeTiled";
 
 /// Turns the driver's failure into an error that says what was being done.
 pub(super) trait While<T> {
@@ -97,6 +97,7 @@ struct State {
     ordinal: usize,
     name: String,
     capability: (u32, u32),
+    multiprocessors: u32,
     context: Context,
     pool: Pool,
 }
@@ -150,11 +151,13 @@ impl Gpu {
             Unavailable,
             "the {name} has compute capability {major}.{minor}, and 7.5 or later is needed"
         );
+        let multiprocessors = attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as u32;
         // SAFETY: as above.
         let (total, context) =
             unsafe { (result::device::total_mem(device), result::primary_ctx::retain(device)) };
         let (pool, context) = (Pool::new(total.when(doing)?), Context(context.when(doing)?));
-        let gpu = Self(Box::leak(Box::new(State { ordinal, name, capability, context, pool })));
+        let gpu =
+            Self(Box::leak(Box::new(State { ordinal, name, capability, multiprocessors, context, pool })));
         open.insert(ordinal, gpu);
         Ok(gpu)
     }
@@ -168,7 +171,10 @@ impl Gpu {
 
     /// Makes a call that the driver needs memory for. If it has none, the pool gives back what is idle
     /// and the call is made again.
-    pub(super) fn making_room<T>(self, call: impl Fn() -> Result<T, DriverError>) -> Result<T, DriverError> {
+    pub(super) fn making_room<T>(
+        self,
+        mut call: impl FnMut() -> Result<T, DriverError>,
+    ) -> Result<T, DriverError> {
         call().or_else(|failure| match failure.0 {
             CUresult::CUDA_ERROR_OUT_OF_MEMORY => {
                 self.pool().trim(self, 0);
@@ -195,6 +201,10 @@ impl Gpu {
 
     pub fn capability(self) -> (u32, u32) {
         self.0.capability
+    }
+
+    pub fn multiprocessors(self) -> u32 {
+        self.0.multiprocessors
     }
 
     /// The number in its architecture's name: 90 for `sm_90`.

@@ -9,6 +9,7 @@ mod nvrtc;
 mod recording;
 mod staging;
 mod stream;
+mod tensor_map;
 
 pub(crate) use cache::{choose_cached, compile_cached};
 pub(crate) use driver::Gpu;
@@ -17,3 +18,4 @@ pub(crate) use module::{Function, Module};
 pub(crate) use nvrtc::{Binary, Nvrtc};
 pub(crate) use recording::{Recorder, Recording};
 pub(crate) use stream::{Dispatch, Event, Stream};
+pub(crate) use tensor_map::Boxes;

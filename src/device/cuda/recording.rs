@@ -7,9 +7,12 @@ use std::ptr::null_mut;
 use cudarc::driver::{result, sys};
 use smallvec::SmallVec;
 
-use super::driver::While;
+use super::driver::{self, While};
 use super::{Dispatch, Gpu};
 use crate::error::Result;
+
+/// CUDA 12.3, whose graphs are the first with edges that let two kernels overlap.
+const OVERLAPPING_DRIVER: i32 = 12_030;
 
 /// A graph in the making.
 pub(crate) struct Recorder {
@@ -40,13 +43,25 @@ impl Recorder {
     /// Adds a call that starts when the distinct calls `after` have ended, and returns its number.
     pub fn add(&mut self, call: Dispatch<'_>, after: &[usize]) -> Result<usize> {
         let after: SmallVec<[_; 4]> = after.iter().map(|&earlier| self.calls[earlier].0).collect();
-        let mut node = null_mut();
+        let overlaps = call.overlaps && after.len() == 1 && driver::version()? >= OVERLAPPING_DRIVER;
+        let (mut node, awaited) = (null_mut(), if overlaps { 0 } else { after.len() });
         // SAFETY: the nodes are the graph's, there is an argument for each of the function's parameters,
         // and the driver copies them before it returns.
         let status = call.with_parameters(|parameters| unsafe {
-            sys::cuGraphAddKernelNode_v2(&mut node, self.graph, after.as_ptr(), after.len(), parameters)
-        });
+            sys::cuGraphAddKernelNode_v2(&mut node, self.graph, after.as_ptr(), awaited, parameters)
+        })?;
         status.result().when("recording a run")?;
+        if overlaps {
+            let edge = sys::CUgraphEdgeData {
+                from_port: sys::CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC as u8,
+                to_port: 0,
+                type_: sys::CUgraphDependencyType::CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC as u8,
+                reserved: [0; 5],
+            };
+            // SAFETY: the driver is new enough to have the function, and both nodes are the graph's.
+            let status = unsafe { sys::cuGraphAddDependencies_v2(self.graph, &after[0], &node, &edge, 1) };
+            status.result().when("recording a run")?;
+        }
         self.calls.push((node, call.arguments.into()));
         Ok(self.calls.len() - 1)
     }
@@ -63,6 +78,7 @@ impl Recorder {
 
 impl Recording {
     /// Gives the call with this number the arguments of `call`, which is the same in all else.
+    /// A tensor map moves only with a pointer that is among the arguments.
     pub fn update(&mut self, number: usize, call: Dispatch<'_>) -> Result<()> {
         let (node, arguments) = &mut self.recorder.calls[number];
         if **arguments == *call.arguments {
@@ -72,27 +88,28 @@ impl Recording {
         // SAFETY: the node is of the graph that this was made from, and the parameters are copied.
         let status = call.with_parameters(|parameters| unsafe {
             sys::cuGraphExecKernelNodeSetParams_v2(self.handle, *node, parameters)
-        });
+        })?;
         status.result().when("giving a recorded run new buffers")
     }
 }
 
 impl Dispatch<'_> {
-    fn with_parameters<T>(self, take: impl FnOnce(&sys::CUDA_KERNEL_NODE_PARAMS) -> T) -> T {
-        let mut arguments = self.pointers();
-        take(&sys::CUDA_KERNEL_NODE_PARAMS {
-            func: self.function.handle,
-            gridDimX: self.blocks,
-            gridDimY: 1,
-            gridDimZ: 1,
-            blockDimX: self.threads,
-            blockDimY: 1,
-            blockDimZ: 1,
-            sharedMemBytes: self.function.shared_bytes,
-            kernelParams: arguments.as_mut_ptr(),
-            extra: null_mut(),
-            kern: null_mut(),
-            ctx: null_mut(),
+    fn with_parameters<T>(self, take: impl FnOnce(&sys::CUDA_KERNEL_NODE_PARAMS) -> T) -> Result<T> {
+        self.with_pointers(|arguments| {
+            take(&sys::CUDA_KERNEL_NODE_PARAMS {
+                func: self.function.handle,
+                gridDimX: self.blocks,
+                gridDimY: 1,
+                gridDimZ: 1,
+                blockDimX: self.threads,
+                blockDimY: 1,
+                blockDimZ: 1,
+                sharedMemBytes: self.function.shared_bytes,
+                kernelParams: arguments.as_mut_ptr(),
+                extra: null_mut(),
+                kern: null_mut(),
+                ctx: null_mut(),
+            })
         })
     }
 }

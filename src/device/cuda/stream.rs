@@ -10,7 +10,7 @@ use cudarc::driver::sys::{self, CUevent_flags, CUevent_wait_flags};
 use smallvec::SmallVec;
 
 use super::driver::While;
-use super::{Address, Function, Gpu, Recording};
+use super::{Address, Boxes, Function, Gpu, Recording};
 use crate::error::{Result, error};
 
 /// A queue of work that does not synchronise with the default stream.
@@ -28,12 +28,20 @@ pub(crate) struct Dispatch<'a> {
     /// One for each of the function's parameters, which takes the low bytes of it. The driver is not told
     /// how many there are, so a launch plan is trusted to match its code.
     pub arguments: &'a [u64],
+    /// The parameters after those are tensor maps, each of the buffer at an address.
+    pub maps: &'a [(Address, &'a Boxes)],
+    /// The kernel waits for earlier ones by itself, so it may start before they end.
+    pub overlaps: bool,
 }
 
 impl Dispatch<'_> {
-    /// The arguments as the driver takes them. It only reads them.
-    pub(super) fn pointers(self) -> SmallVec<[*mut c_void; 32]> {
-        self.arguments.iter().map(|word| std::ptr::from_ref(word).cast_mut().cast()).collect()
+    /// Gives `take` all parameters as the driver takes them. It only reads them.
+    pub(super) fn with_pointers<T>(self, take: impl FnOnce(&mut [*mut c_void]) -> T) -> Result<T> {
+        let maps = self.maps.iter().map(|&(address, boxes)| boxes.encode(address));
+        let maps = maps.collect::<Result<SmallVec<[_; 3]>>>()?;
+        let words = self.arguments.iter().map(|word| std::ptr::from_ref(word).cast_mut().cast());
+        let pointers = words.chain(maps.iter().map(|map| std::ptr::from_ref(map).cast_mut().cast()));
+        Ok(take(&mut pointers.collect::<SmallVec<[_; 32]>>()))
     }
 }
 
@@ -101,18 +109,13 @@ impl Stream {
     /// alive until the stream is synchronised.
     pub unsafe fn launch(&self, call: Dispatch<'_>) -> Result<()> {
         let (function, grid, block) = (call.function, (call.blocks, 1, 1), (call.threads, 1, 1));
-        // SAFETY: the caller's promise. The driver reads the arguments before it returns.
-        let launch = || unsafe {
-            result::launch_kernel(
-                function.handle,
-                grid,
-                block,
-                function.shared_bytes,
-                self.1,
-                &mut call.pointers(),
-            )
+        let launch = |pointers: &mut [*mut c_void]| {
+            // SAFETY: the caller's promise. The driver reads the arguments before it returns.
+            self.0.making_room(|| unsafe {
+                result::launch_kernel(function.handle, grid, block, function.shared_bytes, self.1, pointers)
+            })
         };
-        self.0.making_room(launch).when("launching a kernel")
+        call.with_pointers(launch)?.when("launching a kernel")
     }
 
     /// # Safety

@@ -6,7 +6,9 @@ use rustc_hash::FxHashMap;
 
 use super::{Contents, Exposed, prefixed};
 use crate::backend::cuda::formula::{Expr, Formula};
-use crate::backend::cuda::plan::{Argument, Launch, Motion, Place, Pointer, Step, Variant};
+use crate::backend::cuda::plan::{
+    Argument, Function, Launch, Motion, Place, Pointer, Step, TensorMap, Variant,
+};
 use crate::tensor::Dim;
 
 const INDENT: &str = "    ";
@@ -66,6 +68,7 @@ impl Launcher<'_> {
             ("VALUE_COUNT", plan.formulas.len()),
             ("EXTENT_COUNT", self.ports().map(|tensor| tensor.shape.len()).sum()),
             ("MOST_ARGUMENTS", calls().map(|call| call.arguments.len()).max().unwrap_or(0)),
+            ("MOST_MAPS", calls().map(|call| call.maps.len()).max().unwrap_or(0)),
             ("CAN_FAIL", can_fail.into()),
         ];
         let mut code = Code::default();
@@ -101,7 +104,8 @@ impl Launcher<'_> {
         code.table("Port PORTS", ports, "{0}");
 
         let functions = self.0.lowered.plan.functions.iter().enumerate().map(|(number, function)| {
-            format!("[{number}] = {{\"{}\", {}, {}}}", function.name, function.threads, function.shared_bytes)
+            let Function { name, threads, shared_bytes, residents, .. } = function;
+            format!("[{number}] = {{\"{name}\", {threads}, {shared_bytes}, {}}}", residents.unwrap_or(0))
         });
         code.table("Function FUNCTIONS", functions, "{0}");
     }
@@ -179,6 +183,7 @@ impl Launcher<'_> {
 
     fn calls(&self, code: &mut Code, launch: &Launch, variant: &Variant) {
         for call in &variant.calls {
+            call.maps.iter().for_each(|map| self.map(code, launch, map));
             let mut line = format!("CALL({}, {}", call.function, integer(call.blocks));
             for argument in &call.arguments {
                 let argument = match *argument {
@@ -196,6 +201,22 @@ impl Launcher<'_> {
             }
             code.line(format_args!("{line});"));
         }
+    }
+
+    fn map(&self, code: &mut Code, launch: &Launch, map: &TensorMap) {
+        let TensorMap { axes, sides: [length, rows], windows, .. } = map;
+        let rank = axes.len();
+        let axes = joined(axes.iter().map(|axis| format!("{{{}}}", joined(axis.map(integer), ", "))), ", ");
+        let windows = windows.iter().map(|window| format!("{{{}}}", joined(window, ", ")));
+        let windows = if windows.len() == 0 { "{0}".into() } else { joined(windows, ", ") };
+        code.line(format_args!(
+            "add_map(run, {}, {},",
+            self.pointer(&launch.pointers[map.pointer]),
+            integer(map.offset)
+        ));
+        code.line(format_args!(
+            "        (Boxes){{{rank}, {{{axes}}}, {{{length}, {rows}, 1, 1, 1}}, {{{windows}}}}});"
+        ));
     }
 
     fn pointer(&self, pointer: &Pointer) -> String {

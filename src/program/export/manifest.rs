@@ -34,7 +34,7 @@ pub(super) fn of(contents: &Contents<'_>, target: &str, precision: Precision) ->
         let calls = lowered.plan.launches[kernel.launch].variants.iter().flat_map(|variant| &variant.calls);
         let functions =
             calls.map(|call| call.function).collect::<BTreeSet<_>>().into_iter().map(|function| {
-                let Function { name, threads, shared_bytes } = &lowered.plan.functions[function];
+                let Function { name, threads, shared_bytes, .. } = &lowered.plan.functions[function];
                 json!({ "name": name, "threads": threads, "shared_bytes": shared_bytes })
             });
         json!({

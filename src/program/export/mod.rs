@@ -30,6 +30,7 @@ const LONGEST_PREFIX: usize = 64;
 
 /// How [`Program::export`] writes a folder.
 #[derive(Clone)]
+#[must_use]
 pub struct Export<'a> {
     prefix: String,
     tests: Vec<Inputs<'a>>,

@@ -44,6 +44,9 @@ template <int WIDTH, class T> DEVICE void store(T* target, Pack<T, WIDTH> pack) 
     *reinterpret_cast<Pack<T, WIDTH>*>(target) = pack;
 }
 
+// Starts to bring a line of memory into L2.
+DEVICE void prefetch(const void* source) { asm volatile("prefetch.global.L2 [%0];" :: "l"(source)); }
+
 template <class T, int WIDTH> DEVICE Pack<T, WIDTH> splat(T value) {
     Pack<T, WIDTH> pack;
 #pragma unroll

@@ -33,11 +33,11 @@ template <class Scores> struct Weights {
     static constexpr bool TRANSPOSED = false, IS_IN_REGISTERS = true;
     static constexpr int CHUNK = 16 / sizeof(Format), STEPS = Scores::COLUMNS / CHUNK / 2;
 
-    const Scores& scores;
+    const Scores* scores;
     Fragment fragments[STEPS];
 
     // Two patches of sums are laid out as a fragment of a 16-bit format is. Other formats need shuffles.
-    DEVICE Weights(const Scores& scores) : scores(scores) {
+    DEVICE Weights(const Scores& scores) : scores(&scores) {
         if constexpr (Scores::FAMILY != Family::Plain) {
 #pragma unroll
             for (int block = 0; block < 4 * STEPS; ++block) {
@@ -58,7 +58,7 @@ template <class Scores> struct Weights {
 
     // One of the pair that a `holder` among the query's four threads has in row `i` and patch `j`.
     DEVICE f32 take(int i, int j, u32 holder, int which) const {
-        return __shfl_sync(WHOLE_WARP, scores.sums[0][j][2 * i + which], holder, 4);
+        return __shfl_sync(WHOLE_WARP, scores->sums[0][j][2 * i + which], holder, 4);
     }
 
     DEVICE Pack<Format, CHUNK> read(u32, int below, int chunk) const {
@@ -75,20 +75,71 @@ template <class Scores> struct Weights {
     DEVICE Fragment for_warpgroup(u32, int step) const { return fragments[step]; }
 };
 
-// Replaces each product of a query and a key with `score(row, key, product)`. Rows past the last
-// repeat it. Only in the LAST step can there be keys past the last.
+// `compute(row, key, products)` gives the scores of RUN neighbouring keys, of which there are a multiple.
+template <int RUN_, class Compute> struct Scoring {
+    static constexpr int RUN = RUN_;
+    Compute compute;
+};
+
+template <int RUN, class Compute> DEVICE auto make_scoring(Compute compute) {
+    return Scoring<RUN, Compute>{compute};
+}
+
+// Replaces each product of a query and a key with its score. Rows past the last repeat it. Only in the
+// LAST step can there be keys past the last.
 template <bool LAST, class Scores, class Index, class Score>
 DEVICE void adjust(Scores& scores, Region<Index> region, Index first_key, Index keys, Score score) {
+    constexpr int RUN = Score::RUN;
     scores.for_each_pair([&](int i, int j, f32* pair) {
         const Index row = op::min<Index>(region.top + Index(scores.row(i)), region.rows - 1);
 #pragma unroll
-        for (int which = 0; which < 2; ++which) {
-            const Index key = first_key + Index(scores.column_in_patch()) + (8 * j + which);
-            const f32 adjusted = score(row, LAST ? op::min<Index>(key, keys - 1) : key, pair[which]);
-            pair[which] = !LAST || key < keys ? adjusted : minus_infinity();
+        for (int start = 0; start < 2; start += RUN) {
+            const Index key = first_key + Index(scores.column_in_patch()) + (8 * j + start);
+            Pack<f32, RUN> run;
+#pragma unroll
+            for (int k = 0; k < RUN; ++k) run[k] = pair[start + k];
+            run = score.compute(row, LAST ? op::min<Index>(key, keys - RUN) : key, run);
+#pragma unroll
+            for (int k = 0; k < RUN; ++k) pair[start + k] = !LAST || key < keys ? run[k] : minus_infinity();
         }
     });
 }
+
+// The softmaxes of a thread's two queries.
+struct Softmaxes {
+    Softmax rows[2];
+    // What the last step multiplied all earlier weights by.
+    f32 factors[2];
+
+    // Turns the products with the keys from `first_key` on into weights.
+    template <class Scores, class Index, class Score>
+    DEVICE void weigh(Scores& scores, Region<Index> region, Index first_key, Index keys, Score score) {
+        const bool is_whole = keys % Scores::COLUMNS == 0 || first_key + Scores::COLUMNS <= keys;
+        if (is_whole) adjust<false>(scores, region, first_key, keys, score);
+        else adjust<true>(scores, region, first_key, keys, score);
+        factors[0] = rows[0].absorb(scores, 0), factors[1] = rows[1].absorb(scores, 1);
+    }
+
+    template <class Output> DEVICE void rescale(Output& output) const {
+        output.for_each_pair([&](int i, int, f32* pair) { pair[0] *= factors[i], pair[1] *= factors[i]; });
+        output.settle();
+    }
+
+    template <class Output> DEVICE void normalize(Output& output, bool has_no_keys, bool zero_nan_rows) const {
+        f32 scales[2];
+        bool is_zero[2];
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+            const f32 total = reduce_lanes<4, op::add<f32>>(rows[i].total);
+            scales[i] = 1 / total;
+            is_zero[i] = has_no_keys || (zero_nan_rows && !(total > 0));
+        }
+        output.for_each_pair([&](int i, int, f32* pair) {
+            pair[0] = is_zero[i] ? 0 : pair[0] * scales[i];
+            pair[1] = is_zero[i] ? 0 : pair[1] * scales[i];
+        });
+    }
+};
 
 // One tile of the output, through KEYS keys in each step. Queries and keys are padded to FEATURES.
 template <class Output, int KEYS, int STAGES, class Exit, int FEATURES, bool ZERO_NAN_ROWS, class Index,
@@ -122,7 +173,7 @@ DEVICE void attend(Region<Index> region, Index keys, Query query, Key key, Value
     const u32 warp = warp_number();
     Output output(warp);
     output.clear();
-    Softmax softmax[2];
+    Softmaxes softmaxes;
 #pragma unroll 1
     while (pipeline.has_next()) {
         const Index first_key = pipeline.next();
@@ -131,28 +182,11 @@ DEVICE void attend(Region<Index> region, Index keys, Query query, Key key, Value
             [&](u32 stage) { scores.template add<true>(queries, typename Keys::Target{stage}); });
         scores.template wait<0>();
         output.settle();
-        const bool is_whole = keys % KEYS == 0 || first_key + KEYS <= keys;
-        if (is_whole) adjust<false>(scores, region, first_key, keys, score);
-        else adjust<true>(scores, region, first_key, keys, score);
-
-        const f32 factors[] = {softmax[0].absorb(scores, 0), softmax[1].absorb(scores, 1)};
-        output.for_each_pair([&](int i, int, f32* pair) { pair[0] *= factors[i], pair[1] *= factors[i]; });
-        output.settle();
+        softmaxes.weigh(scores, region, first_key, keys, score);
+        softmaxes.rescale(output);
         output.add(Weights<Scores>(scores), typename Values::Target{stage + KEY_BYTES});
     }
     pipeline.finish(output);
-
-    f32 scales[2];
-    bool is_zero[2];
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-        const f32 total = reduce_lanes<4, op::add<f32>>(softmax[i].total);
-        scales[i] = 1 / total;
-        is_zero[i] = keys == 0 || (ZERO_NAN_ROWS && !(total > 0));
-    }
-    output.for_each_pair([&](int i, int, f32* pair) {
-        pair[0] = is_zero[i] ? 0 : pair[0] * scales[i];
-        pair[1] = is_zero[i] ? 0 : pair[1] * scales[i];
-    });
+    softmaxes.normalize(output, keys == 0, ZERO_NAN_ROWS);
     Exit::drain(output, region, finish);
 }

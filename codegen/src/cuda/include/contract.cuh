@@ -35,22 +35,16 @@ DEVICE void contract(Region<Index> region, Index depth, Lhs lhs, Rhs rhs, Finish
     Exit::drain(sums, region, finish);
 }
 
-// PARTS neighbouring blocks share a tile. In the first pass each sums over a part of the depth. In the
-// second each adds up all parts of some of the lines, always in the same order.
-template <class Sums, int DEPTH, int STAGES, class Exit, int PARTS, class Index, class Lhs, class Rhs,
-          class Finish>
-DEVICE void contract_in_parts(Region<Index> region, Index depth, Lhs lhs, Rhs rhs, Finish finish,
-                              u64* partials, int pass) {
+// Leaves a block's sums over its part of the depth for the second pass.
+template <class Exit, class Sums> DEVICE void store_part(Sums& sums, u64* partials) {
+    Exit::scatter(sums, reinterpret_cast<f32*>(partials) + u64(blockIdx.x) * Exit::SIZE);
+}
+
+// Adds up all parts of some of a tile's lines, always in the same order, and finishes them.
+template <class Exit, int PARTS, class Index, class Finish>
+DEVICE void add_parts(Region<Index> region, Finish finish, const u64* partials) {
     const u32 part = blockIdx.x % PARTS;
-    f32* const parts = reinterpret_cast<f32*>(partials) + u64(blockIdx.x - part) * Exit::SIZE;
-    if (pass == 0) {
-        const Index share = (depth + PARTS * DEPTH - 1) / (PARTS * DEPTH) * DEPTH;
-        const Index first = Index(part) * share;
-        Sums sums(warp_number());
-        accumulate<DEPTH, STAGES>(sums, region, first, op::min<Index>(first + share, depth), lhs, rhs);
-        Exit::scatter(sums, [=](u32 offset, auto pack) { store(parts + part * Exit::SIZE + offset, pack); });
-        return;
-    }
+    const f32* parts = reinterpret_cast<const f32*>(partials) + u64(blockIdx.x - part) * Exit::SIZE;
     const auto total = [=](u32 offset) {
         Pack<f32, Exit::PIECE> sum = {};
 #pragma unroll 16
@@ -62,4 +56,17 @@ DEVICE void contract_in_parts(Region<Index> region, Index depth, Lhs lhs, Rhs rh
         return sum;
     };
     Exit::template gather<PARTS, 1>(region, part, total, finish);
+}
+
+// PARTS neighbouring blocks share a tile. In the first pass each sums over a part of the depth.
+template <class Sums, int DEPTH, int STAGES, class Exit, int PARTS, class Index, class Lhs, class Rhs,
+          class Finish>
+DEVICE void contract_in_parts(Region<Index> region, Index depth, Lhs lhs, Rhs rhs, Finish finish,
+                              u64* partials, int pass) {
+    if (pass == 1) return add_parts<Exit, PARTS>(region, finish, partials);
+    const Index share = (depth + PARTS * DEPTH - 1) / (PARTS * DEPTH) * DEPTH;
+    const Index first = Index(blockIdx.x % PARTS) * share;
+    Sums sums(warp_number());
+    accumulate<DEPTH, STAGES>(sums, region, first, op::min<Index>(first + share, depth), lhs, rhs);
+    store_part<Exit>(sums, partials);
 }

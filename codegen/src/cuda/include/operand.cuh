@@ -43,7 +43,10 @@ template <class At, class T> struct Line {
     const T* start;
 };
 
-template <class T, int COUNT> struct Array { T items[COUNT]; };
+template <class T, int COUNT> struct Array {
+    T items[COUNT];
+    DEVICE T& operator[](int i) { return items[i]; }
+};
 
 // Fills slices of an operand. Each thread keeps to one chunk of each panel, in a few rows. Its lines
 // and its depths are located apart, so that those that stay the same from slice to slice are located once.

@@ -16,14 +16,18 @@ struct Tile {
     static constexpr int DOWN = ROWS / WARPS_DOWN / 16, ACROSS = COLUMNS / WARPS_ACROSS / 8;
     // A product goes on after `add` returns, until `wait`.
     static constexpr bool IS_ASYNCHRONOUS = FAMILY == Family::Wgmma;
-    static_assert(!IS_ASYNCHRONOUS || (DOWN == 1 && WARPS_ACROSS == 1 && WARPS_DOWN % 4 == 0));
+    static_assert(!IS_ASYNCHRONOUS || (WARPS_ACROSS == 1 && WARPS_DOWN % 4 == 0));
+    // The rows from one of a warp's patches to the next. The four warps of a `wgmma` interleave theirs.
+    static constexpr int SPACING = IS_ASYNCHRONOUS ? 64 : 16;
     template <int WIDTH> using WithColumns = Tile<FAMILY, Format, ROWS, WIDTH, WARPS_DOWN, WARPS_ACROSS>;
 
     // Where this warp's part starts.
     u32 top, left;
     f32 sums[DOWN][ACROSS][4];
 
-    DEVICE Tile(u32 warp) : top(warp / WARPS_ACROSS * 16 * DOWN), left(warp % WARPS_ACROSS * 8 * ACROSS) {}
+    DEVICE Tile(u32 warp)
+        : top(IS_ASYNCHRONOUS ? warp / 4 * 64 * DOWN + warp % 4 * 16 : warp / WARPS_ACROSS * 16 * DOWN),
+          left(warp % WARPS_ACROSS * 8 * ACROSS) {}
 
     // Calls `visit(i, j, pair)` for the two sums in this thread's row number `i` and patch number `j`.
     template <class Visit> DEVICE void for_each_pair(Visit visit) {
@@ -34,7 +38,7 @@ struct Tile {
         }
     }
 
-    DEVICE u32 row(int i) const { return top + lane_number() / 4 + 8 * i; }
+    DEVICE u32 row(int i) const { return top + lane_number() / 4 + i / 2 * SPACING + i % 2 * 8; }
     DEVICE u32 patch_start(int j) const { return left + 8 * j; }
     static DEVICE u32 column_in_patch() { return lane_number() % 4 * 2; }
 
@@ -63,16 +67,19 @@ struct Tile {
     }
 
     template <bool STARTS, class Lhs, class Rhs> DEVICE void add_with_wgmma(const Lhs& lhs, Rhs rhs) {
-        const u32 first = top / 64 * 64;
         begin_products();
-        start_product<Format, !STARTS, Lhs::TRANSPOSED, Rhs::TRANSPOSED>(
-            sums[0], lhs.for_warpgroup(first, 0), rhs.for_warpgroup(0, 0));
+        start_products<!STARTS>(lhs, rhs, 0);
 #pragma unroll
-        for (int step = 1; step < Rhs::DEPTH / 16; ++step) {
-            start_product<Format, true, Lhs::TRANSPOSED, Rhs::TRANSPOSED>(
-                sums[0], lhs.for_warpgroup(first, step), rhs.for_warpgroup(0, step));
-        }
+        for (int step = 1; step < Rhs::DEPTH / 16; ++step) start_products<true>(lhs, rhs, step);
         commit_products();
+    }
+
+    template <bool ADDS, class Lhs, class Rhs> DEVICE void start_products(const Lhs& lhs, Rhs rhs, int step) {
+#pragma unroll
+        for (int i = 0; i < DOWN; ++i) {
+            start_product<Format, ADDS, Lhs::TRANSPOSED, Rhs::TRANSPOSED>(
+                sums[i], lhs.for_warpgroup(top / 64 * 64 + 64 * i, step), rhs.for_warpgroup(0, step));
+        }
     }
 
     template <class Lhs, class Rhs> DEVICE void add_with_mma(const Lhs& lhs, Rhs rhs) {

@@ -172,14 +172,22 @@ unsafe extern "C" fn cuGraphAddDependencies_v2(
     graph: Handle,
     from: *const Handle,
     to: *const Handle,
-    _edge_data: usize,
+    edges: *const [u8; 8],
     count: usize,
 ) -> Status {
     call(|driver| {
         let nodes = &mut driver.graphs.get(graph)?.nodes;
         // SAFETY: the caller passes `count` handles in each list.
-        for (&from, &to) in unsafe { items(from, count).iter().zip(items(to, count)) } {
+        for (number, (&from, &to)) in unsafe { items(from, count).iter().zip(items(to, count)) }.enumerate() {
             let (from, to) = (index_of(nodes, from)?, index_of(nodes, to)?);
+            // SAFETY: unless it is null, the list has an item for each edge. Its third byte is the edge's type.
+            let is_programmatic = !edges.is_null() && unsafe { (*edges.add(number))[2] } == 1;
+            let waits = matches!(&nodes[to].work, Work::Kernel { kernel, .. } if kernel.overlaps);
+            ensure!(
+                !is_programmatic || waits,
+                InvalidValue,
+                "missing wait: an edge lets a kernel start early"
+            );
             ensure!(!nodes[to].dependencies.contains(&from), InvalidValue, "the dependency exists already");
             nodes[to].dependencies.push(from);
         }

@@ -2,6 +2,7 @@
 
 use std::io::Write;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use super::order::{Clock, Loan};
 use super::{Current, Handle};
@@ -133,6 +134,9 @@ impl Current<'_> {
         let launch =
             Launch { kernel, geometry, parameters, heap: &self.context.heap, settings: self.settings };
         let (footprint, counters) = launch.run()?;
+        for address in footprint.written.starts() {
+            self.context.heap.find(address)?.is_computed.store(true, Ordering::Relaxed);
+        }
         if let Some(path) = &self.settings.counters {
             let line = counters.report(kernel, &geometry, &footprint);
             let file = std::fs::File::options().create(true).append(true).open(path);
@@ -164,6 +168,7 @@ impl Current<'_> {
         if to >= FIRST_ADDRESS {
             let (allocation, offset) = context.heap.locate(to, size)?;
             allocation.write(offset, &bytes);
+            allocation.is_computed.store(false, Ordering::Relaxed);
             if context.is_pinned(from, size)? {
                 context.history.lend(timeline, Loan { address: from, bytes, is_download: false });
             }

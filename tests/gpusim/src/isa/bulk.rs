@@ -1,5 +1,7 @@
 //! `mbarrier` and `cp.async.bulk`, which each thread runs on its own.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use super::decoder::Decoder;
 use super::memory::Address;
 use super::{effect, pure, steering};
@@ -88,6 +90,10 @@ pub fn copy(decoder: &mut Decoder) -> Result<Operation> {
     let shared = decoder.address(usize::from(stores), Space::Shared, 16)?;
     let global = decoder.address(usize::from(!stores), Space::Global, 16)?;
     let is_tensor = decoder.flag("tensor");
+    let offsets = match is_tensor && !stores && decoder.flag("im2col") {
+        true => decoder.items(3)?.iter().map(|item| decoder.readable(item)).collect::<Result<_>>()?,
+        false => Vec::new(),
+    };
     // A box's coordinates, or else the number of bytes.
     let extent = match decoder.operand(usize::from(!stores))? {
         Operand::Address { coordinates, .. } if is_tensor => {
@@ -109,7 +115,9 @@ pub fn copy(decoder: &mut Decoder) -> Result<Operation> {
             let extent: Vec<i64> =
                 extent.iter().map(|slot| (warp.row(slot.register)[lane] as i32).into()).collect();
             let chunks = if is_tensor {
-                read_tensor_map(warp, block, global)?.chunks(&extent, shared)?
+                let offsets: Vec<i64> =
+                    offsets.iter().map(|slot| (warp.row(slot.register)[lane] as u16).into()).collect();
+                read_tensor_map(warp, block, global)?.chunks(&extent, &offsets, shared)?
             } else {
                 let bytes = extent[0] as usize;
                 let is_legal = bytes.is_multiple_of(16) && bytes <= block.shared.bytes.len();
@@ -119,6 +127,14 @@ pub fn copy(decoder: &mut Decoder) -> Result<Operation> {
                     .map(|at| Chunk { shared: shared + at, global: global + at as u64, size: 16 })
                     .collect()
             };
+            if let Some(chunk) = chunks.iter().find(|chunk| warp.is_early && chunk.size > 0) {
+                let is_constant = !stores && !block.launch.heap.find(chunk.global)?.is_computed.load(Relaxed);
+                ensure!(
+                    is_constant,
+                    LaunchFailed,
+                    "missing wait: a kernel's result is copied before `griddepcontrol.wait`"
+                );
+            }
             match &barrier {
                 Some(barrier) => {
                     block.start_bulk_load(

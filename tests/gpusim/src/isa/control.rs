@@ -53,6 +53,16 @@ pub fn flow(decoder: &mut Decoder) -> Result<Operation> {
     }
 }
 
+/// Launches never overlap here, so a wait only lets the warp use global memory from then on.
+pub fn grid_dependency(decoder: &mut Decoder) -> Result<Operation> {
+    decoder.require_target(90)?;
+    match decoder.choice(&["wait", "launch_dependents"]) {
+        Some("wait") => pure(|warp, _| warp.is_early = false),
+        Some(_) => pure(|_, _| {}),
+        None => decoder.unknown(),
+    }
+}
+
 pub fn fence(decoder: &mut Decoder) -> Result<Operation> {
     if decoder.flag("proxy") {
         decoder.require(&["async"])?;

@@ -132,6 +132,15 @@ pub fn load(decoder: &mut Decoder) -> Result<Operation> {
                 let request = address.request(warp, mask, size * slots.len());
                 block.load(warp, &request, &mut data)?;
                 if is_read_only {
+                    let is_table = |lane: usize| {
+                        block.launch.heap.find(request.addresses[lane]).is_ok_and(|it| it.is_of_module)
+                    };
+                    let is_safe = !block.launch.kernel.overlaps || lanes(mask).all(is_table);
+                    ensure!(
+                        is_safe,
+                        LaunchFailed,
+                        "missing wait: a read-only load may pass `griddepcontrol.wait`"
+                    );
                     block.check_races(warp, &request, Use::ReadOnly)?;
                 }
             }

@@ -40,6 +40,7 @@ pub fn decode(module: &Module, name: &str) -> Result<Kernel> {
         );
         texts.push(text);
     }
+    let overlaps = texts.iter().any(|text| text.contains("griddepcontrol.wait"));
     Ok(Kernel {
         name: name.to_owned(),
         instructions,
@@ -50,6 +51,7 @@ pub fn decode(module: &Module, name: &str) -> Result<Kernel> {
         shared_grain: decoder.shared_grain,
         parameters: body.parameters.clone(),
         bounds: function.bounds,
+        overlaps,
         local_bytes: body.local_bytes,
         shared_bytes: body.shared_bytes,
     })
@@ -76,6 +78,7 @@ fn instruction(decoder: &mut Decoder, product_registers: &HashSet<usize>) -> Res
     };
     let operation = match decoder.opcode {
         "bra" | "brx" | "exit" | "trap" | "nanosleep" | "prefetch" | "setmaxnreg" => control::flow(decoder),
+        "griddepcontrol" => control::grid_dependency(decoder),
         "membar" | "fence" => control::fence(decoder),
         "bar" | "barrier" => control::barrier(decoder),
         "shfl" => control::shuffle(decoder),

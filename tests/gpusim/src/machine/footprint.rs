@@ -26,6 +26,10 @@ impl Ranges {
         self.0.iter().map(|range| range.end - range.start).sum()
     }
 
+    pub fn starts(&self) -> impl Iterator<Item = u64> {
+        self.0.iter().map(|range| range.start)
+    }
+
     /// The lowest address in both sets.
     pub fn first_shared(&self, other: &Self) -> Option<u64> {
         let (few, many) = if self.0.len() < other.0.len() { (self, other) } else { (other, self) };

@@ -6,7 +6,7 @@
 use std::alloc::{Layout, alloc_zeroed, dealloc};
 use std::collections::BTreeMap;
 use std::ptr::{NonNull, copy, copy_nonoverlapping, write_bytes};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use super::footprint::{Bitmap, Footprint};
 use crate::fault::{Result, Status, ensure, fail};
@@ -20,6 +20,10 @@ const START_IN_SLOT: u64 = (1 << 34) + 256;
 pub struct Allocation {
     pub address: u64,
     pub size: usize,
+    /// A kernel has written to it since the host last did, so it holds no constants.
+    pub is_computed: AtomicBool,
+    /// It is a module's variable, such as a table of the maths library's.
+    pub is_of_module: bool,
     /// `size` bytes of data, then as many flags that are 1 where the data was written.
     storage: NonNull<u8>,
 }
@@ -40,7 +44,7 @@ impl Allocation {
         let storage = unsafe { alloc_zeroed(Self::layout(size)) };
         let storage = NonNull::new(storage).ok_or_else(|| Status::OutOfMemory.quietly())?;
         let address = (NEXT_SLOT.fetch_add(1, Ordering::Relaxed) << SLOT_SHIFT) + START_IN_SLOT;
-        Ok(Self { address, size, storage })
+        Ok(Self { address, size, is_computed: false.into(), is_of_module: false, storage })
     }
 
     fn layout(size: usize) -> Layout {

@@ -94,6 +94,12 @@ impl<'a> Block<'a> {
         data: &mut Data,
     ) -> Result {
         request.by_space(|request| {
+            let is_safe = !warp.is_early || request.space != Space::Global || request.mask == 0;
+            ensure!(
+                is_safe,
+                LaunchFailed,
+                "missing wait: global memory is used before `griddepcontrol.wait`"
+            );
             self.count(request, STORES);
             self.check_races(warp, request, if STORES { Use::Write(data) } else { Use::Read })?;
             match request.size {

@@ -66,6 +66,8 @@ pub struct Kernel {
     pub specials: Vec<(Register, Special)>,
     pub parameters: Vec<Range<usize>>,
     pub bounds: Bounds,
+    /// It waits for earlier kernels by itself, so it may start before they end.
+    pub overlaps: bool,
     pub local_bytes: usize,
     pub shared_bytes: usize,
     /// The narrowest access that may reach shared memory, which is how finely races are tracked.

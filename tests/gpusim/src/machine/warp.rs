@@ -97,14 +97,24 @@ pub struct Warp {
     pub local: Vec<u8>,
     pub in_flight: InFlight,
     pub steps: u64,
+    /// The kernel may start before earlier ones end, and this warp has not waited for them.
+    pub is_early: bool,
     rows: Vec<Row>,
 }
 
 impl Warp {
     pub fn new(kernel: &Kernel, index: usize) -> Self {
         let (rows, local) = (vec![Row([!0; 32]); kernel.rows], vec![0; 32 * kernel.local_bytes]);
-        let mut warp =
-            Self { index, live: 0, groups: vec![], local, in_flight: InFlight::default(), steps: 0, rows };
+        let mut warp = Self {
+            index,
+            live: 0,
+            groups: vec![],
+            local,
+            in_flight: InFlight::default(),
+            steps: 0,
+            is_early: false,
+            rows,
+        };
         for &(register, value) in &kernel.constants {
             warp.set(register, ALL_LANES, [value; 32]);
         }
@@ -120,7 +130,7 @@ impl Warp {
         // compiler itself loads padding and unused array elements from local memory.
         self.local.fill(!0);
         self.in_flight = InFlight::default();
-        self.steps = 0;
+        (self.steps, self.is_early) = (0, block.launch.kernel.overlaps);
         for (register, special) in &block.launch.kernel.specials {
             self.set(*register, ALL_LANES, each_lane(|lane| special(block, first + lane as u32)));
         }

@@ -211,7 +211,8 @@ impl<'a> Module<'a> {
             .flat_map(|value| value.to_le_bytes().into_iter().take(variable.element_bytes))
             .collect();
         bytes.resize(bytes.len().max(variable.bytes), 0);
-        let allocation = Allocation::new(bytes.len())?;
+        let mut allocation = Allocation::new(bytes.len())?;
+        allocation.is_of_module = true;
         allocation.write(0, &bytes);
         self.globals.insert(variable.name, allocation);
         Ok(())

@@ -107,3 +107,14 @@ fn bulk_stores_need_a_fence_and_a_wait() {
         assert_planted("sm_90a", 64, &body, CUDA_ERROR_LAUNCH_FAILED, &[words]);
     }
 }
+
+#[test]
+fn a_kernel_that_may_start_early_waits_before_it_uses_global_memory() {
+    let wait = r#"asm volatile("griddepcontrol.wait;" ::: "memory");"#;
+    for (body, words) in [
+        (format!("if (FAULT) x[t] = 1; {wait} x[t] += 1;"), "before `griddepcontrol.wait`"),
+        (format!("{wait} x[t + 32] = FAULT ? __ldg(x + t) : x[t];"), "a read-only load"),
+    ] {
+        assert_planted("sm_90a", 32, &body, CUDA_ERROR_LAUNCH_FAILED, &[words]);
+    }
+}
