@@ -18,7 +18,8 @@ DECLARATION = re.compile(r'<pre class="rust item-decl">(.*?)</pre>', re.DOTALL)
 HEADER = re.compile(r'<(h[34]) class="code-header">(.*?)</\1>', re.DOTALL)
 # What other crates provide, and what follows from the declarations that are listed.
 BORROWED = re.compile(r'<h2 id="deref-methods.*?(?=<h2 id=|$)|<h2 id="blanket-implementations.*', re.DOTALL)
-UNSTABLE_TRAITS = re.compile(r"\b(Freeze|UnsafeUnpin|StructuralPartialEq) for ")
+# The compiler's own traits, and those that a type lacks and may gain.
+UNSTABLE_TRAITS = re.compile(r"\b(Freeze|UnsafeUnpin|StructuralPartialEq) for | !\w+ for ")
 
 
 def text(markup: str) -> str:

@@ -9,6 +9,14 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// What went wrong, where, and if possible what to do about it.
 ///
 /// The text is for people and may change; programs should look at [`Error::kind`].
+///
+/// ```
+/// # use fusegraph::{DType, ErrorKind, Graph};
+/// let graph = Graph::new();
+/// let x = graph.input("x", DType::F32, (2, 3));
+/// graph.output("y", x.matmul(x));
+/// assert_eq!(graph.check().unwrap_err().kind(), ErrorKind::Graph);
+/// ```
 #[derive(Clone, thiserror::Error)]
 #[error("{message}")]
 pub struct Error {

@@ -14,6 +14,12 @@
 //! assert_eq!(outputs.get("y")?.to_vec::<f32>()?, [2.5, 0.0]);
 //! # Ok::<(), fusegraph::Error>(())
 //! ```
+//!
+//! # Compatibility
+//!
+//! What these pages show keeps working in later releases. What they hide is not part of the API, nor is the
+//! wording of errors and explanations, nor the order of [`DType`]s. [`ndarray`] stays at version 0.17 and
+//! [`half`] at 2: support for later ones would be added beside them.
 
 #![warn(missing_docs)]
 
@@ -28,7 +34,7 @@ mod program;
 mod schedule;
 mod tensor;
 
-pub use device::{Device, MemoryInfo, PoolStats};
+pub use device::{Device, DeviceMemory, PoolStats};
 pub use error::{Error, ErrorKind, Result};
 pub use fusegraph_codegen::Precision;
 pub use graph::{

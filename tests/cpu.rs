@@ -2,21 +2,15 @@
 //!
 //! `FUSEGRAPH_SIMD` picks the instruction set; one test runs all the others again with each narrower one.
 
+mod seeded;
+
 use std::process::Command;
 
 use fusegraph::{
     Attention, Conv, DType, Device, ErrorKind, Graph, Inputs, Node, Options, Pool, Precision, Program,
     Recurrent, Tensor,
 };
-
-/// Seeded numbers between -1 and 1.
-fn noise(shape: &[usize], seed: usize) -> Tensor {
-    let number = |index: usize| {
-        let mixed = (index as u64 + 1 + ((seed as u64) << 32)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        ((mixed ^ mixed >> 29).wrapping_mul(0xbf58_476d_1ce4_e5b9) >> 40) as f32 / (1 << 23) as f32 - 1.0
-    };
-    Tensor::from_vec((0..shape.iter().product()).map(number).collect(), shape).unwrap()
-}
+use seeded::noise;
 
 fn vector<T: fusegraph::Element>(elements: &[T]) -> Tensor {
     Tensor::from_vec(elements.to_vec(), [elements.len()]).unwrap()

@@ -53,7 +53,7 @@ fn nodes_stay_in_their_graph_and_their_scan() {
     assert_error(graph.check(), ErrorKind::Graph, "another graph");
 
     let mut escaped = Vec::new();
-    other.scan((), other.iota(3), Scan::new(), |(), step| (escaped.push(step), step));
+    _ = other.scan((), other.iota(3), Scan::new(), |(), step| (escaped.push(step), step));
     let _ = escaped[0] + 1;
     assert_error(other.check(), ErrorKind::Graph, "used outside it");
 }

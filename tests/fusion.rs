@@ -30,7 +30,7 @@ fn conv_norm_relu_is_one_kernel() {
         let graph = Graph::new();
         let x = input(&graph, "x", (graph.dim("batch"), 8, 9, 7));
         let y = conv_norm(x, |name, shape| match constant {
-            true => graph.constant(noise(shape, name.len() as u64)),
+            true => graph.constant(noise(shape, name.len())),
             false => input(&graph, name, shape),
         });
         graph.output("y", if residual { y + x } else { y }.relu());
@@ -135,8 +135,7 @@ fn an_activation_stays_with_its_conv_and_not_with_the_pool() {
 fn producers_write_straight_into_a_concat() {
     let graph = Graph::new();
     let x = input(&graph, "x", (1, 4, 6, 6));
-    let branches =
-        (1..4).map(|seed| x.conv(noise([seed + 2, 4, 3, 3], seed as u64), Conv::new().pad(1)).relu());
+    let branches = (1..4).map(|seed| x.conv(noise([seed + 2, 4, 3, 3], seed), Conv::new().pad(1)).relu());
     graph.output("y", graph.concat(1, branches).conv(noise([2, 12, 1, 1], 9), Conv::new()));
     assert_kernels(&graph, &["contract"; 4]);
 }
@@ -222,7 +221,7 @@ fn constants_equal_work_and_dead_work_cost_no_kernels() {
 fn independent_branches_land_on_different_streams() {
     let graph = Graph::new();
     let x = input(&graph, "x", (1, 4, 8, 8));
-    let branch = |seed: u64| {
+    let branch = |seed: usize| {
         (0..2).fold(x, |x, layer| x.conv(noise([4, 4, 3, 3], seed + layer), Conv::new().pad(1)).relu())
     };
     graph.output("left", branch(10));

@@ -15,7 +15,7 @@ fn pools_and_foreign_memory() {
 fn training_keeps_memory_flat(device: &Device, steps: usize) {
     let graph = Graph::new();
     let mut layers = Layers::new(&graph, 0);
-    let loss = layers.linear("layer", graph.input("x", DType::F32, (4, 8)), 2).squared_error(1.0);
+    let loss = layers.linear("layer", graph.input("x", DType::F32, (4, 8)), 2).mean_squared_error(1.0);
     Optimizer::adamw(graph.constant(0.01)).minimize(loss, layers.parameters());
     let mut session = graph.compile(device, Options::new()).unwrap().session().unwrap();
     let x = Tensor::from_fn([4, 8], |at| (at[0] + at[1]) as f32).unwrap();

@@ -296,7 +296,7 @@ fn a_misfit_is_an_error_that_names_the_op_and_the_caller() {
     ];
     for (name, build) in cases {
         let graph = Graph::new();
-        build(graph.input("x", DType::F32, (2, 4, 5)));
+        _ = build(graph.input("x", DType::F32, (2, 4, 5)));
         let error = graph.check().expect_err(name);
         assert_eq!(error.kind(), ErrorKind::Graph, "{error}");
         assert!(error.to_string().starts_with(&format!("{name} at {}", file!())), "{error}");

@@ -14,6 +14,12 @@ const MAX_NODES: usize = 1 << 22;
 /// The most scans that lie one within another. Later stages recurse over them.
 const MAX_NESTING: usize = 32;
 
+/// Whether the bytes of a value with these sizes fit in 63 bits, whatever its type, and however many
+/// of the sizes that are 0 are left out.
+pub(crate) fn is_countable(sizes: impl Iterator<Item = Dim>) -> bool {
+    (sizes.filter(|&size| size != Dim::ZERO).product::<Dim>() * 8).is_defined()
+}
+
 #[derive(Default)]
 pub(super) struct Limits {
     /// The graph is the optimiser's copy of one that was within the limits, and may have more nodes.
@@ -29,8 +35,8 @@ impl Limits {
 
     pub fn check_shape(shape: &Shape) -> Result<()> {
         ensure!(shape.len() <= MAX_RANK, Unsupported, "{shape} has more than {MAX_RANK} axes");
-        let bytes = shape.iter().filter(|&&size| size != Dim::ZERO).copied().product::<Dim>() * 8;
-        ensure!(bytes.is_defined(), Graph, "the shape {shape} is too large, or has an undefined size");
+        let is_countable = is_countable(shape.iter().copied());
+        ensure!(is_countable, Graph, "the shape {shape} is too large, or has an undefined size");
         Ok(())
     }
 

@@ -47,7 +47,16 @@ impl From<Vec<usize>> for PerAxis {
 }
 
 /// The options of [`Node::conv`]: by default stride 1, no padding, no dilation and one group.
+///
+/// ```
+/// # use fusegraph::{Conv, DType, Graph, ndarray::Array4};
+/// # let graph = Graph::new();
+/// let image = graph.input("image", DType::F32, (1, 3, 32, 32));
+/// let features = image.conv(Array4::<f32>::ones((8, 3, 3, 3)), Conv::new().pad(1).stride([2, 1]));
+/// assert_eq!(features.shape(), [1, 8, 16, 32].into());
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[must_use]
 pub struct Conv {
     pub(crate) stride: PerAxis,
     pub(crate) dilation: PerAxis,

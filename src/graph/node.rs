@@ -14,7 +14,18 @@ use crate::tensor::{DType, Dim, Element, Number, Shape, Tensor};
 ///
 /// Axes may be negative, counting from the last. Operands must have equal types: convert with
 /// [`cast`](Self::cast). Plain numbers and sizes take the type of the node that they meet.
+///
+/// ```
+/// # use fusegraph::{DType, Graph, ndarray::array};
+/// let graph = Graph::new();
+/// let x = graph.input("x", DType::F32, (2, 2));
+/// graph.output("y", (x - x.min_keepdims(-1)) * 2.0);
+/// let outputs = graph.run([("x", &array![[1.0_f32, 2.0], [7.0, 4.0]])])?;
+/// assert_eq!(outputs.get("y")?.to_vec::<f32>()?, [0.0, 2.0, 6.0, 0.0]);
+/// # Ok::<(), fusegraph::Error>(())
+/// ```
 #[derive(Clone, Copy)]
+#[must_use]
 pub struct Node<'g> {
     pub(crate) graph: &'g Graph,
     pub(crate) id: NodeId,
@@ -31,7 +42,8 @@ impl<'g> Node<'g> {
         self.read(|node| node.dtype)
     }
 
-    /// The shape.
+    /// The shape. After a mistake in the graph it may have no axes, so prefer [`dim`](Self::dim) to indexing
+    /// it. [`Graph::check`] gives the mistake.
     pub fn shape(self) -> Shape {
         self.read(|node| node.shape.clone())
     }
@@ -105,7 +117,7 @@ impl fmt::Debug for Node<'_> {
 }
 
 /// One axis, several as an array, slice or vector, or `..` for all.
-pub trait Axes {
+pub trait Axes: super::Sealed {
     #[doc(hidden)]
     fn list(self, rank: usize) -> Vec<isize>;
 }
@@ -141,11 +153,15 @@ impl Axes for Vec<isize> {
 }
 
 /// What an op takes as an operand: a node, a number, a [`Dim`], a [`Tensor`] or an ndarray array.
-pub trait Operand<'g> {
+#[diagnostic::on_unimplemented(
+    note = "an operand is a node, a number, a `Dim`, a `Tensor` or an ndarray array"
+)]
+pub trait Operand<'g>: super::Sealed {
     #[doc(hidden)]
     fn source(self) -> Source<'g>;
 }
 
+#[derive(Clone, Debug)]
 pub enum Source<'g> {
     Node(Node<'g>),
     /// With the type that it has when nothing else decides.

@@ -3,12 +3,12 @@
 use super::builder::with_origins;
 use super::dag::Origins;
 use super::op::{Op, ScanId};
-use super::{Graph, Node};
+use super::{Graph, Node, Sealed};
 use crate::error::{Result, bail, ensure};
 use crate::tensor::{DType, Dim, Shape};
 
 /// Some nodes: `()`, one node, or tuples, arrays and vectors of these.
-pub trait Nodes<'g> {
+pub trait Nodes<'g>: Sealed {
     #[doc(hidden)]
     fn visit(&mut self, visitor: &mut dyn FnMut(&mut Node<'g>));
 }
@@ -37,6 +37,8 @@ impl<'g, T: Nodes<'g>, const N: usize> Nodes<'g> for [T; N] {
 
 macro_rules! nodes_for_tuples {
     ($(($($field:tt: $kind:ident),*))*) => {$(
+        impl<$($kind),*> Sealed for ($($kind,)*) {}
+
         impl<'g, $($kind: Nodes<'g>),*> Nodes<'g> for ($($kind,)*) {
             fn visit(&mut self, visitor: &mut dyn FnMut(&mut Node<'g>)) {
                 $(self.$field.visit(visitor);)*
@@ -55,6 +57,7 @@ pub(super) fn listed<'g>(nodes: &mut impl Nodes<'g>) -> Vec<Node<'g>> {
 
 /// The options of [`Graph::scan`]: by default forward along axis 0.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[must_use]
 pub struct Scan {
     reverse: bool,
 }

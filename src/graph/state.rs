@@ -62,7 +62,7 @@ impl Graph {
     /// Turns the named float constants whose names `choose` accepts, such as the weights of an
     /// imported model, into states of the same names. Returns them in the order of their names.
     #[track_caller]
-    pub fn make_trainable(&self, choose: impl Fn(&str) -> bool) -> Vec<Node<'_>> {
+    pub fn make_trainable(&self, mut choose: impl FnMut(&str) -> bool) -> Vec<Node<'_>> {
         let mut named: Vec<(_, NodeId)> =
             self.store().names.iter().map(|(name, &id)| (name.clone(), id)).collect();
         named.sort_unstable();

@@ -15,6 +15,16 @@ use crate::tensor::{DType, Element, byte_count};
 const CUDA_ALIGNMENT: usize = 16;
 
 /// Memory of the caller's for a run to write its outputs into, in row-major order: some for each output.
+///
+/// ```
+/// # use fusegraph::{Buffers, DType, Device, Graph, Options};
+/// let graph = Graph::new();
+/// graph.output("y", graph.input("x", DType::I32, [3]) + 1);
+/// let (program, mut y) = (graph.compile(&Device::cpu(), Options::new())?, [0_i32; 3]);
+/// program.run_into([("x", (&vec![1, 2, 3], [3]))], Buffers::new().with("y", &mut y))?;
+/// assert_eq!(y, [2, 3, 4]);
+/// # Ok::<(), fusegraph::Error>(())
+/// ```
 #[derive(Default)]
 pub struct Buffers<'a>(Vec<(&'a str, Lent<'a>)>);
 

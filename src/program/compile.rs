@@ -39,6 +39,16 @@ impl Graph {
     }
 
     /// Optimises and fuses the graph, and prepares it to run on `device`.
+    ///
+    /// ```
+    /// # use fusegraph::{DType, Device, Graph, Options};
+    /// let graph = Graph::new();
+    /// graph.output("y", (graph.input("x", DType::F32, ()) * 2.0).relu());
+    /// let program = graph.compile(&Device::cpu(), Options::new())?;
+    /// assert_eq!(program.explain().kernels.len(), 1);
+    /// assert_eq!(program.run([("x", 4.0)])?.get("y")?.item::<f32>()?, 8.0);
+    /// # Ok::<(), fusegraph::Error>(())
+    /// ```
     pub fn compile(&self, device: &Device, options: Options) -> Result<Program> {
         let source = Source::new(self.snapshot(&options)?, options)?;
         // Targets show that the program is meant to be saved or exported.

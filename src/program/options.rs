@@ -12,6 +12,7 @@ use crate::tensor::Bounds;
 /// let options = Options::new().precision(Precision::F16).threads(4);
 /// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[must_use]
 pub struct Options {
     pub(super) precision: Precision,
     pub(super) threads: Option<usize>,

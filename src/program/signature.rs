@@ -2,15 +2,15 @@
 
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
 use super::run::States;
 use super::values::{Given, Inputs, check_filled, names};
 use crate::device::Device;
 use crate::error::{Result, bail, ensure, error};
-use crate::graph::{Constant, Constraint, Dag, Port, State};
-use crate::tensor::{Bounds, Dim, DimForm, Location, Sizes, Tensor};
+use crate::graph::{Constant, Constraint, Dag, Port, State, is_countable};
+use crate::tensor::{Bounds, Dim, DimForm, Location, Shape, Sizes, Tensor};
 
 pub(super) struct Signature {
     /// All inputs of the executable: the user's and the states.
@@ -23,6 +23,8 @@ pub(super) struct Signature {
     pub bounds: Bounds,
     numbers: FxHashMap<Arc<str>, usize>,
     pub constraints: Vec<Constraint>,
+    /// The shapes of the graph's values that have named sizes, each once.
+    shapes: Vec<Shape>,
 }
 
 impl Signature {
@@ -40,7 +42,10 @@ impl Signature {
             state.initial = state.initial.to_device(device)?;
         }
         let (ports, constraints) = (dag.inputs.clone(), dag.constraints.clone());
+        let mut seen = FxHashSet::default();
+        let shapes = dag.ids().map(|id| &dag[id].shape).filter(|&it| it.known().is_none() && seen.insert(it));
         Ok(Self {
+            shapes: shapes.cloned().collect(),
             ports,
             inputs: dag.input_ports(),
             states,
@@ -143,6 +148,15 @@ impl Signature {
                 sizes.eval(*smaller)? <= sizes.eval(*larger)?,
                 Input,
                 "{origin}: {complaint} when {sizes}"
+            );
+        }
+        // A value that is never stored is not bounded by memory, and kernels count its points.
+        for shape in &self.shapes {
+            let is_countable = is_countable(shape.iter().map(|&size| sizes.apply(size)));
+            ensure!(
+                is_countable,
+                Input,
+                "the shape {shape} is too large, or has an undefined size, when {sizes}"
             );
         }
         Ok(())

@@ -16,14 +16,19 @@ use crate::tensor::{DType, Element, Location, Number, Tensor, byte_count};
 /// ```
 /// # use fusegraph::{Inputs, ndarray::array};
 /// let pixels = array![[0.5_f32, 0.25]];
-/// let inputs = Inputs::new().with("pixels", &pixels).with("ids", (&[7_i64, 9][..], [1, 2])).with("gain", 2.0);
+/// let ids = vec![7_i64, 9];
+/// let inputs = Inputs::new().with("pixels", &pixels).with("ids", (&ids, [1, 2])).with("gain", 2.0);
 /// ```
 #[derive(Clone, Default)]
+#[must_use]
 pub struct Inputs<'a>(pub(super) SmallVec<[(&'a str, Given<'a>); 2]>);
 
 /// A value for an input: a [`Tensor`], an ndarray array or view, a `(slice, shape)` pair, or a
 /// number, which converts to the input's type. Row-major data is borrowed, not copied.
-pub trait InputValue<'a> {
+#[diagnostic::on_unimplemented(
+    note = "an input is a `Tensor`, an ndarray array, a number, or `(&elements, shape)`"
+)]
+pub trait InputValue<'a>: crate::graph::Sealed {
     #[doc(hidden)]
     fn given(self) -> Given<'a>;
 }
@@ -121,6 +126,12 @@ impl<'a, T: Element> InputValue<'a> for T {
 impl<'a, T: Element, S: AsRef<[usize]>> InputValue<'a> for (&'a [T], S) {
     fn given(self) -> Given<'a> {
         Given::Borrowed(T::DTYPE, self.1.as_ref().into(), bytemuck::cast_slice(self.0))
+    }
+}
+
+impl<'a, T: Element, S: AsRef<[usize]>> InputValue<'a> for (&'a Vec<T>, S) {
+    fn given(self) -> Given<'a> {
+        (&self.0[..], self.1).given()
     }
 }
 

@@ -46,6 +46,15 @@ impl Graph {
     /// Integers must be equal. A float may be off by 0.1% of its own size plus the tensor's median
     /// size; with a narrower precision or type, by 2% (`F16`, `TF32`) or 10% (`BF16`). A failed
     /// [self-check](Device::self_check) is an error.
+    ///
+    /// ```
+    /// # use fusegraph::{DType, Device, Graph, Options, ndarray::array};
+    /// let graph = Graph::new();
+    /// graph.output("y", graph.input("x", DType::F32, [3]).softmax(0));
+    /// let difference = graph.verify(&Device::cpu(), Options::new(), [("x", &array![1.0_f32, 2.0, 3.0])])?;
+    /// assert!(difference.is_none());
+    /// # Ok::<(), fusegraph::Error>(())
+    /// ```
     pub fn verify<'a>(
         &self,
         device: &Device,

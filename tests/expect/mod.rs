@@ -25,7 +25,7 @@ impl Case {
     /// The input `name`, declared if it is new, which the runs are given `value` for.
     pub fn give(&self, name: &str, value: Tensor) -> Node<'_> {
         if self.graph.inputs().iter().all(|port| port.name() != name) {
-            self.graph.input(name, value.dtype(), value.shape());
+            _ = self.graph.input(name, value.dtype(), value.shape());
         }
         self.inputs.borrow_mut().push((name.to_owned(), value));
         self.graph.node(name)

@@ -113,7 +113,7 @@ impl<'g> Generator<'g> {
         };
         // An input with no elements gives the named sizes their values.
         let shapes = [(); RUNS].map(|()| [0, generator.size(), generator.size()]);
-        graph.input("sizes", DType::U8, (0, generator.names[0], generator.names[1]));
+        _ = graph.input("sizes", DType::U8, (0, generator.names[0], generator.names[1]));
         let data = shapes.map(|shape| Tensor::from_vec(Vec::<u8>::new(), shape).unwrap());
         generator.inputs.push(("sizes".into(), data));
         if generator.random.bool() {
@@ -247,7 +247,7 @@ impl<'g> Generator<'g> {
         }
         *self.sizes.entry(dim).or_insert_with(|| {
             let graph = Graph::new();
-            graph.input("sizes", DType::U8, (0, self.names[0], self.names[1]));
+            _ = graph.input("sizes", DType::U8, (0, self.names[0], self.names[1]));
             graph.output("size", dim);
             let program = graph.compile(&Device::reference(), Options::new()).unwrap();
             let run = |data| program.run([("sizes", data)])?.get("size")?.item::<i64>();

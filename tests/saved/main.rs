@@ -4,24 +4,17 @@ mod command;
 mod cuda;
 mod damage;
 mod sampler;
+#[path = "../seeded/mod.rs"]
+mod seeded;
 
 use fusegraph::{
     Attention, Conv, DType, Device, ErrorKind, Graph, Inputs, Layers, Optimizer, Options, Pool, Precision,
     Program, ProgramFile, Tensor, include_program,
 };
+use seeded::data;
 
 /// The [sampler](sampler::graph) in version 1 of the format. Every release must run this very file.
 static VERSION_1: &[u8] = include_program!("version-1.fgp");
-
-/// Seeded multiples of 1/16 in -1..1.
-fn data(shape: &[usize]) -> Tensor {
-    let mut state = shape.iter().fold(1, |seed, &size| seed * 31 + size as u64);
-    let next = |_| {
-        state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
-        (state >> 59) as f32 / 16.0 - 1.0
-    };
-    Tensor::from_vec((0..shape.iter().product::<usize>()).map(next).collect(), shape).unwrap()
-}
 
 #[track_caller]
 fn assert_close(name: &str, got: &Tensor, wanted: &Tensor) {
@@ -67,8 +60,9 @@ fn training() -> (Graph, Vec<Vec<Tensor>>) {
     let graph = Graph::new();
     let mut layers = Layers::new(&graph, 0).training(true);
     let x = layers.conv("conv", graph.input("x", DType::F32, (2, 1, 6)), 2, 3, Conv::new().stride(2).pad(1));
-    let loss =
-        layers.linear("head", x.tanh().max_pool(Pool::new(2).stride(1)).flatten(1), 1).squared_error(0.5);
+    let loss = layers
+        .linear("head", x.tanh().max_pool(Pool::new(2).stride(1)).flatten(1), 1)
+        .mean_squared_error(0.5);
     Optimizer::sgd(graph.constant(0.1)).momentum(0.9).minimize(loss, layers.parameters());
     graph.output("loss", loss);
     (graph, vec![vec![data(&[2, 1, 6])]; 4])

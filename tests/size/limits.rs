@@ -16,7 +16,7 @@ fn axes() {
     graph.output("y", (x.permute(Vec::from_iter((0..16).rev())) * x).sum([0, 5, 15]));
     let x = Tensor::from_vec((0..1 << 16).map(|at| (at % 7) as f32).collect(), [2; 16]).unwrap();
     assert!(graph.verify(&Device::cpu(), Options::new(), [("x", x)]).unwrap().is_none());
-    graph.node("x").unsqueeze(0);
+    _ = graph.node("x").unsqueeze(0);
     assert_error(graph.check(), ErrorKind::Unsupported, "more than 16 axes");
 }
 
@@ -35,7 +35,7 @@ fn nesting() {
     graph.output("slope", graph.grad(nested(x, 32), x));
     let outputs = graph.compile(&Device::cpu(), Options::new()).unwrap().run([("x", 1.0)]).unwrap();
     assert_eq!(outputs.get("slope").unwrap().item::<f32>().unwrap(), 2_f32.powi(32));
-    nested(x, 33);
+    _ = nested(x, 33);
     assert_error(graph.check(), ErrorKind::Unsupported, "nested more than 32 deep");
 
     // No value here depends on the steps of more than two scans.
@@ -44,7 +44,7 @@ fn nesting() {
         steps.graph().scan((), steps, Scan::new(), body).1.sum(0)
     }
     let graph = Graph::new();
-    loosely(graph.iota(1), graph.constant(1), 33);
+    _ = loosely(graph.iota(1), graph.constant(1), 33);
     assert_error(graph.check(), ErrorKind::Unsupported, "nested more than 32 deep");
 }
 
@@ -151,6 +151,21 @@ fn a_vast_value_that_is_never_stored_cannot_wrap_the_size_of_scratch_memory() {
     let n = graph.input("x", DType::U8, (0, graph.dim("n"))).dim(1);
     graph.output("y", graph.iota(n).top_k(0, 1).1);
     let program = graph.compile(&Device::cpu(), Options::new()).unwrap();
-    let x = Tensor::from_vec(Vec::<u8>::new(), [0, 1 << 61]).unwrap();
-    assert_error(program.run([("x", x)]), ErrorKind::OutOfMemory, "bytes");
+    let run = |n: usize| program.run([("x", Tensor::from_vec(Vec::<u8>::new(), [0, n]).unwrap())]);
+    assert_error(run((1 << 60) - 1), ErrorKind::OutOfMemory, "bytes");
+    assert_error(run(1 << 61), ErrorKind::Input, "too large");
+}
+
+#[test]
+fn a_value_of_named_sizes_with_more_points_than_can_be_counted_is_refused() {
+    let graph = Graph::new();
+    let x = graph.input("x", DType::F32, [graph.dim("n")]);
+    graph.output("y", x.expand([x.dim(0); 4]).exp().sum([0, 1, 2]));
+    let program = graph.compile(&Device::cpu(), Options::new()).unwrap();
+    let x = Tensor::from_vec(vec![0.0_f32; 1 << 16], [1 << 16]).unwrap();
+    assert_error(
+        program.run([("x", x)]),
+        ErrorKind::Input,
+        "too large, or has an undefined size, when n = 65536",
+    );
 }

@@ -1,16 +1,10 @@
 //! What the tests of the compiler share: seeded data, and comparison with the reference.
 
-use fusegraph::{DType, Device, Graph, Node, Options, Program, Shape, Tensor};
+#[path = "../seeded/mod.rs"]
+mod seeded;
 
-/// Values in -1..1 that depend on the seed alone.
-pub fn noise(shape: impl AsRef<[usize]>, seed: u64) -> Tensor {
-    let mut state = seed.wrapping_mul(0x9e37_79b9_7f4a_7c15) | 1;
-    let values = (0..shape.as_ref().iter().product()).map(|_| {
-        state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
-        (state >> 40) as f32 / (1 << 23) as f32 - 1.0
-    });
-    Tensor::from_vec(values.collect(), shape).unwrap()
-}
+use fusegraph::{DType, Device, Graph, Node, Options, Program, Shape};
+pub use seeded::noise;
 
 pub fn input<'g>(graph: &'g Graph, name: &str, shape: impl Into<Shape>) -> Node<'g> {
     graph.input(name, DType::F32, shape)

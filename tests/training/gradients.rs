@@ -10,7 +10,7 @@ use crate::support::{devices, input, noise, verified};
 type Function = for<'g> fn(Node<'g>) -> Node<'g>;
 
 /// A constant of the same type as `x`.
-fn like<'g>(x: Node<'g>, shape: &[usize], seed: u64) -> Node<'g> {
+fn like<'g>(x: Node<'g>, shape: &[usize], seed: usize) -> Node<'g> {
     x.graph().constant(noise(shape, seed)).cast(x.dtype())
 }
 

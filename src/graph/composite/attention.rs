@@ -1,13 +1,15 @@
 //! Embedding, and attention in the spelling that the optimiser turns into one kernel.
 
 use crate::error::{Result, ensure};
+use crate::graph::node::Source;
 use crate::graph::{Node, Operand};
 use crate::tensor::{DType, Dim, Shape};
 
 /// The options of [`Node::attention`]: by default every query sees every key.
 #[derive(Clone, Debug, Default)]
+#[must_use]
 pub struct Attention<'g> {
-    masks: Vec<Node<'g>>,
+    masks: Vec<Source<'g>>,
     causal: bool,
     scale: Option<f64>,
     soft_cap: Option<f64>,
@@ -22,8 +24,8 @@ impl<'g> Attention<'g> {
     /// Adds a mask that broadcasts to `[.., heads, queries, keys]`. One of `Bool` is true where the
     /// query sees the key; one of floats is added to the scores. With a mask, a query whose weights
     /// are NaN, as when it sees no key, gives zeros.
-    pub fn mask(mut self, mask: Node<'g>) -> Self {
-        self.masks.push(mask);
+    pub fn mask(mut self, mask: impl Operand<'g>) -> Self {
+        self.masks.push(mask.source());
         self
     }
 
@@ -120,10 +122,16 @@ impl<'g> Node<'g> {
             .causal
             .then(|| graph.iota(keys).less_equal(graph.iota(queries).trailed(1) + (keys - queries)));
         let shape = merge(capped).shape();
-        let masked = options.masks.into_iter().chain(causal).fold(capped, |scores, mask| {
-            let mask = split(mask.expand(&shape));
-            if mask.dtype() == DType::Bool { mask.select(scores, f64::NEG_INFINITY) } else { scores + mask }
-        });
+        let masks = options.masks.into_iter().map(|mask| graph.operand(mask, None));
+        let masked =
+            masks.collect::<Result<Vec<_>>>()?.into_iter().chain(causal).fold(capped, |scores, mask| {
+                let mask = split(mask.expand(&shape));
+                if mask.dtype() == DType::Bool {
+                    mask.select(scores, f64::NEG_INFINITY)
+                } else {
+                    scores + mask
+                }
+            });
         let weights = masked.softmax(-1);
         let weights = if may_see_nothing { weights.is_nan().select(0, weights) } else { weights };
         let output = merge(weights.matmul(split(value)));

@@ -7,7 +7,15 @@ use crate::graph::{Conv, Node, PerAxis, Sliding};
 use crate::tensor::{DType, Dim, Element};
 
 /// The options of [`Node::max_pool`] and [`Node::avg_pool`].
+///
+/// ```
+/// # use fusegraph::{DType, Graph, Pool};
+/// # let graph = Graph::new();
+/// let image = graph.input("image", DType::F32, (1, 3, 32, 32));
+/// assert_eq!(image.max_pool(Pool::new(3).stride(2).pad(1)).shape(), [1, 3, 16, 16].into());
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[must_use]
 pub struct Pool {
     size: PerAxis,
     sliding: Conv,

@@ -23,6 +23,7 @@ pub(crate) type Activation<'g> = Box<dyn Fn(Node<'g>) -> Node<'g> + 'g>;
 /// assert_eq!(hidden.shape(), (graph.dim("steps"), 1, 32).into());
 /// assert_eq!(state[0].shape(), (1, 32).into());
 /// ```
+#[must_use]
 pub struct Recurrent<'g> {
     cell: Cell<'g>,
     input_weight: Option<Source<'g>>,

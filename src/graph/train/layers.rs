@@ -15,7 +15,27 @@ const MIXING: [(u64, u64); 3] = [(30, 0xbf58_476d_1ce4_e5b9), (27, 0x94d0_49bb_1
 /// Builds layers and collects their parameters, which are states named `"layer.weight"` and so on.
 ///
 /// The same calls on two graphs, one for [training](Self::training) and one not, give states that
-/// [`Session::run_with`](crate::Session::run_with) matches by name. Defaults are PyTorch's.
+/// [`Session::run_with`](crate::Session::run_with) matches by name. Initial values and the layers'
+/// constants are PyTorch's. Unlike there, layers start out in evaluation.
+///
+/// ```
+/// # use fusegraph::{DType, Device, Graph, Layers, Optimizer, Options, ndarray::array};
+/// let compile = |training| {
+///     let graph = Graph::new();
+///     let mut layers = Layers::new(&graph, 0).training(training);
+///     let y = layers.linear("line", graph.input("x", DType::F32, (1, 1)), 1);
+///     if training {
+///         Optimizer::sgd(0.25).minimize(y.mean_squared_error(3.0), layers.parameters());
+///     }
+///     graph.output("y", y);
+///     graph.compile(&Device::cpu(), Options::new())
+/// };
+/// let (mut session, x) = (compile(true)?.session()?, array![[1.0_f32]]);
+/// session.run([("x", &x)])?;
+/// let y = session.run_with(&compile(false)?, [("x", &x)])?.get("y")?.item::<f32>()?;
+/// assert!((y - 3.0).abs() < 1e-5);
+/// # Ok::<(), fusegraph::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct Layers<'g> {
     graph: &'g Graph,

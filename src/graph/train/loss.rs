@@ -26,8 +26,8 @@ impl<'g> Node<'g> {
 
     /// The mean of the squared differences from `target`.
     #[track_caller]
-    pub fn squared_error(self, target: impl Operand<'g>) -> Self {
-        self.graph.op("squared_error", || {
+    pub fn mean_squared_error(self, target: impl Operand<'g>) -> Self {
+        self.graph.op("mean_squared_error", || {
             let difference = self - self.alike(target)?.expand(self.shape());
             Ok((difference * difference).mean(..))
         })

@@ -2,7 +2,8 @@
 
 use super::filled_state;
 use crate::error::{Result, bail, ensure};
-use crate::graph::{Node, Op};
+use crate::graph::node::Source;
+use crate::graph::{Node, Op, Operand};
 use crate::tensor::DType;
 
 const ADAM_EPSILON: f64 = 1e-8;
@@ -12,22 +13,23 @@ const LOSS_SCALE_PATIENCE: f64 = 2000.0;
 
 /// Adds a training step's backward pass and update to a graph, by the formulas that PyTorch uses.
 ///
-/// Its own states are named `"optimizer.…"`. The learning rate is a node: make it an input or a
+/// Its own states are named `"optimizer.…"`. The learning rate is a number, or an input or a
 /// state to change it with no recompile.
 ///
 /// ```
 /// # use fusegraph::{DType, Device, Graph, Optimizer, Options, Tensor};
 /// let graph = Graph::new();
 /// let w = graph.state("w", Tensor::scalar(0.0_f32));
-/// Optimizer::sgd(graph.input("rate", DType::F32, ())).minimize(w.squared_error(4.0), &[w]);
+/// Optimizer::sgd(graph.input("rate", DType::F32, ())).minimize(w.mean_squared_error(4.0), &[w]);
 /// let mut session = graph.compile(&Device::cpu(), Options::new())?.session()?;
 /// session.run([("rate", 0.25)])?;
 /// assert_eq!(session.state("w")?.item::<f32>()?, 2.0);
 /// # Ok::<(), fusegraph::Error>(())
 /// ```
 #[derive(Clone, Debug)]
+#[must_use]
 pub struct Optimizer<'g> {
-    rate: Node<'g>,
+    rate: Source<'g>,
     momentum: f64,
     /// AdamW's second beta. Without it, this is SGD.
     square_decay: Option<f64>,
@@ -37,10 +39,10 @@ pub struct Optimizer<'g> {
 }
 
 impl<'g> Optimizer<'g> {
-    /// Stochastic gradient descent. `momentum` may be 0.
-    pub fn sgd(rate: Node<'g>) -> Self {
+    /// Stochastic gradient descent, with no momentum.
+    pub fn sgd(rate: impl Operand<'g>) -> Self {
         Self {
-            rate,
+            rate: rate.source(),
             momentum: 0.0,
             square_decay: None,
             weight_decay: 0.0,
@@ -50,7 +52,7 @@ impl<'g> Optimizer<'g> {
     }
 
     /// AdamW, with betas of 0.9 and 0.999 and a weight decay of 0.01.
-    pub fn adamw(rate: Node<'g>) -> Self {
+    pub fn adamw(rate: impl Operand<'g>) -> Self {
         Self { momentum: 0.9, square_decay: Some(0.999), weight_decay: 0.01, ..Self::sgd(rate) }
     }
 
@@ -88,7 +90,7 @@ impl<'g> Optimizer<'g> {
     }
 
     fn build(&self, loss: Node<'g>, parameters: &[Node<'g>]) -> Result<()> {
-        let graph = loss.graph;
+        let (graph, rate) = (loss.graph, loss.graph.operand(self.rate.clone(), None)?);
         ensure!(!parameters.is_empty(), Graph, "there are no parameters");
         let scalar =
             |name: &str, value| filled_state(graph, &format!("optimizer.{name}"), DType::F32, &[], value);
@@ -126,7 +128,7 @@ impl<'g> Optimizer<'g> {
             };
             let name = graph.store().dag.inputs[input].name.clone();
             let moment = |kind: &str| parameter.state_like(&format!("optimizer.{kind}.{name}"), 0.0);
-            let rate = self.rate.cast(parameter.dtype());
+            let rate = rate.cast(parameter.dtype());
             let change = match self.square_decay {
                 None if self.momentum == 0.0 => gradient + parameter * self.weight_decay,
                 None => {
@@ -144,7 +146,7 @@ impl<'g> Optimizer<'g> {
                     mean / (square.sqrt() + ADAM_EPSILON) + parameter * self.weight_decay
                 }
             };
-            update(parameter, parameter - rate * change);
+            _ = update(parameter, parameter - rate * change);
         }
         Ok(())
     }

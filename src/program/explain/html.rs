@@ -85,6 +85,6 @@ fn facts(kernel: &KernelInfo) -> Vec<(&'static str, String)> {
     if let Some((registers, spilled)) = kernel.registers.zip(kernel.spill_bytes) {
         facts.push(("registers", format!("{registers}, with {spilled} bytes spilled")));
     }
-    facts.push(("fusion stopped", kernel.cut.to_owned()));
+    facts.push(("fusion stopped", kernel.cut.clone()));
     facts
 }

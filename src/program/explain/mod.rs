@@ -75,7 +75,7 @@ pub struct KernelInfo {
     /// How many scans it runs inside.
     pub loop_depth: usize,
     /// Why fusion went no further.
-    pub cut: &'static str,
+    pub cut: String,
     /// How many times a run launches it: once for each step of the scans that it is in.
     pub launches: u64,
     /// The bytes that those launches read and write, counting an element once in each launch.
@@ -170,7 +170,7 @@ pub(super) fn describe(plan: &Plan, narrows_weights: bool) -> Vec<KernelInfo> {
             extents: extents(plan, launch),
             stream,
             loop_depth,
-            cut: notes.cut,
+            cut: notes.cut.into(),
             launches: 0,
             bytes: 0,
             flops: 0,
@@ -220,7 +220,7 @@ impl KernelInfo {
             extents: String::new(),
             stream: 0,
             loop_depth: 0,
-            cut: "another release fused it",
+            cut: "another release fused it".into(),
             launches: 0,
             bytes: 0,
             flops: 0,

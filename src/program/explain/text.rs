@@ -109,7 +109,7 @@ impl Explanation {
                 ));
                 row.extend(speed(time, kernel.bytes, kernel.flops));
             }
-            let remark = if total.is_some() { &kernel.extents } else { kernel.cut };
+            let remark = if total.is_some() { &kernel.extents } else { &kernel.cut };
             row.push(printable(&format!("{}  ({remark})", kernel.work())));
             row
         });
