@@ -116,7 +116,7 @@ fn maps_at_every_edge_of_a_tile() {
         (300, 1000),
         (0, 5),
     ] {
-        let inputs = [noise(&[rows, width], 1), noise(&[width], 2), noise(&[rows, 1], 3)];
+        let inputs = [noise([rows, width], 1), noise([width], 2), noise([rows, 1], 3)];
         Case::new(inputs, |[x, along, down]| {
             let gate = (x * 1.5 + along.exp()).sigmoid();
             vec![
@@ -133,7 +133,7 @@ fn maps_at_every_edge_of_a_tile() {
 #[test]
 fn a_map_larger_than_the_caches() {
     let (rows, width) = (12_000, 1004);
-    let case = Case::new([noise(&[rows, 1], 1), noise(&[width], 2)], |[down, along]| vec![down - along]);
+    let case = Case::new([noise([rows, 1], 1), noise([width], 2)], |[down, along]| vec![down - along]);
     let [down, along] = [0, 1].map(|input| case.inputs[input].1.as_slice::<f32>().unwrap());
     let results = case.run(Device::cpu(), Options::new());
     for (row, down) in results[0].as_slice::<f32>().unwrap().chunks(width).zip(down) {
@@ -244,7 +244,7 @@ fn fast_functions_are_within_their_stated_errors() {
 
 #[test]
 fn division_by_a_constant_is_rounded_correctly() {
-    let mut xs: Vec<f32> = noise(&[50_000], 1).to_vec().unwrap();
+    let mut xs: Vec<f32> = noise([50_000], 1).to_vec().unwrap();
     xs.splice(..0, SPECIAL.into_iter().chain([f32::MAX]).chain((0..200).map(|whole| whole as f32)));
     let divisors = [1.0, 3.0, 7.0, 49.0, 2_f32.sqrt(), 2_f32.next_down(), 0.3, -5.0, 0.0, f32::INFINITY];
     let case = Case::new([vector(&xs)], |[x]| divisors.map(|divisor| x / divisor).into());
@@ -273,7 +273,7 @@ fn reductions_along_every_kind_of_axis() {
     ];
     for shape in shapes {
         for axes in [&[0][..], &[1], &[2], &[0, 2], &[1, 2], &[0, 1, 2]] {
-            Case::new([noise(&shape, 1)], |[x]| {
+            Case::new([noise(shape, 1)], |[x]| {
                 let mut results = vec![x.abs().sum(axes), (x * 0.001 + 1.0).cast(DType::F64).product(axes)];
                 if shape[1] > 0 {
                     results.extend([
@@ -301,8 +301,8 @@ fn long_sums_stay_accurate() {
 #[test]
 fn pooling_after_a_conv_and_on_an_input() {
     for channels in [3, 20, 64] {
-        Case::new([noise(&[2, channels, 11, 14], 1)], |[x]| {
-            let y = x.conv(noise(&[channels, channels, 1, 1], 2), Conv::new());
+        Case::new([noise([2, channels, 11, 14], 1)], |[x]| {
+            let y = x.conv(noise([channels, channels, 1, 1], 2), Conv::new());
             let pool = || Pool::new(3).stride(2).pad(1);
             vec![x.max_pool(pool()), y.max_pool(pool()), y.avg_pool(pool()), y.mean([2, 3])]
         })
@@ -326,18 +326,18 @@ fn matmuls_at_every_edge_of_a_tile() {
         [0, 4, 4],
     ];
     for [rows, depth, columns] in sizes {
-        let inputs = [noise(&[rows, depth], 1), noise(&[depth, columns], 2), noise(&[rows, columns], 3)];
+        let inputs = [noise([rows, depth], 1), noise([depth, columns], 2), noise([rows, columns], 3)];
         Case::new(inputs, |[x, y, residual]| {
             // Sums of any depth stay near the size of the clamp's bounds.
             let x = x / (depth as f64).sqrt().max(1.0);
-            let product = |seed| x.matmul(noise(&[depth, columns], seed));
-            let in_registers = (x.matmul(y) + noise(&[columns], 4) + residual).clamp(-1.0, 2.0);
+            let product = |seed| x.matmul(noise([depth, columns], seed));
+            let in_registers = (x.matmul(y) + noise([columns], 4) + residual).clamp(-1.0, 2.0);
             vec![in_registers, (product(5) + residual).gelu(), (-x).matmul(y).transpose(0, 1)]
         })
         .check();
-        let transposed = [noise(&[2, depth, rows], 1), noise(&[2, columns, depth], 2)];
+        let transposed = [noise([2, depth, rows], 1), noise([2, columns, depth], 2)];
         Case::new(transposed, |[x, y]| vec![x.transpose(1, 2).matmul(y.transpose(1, 2))]).check();
-        Case::new([noise(&[rows, depth], 1), noise(&[columns, depth], 2)], |[x, y]| {
+        Case::new([noise([rows, depth], 1), noise([columns, depth], 2)], |[x, y]| {
             vec![x.matmul(y.transpose(0, 1))]
         })
         .check();
@@ -368,8 +368,8 @@ fn activations_in_registers_and_their_near_misses() {
 /// A conv of an input, and the same conv of a value that is channels-last.
 fn conv_case(input: &[usize], filter: &[usize], options: Conv) -> Case {
     Case::new([noise(input, 1)], |[x]| {
-        let bias = noise(&[&filter[..1], &vec![1; input.len() - 2]].concat(), 3);
-        let mix = |channels| noise(&[&[channels; 2][..], &vec![1; input.len() - 2]].concat(), 4);
+        let bias = noise([&filter[..1], &vec![1; input.len() - 2]].concat(), 3);
+        let mix = |channels| noise([&[channels; 2][..], &vec![1; input.len() - 2]].concat(), 4);
         let conv = |x, seed| Node::conv(x, noise(filter, seed), options.clone());
         let inner = x.conv(mix(input[1]), Conv::new()).tanh();
         let hidden = (conv(inner, 5) + &bias).relu().conv(mix(filter[0]), Conv::new());
@@ -428,7 +428,7 @@ fn winograd_is_close_and_can_be_turned_off() {
 #[test]
 fn narrow_precisions_round_the_operands() {
     for (precision, dtype) in [(Precision::F16, DType::F16), (Precision::BF16, DType::BF16)] {
-        let (x, weight) = (noise(&[9, 40], 1), noise(&[40, 21], 2));
+        let (x, weight) = (noise([9, 40], 1), noise([40, 21], 2));
         let round = |tensor: &Tensor| tensor.cast(dtype).unwrap().cast(DType::F32).unwrap();
         let got = Case::new([x.clone()], |[x]| vec![x.matmul(&weight)])
             .run(Device::cpu(), Options::new().precision(precision));
@@ -446,9 +446,9 @@ fn attention_at_every_edge_of_a_tile() {
         [[1, 1, 4, 4], [1, 70, 16, 8], [7, 16, 5, 17], [65, 65, 32, 80], [100, 131, 8, 8]]
     {
         let inputs =
-            [[queries, depth], [keys, depth], [keys, features]].map(|[a, b]| noise(&[1, 2, a, b], a + 7 * b));
+            [[queries, depth], [keys, depth], [keys, features]].map(|[a, b]| noise([1, 2, a, b], a + 7 * b));
         let [query, key, value] = inputs;
-        let case = Case::new([query, key, value, noise(&[queries, keys], 4)], |[query, key, value, mask]| {
+        let case = Case::new([query, key, value, noise([queries, keys], 4)], |[query, key, value, mask]| {
             let attend = |options| query.attention(key, value, options);
             vec![
                 attend(Attention::new()),
@@ -469,7 +469,7 @@ fn gathers_scatters_and_sweeps() {
             Tensor::from_vec(scaled.collect(), shape).unwrap()
         };
         let inputs = [
-            noise(&[rows, width], 1),
+            noise([rows, width], 1),
             places(&[rows, width], rows),
             places(&[rows, width], width),
             places(&[7], rows),
@@ -493,19 +493,19 @@ fn gathers_scatters_and_sweeps() {
 #[test]
 fn an_index_out_of_range_fails_one_run() {
     let graph = Graph::new();
-    graph.output("y", graph.input("ids", DType::I64, [2]).embedding(noise(&[4, 3], 1)));
+    graph.output("y", graph.input("ids", DType::I64, [2]).embedding(noise([4, 3], 1)));
     let program = graph.compile(&Device::cpu(), Options::new()).unwrap();
     for bad in [4, -5, i64::MAX, i64::MIN] {
         assert_eq!(program.run([("ids", vector(&[0, bad]))]).unwrap_err().kind(), ErrorKind::IndexOutOfRange);
         let good = program.run([("ids", vector(&[0_i64, -3]))]).unwrap();
-        assert_eq!(doubles(good.get("y").unwrap()), doubles(&noise(&[4, 3], 1))[..6]);
+        assert_eq!(doubles(good.get("y").unwrap()), doubles(&noise([4, 3], 1))[..6]);
     }
 }
 
 #[test]
 fn both_directions_of_a_recurrent_layer() {
-    Case::new([noise(&[9, 2, 5], 1)], |[x]| {
-        let layer = |seed| Recurrent::lstm(noise(&[4 * 20, 5], seed), noise(&[4 * 20, 20], seed + 1));
+    Case::new([noise([9, 2, 5], 1)], |[x]| {
+        let layer = |seed| Recurrent::lstm(noise([4 * 20, 5], seed), noise([4 * 20, 20], seed + 1));
         vec![x.bidirectional(layer(2), layer(4)).0]
     })
     .check();
@@ -515,13 +515,13 @@ fn both_directions_of_a_recurrent_layer() {
 fn many_threads_run_one_program_at_more_sizes_than_stay_bound() {
     let graph = Graph::new();
     let x = graph.input("x", DType::F32, (graph.dim("rows"), 96));
-    graph.output("y", x.matmul(noise(&[96, 80], 1)).softmax(1));
+    graph.output("y", x.matmul(noise([96, 80], 1)).softmax(1));
     let [cpu, reference] = [Device::cpu(), Device::reference()]
         .map(|device| graph.compile(&device, Options::new().threads(2)).unwrap());
     let call = |first: usize| {
         for rows in (first..100).chain(0..first) {
             let run = |program: &Program| {
-                doubles(program.run([("x", noise(&[rows, 96], rows))]).unwrap().get("y").unwrap())
+                doubles(program.run([("x", noise([rows, 96], rows))]).unwrap().get("y").unwrap())
             };
             assert!(
                 run(&cpu).iter().zip(run(&reference)).all(|(got, want)| (got - want).abs() < 1e-5),
@@ -555,7 +555,7 @@ fn narrower_instruction_sets_pass_too() {
 #[test]
 fn results_too_large_for_the_caches() {
     let (rows, columns) = (20_000, 1028);
-    let (x, shift) = (noise(&[rows, columns], 0), noise(&[columns], 1));
+    let (x, shift) = (noise([rows, columns], 0), noise([columns], 1));
     let case = Case::new([x.clone(), shift.clone()], |[x, shift]| vec![(x + shift).relu()]);
     let got = case.run(Device::cpu(), Options::new())[0].to_vec::<f32>().unwrap();
     let [x, shift] = [x, shift].map(|it| it.to_vec::<f32>().unwrap());

@@ -212,7 +212,7 @@ fn constants_equal_work_and_dead_work_cost_no_kernels() {
     let graph = Graph::new();
     let (x, weight) = (input(&graph, "x", (3, 8)), graph.constant(noise([8, 8], 1)));
     let twice = || x.matmul(weight.matmul(weight).softmax(0));
-    x.matmul(noise([8, 2], 2));
+    _ = x.matmul(noise([8, 2], 2));
     graph.output("y", twice() * twice());
     assert_kernels(&graph, &["contract"]);
 }

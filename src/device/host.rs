@@ -23,10 +23,6 @@ pub(super) fn idle_bytes() -> usize {
     POOL.lock().iter().map(|block| block.bytes().len()).sum()
 }
 
-pub(super) fn trim() {
-    POOL.lock().clear();
-}
-
 #[derive(Clone, Copy)]
 #[repr(C, align(64))]
 struct CacheLine([u8; 64]);

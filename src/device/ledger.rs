@@ -76,6 +76,6 @@ impl Device {
 
     /// Gives the pool's idle memory back to the system.
     pub fn trim_pool(&self) {
-        self.gpu().map_or_else(host::trim, |gpu| gpu.pool().trim(gpu, 0));
+        self.gpu().map_or_else(host::HostMemory::empty_pool, |gpu| gpu.pool().trim(gpu, 0));
     }
 }

@@ -42,7 +42,8 @@ impl Bulk {
     /// A load or a store.
     pub const ACCESS: Self = Self { ops: 1, pointers: 1 };
 
-    /// Whether a kernel this large compiles quickly, and has arguments that fit CUDA's 4 KiB.
+    /// Whether a kernel this large compiles quickly, and its pointers leave room for over 100 sizes in the
+    /// 4 KiB of arguments that CUDA 12.0 allows.
     pub fn fits(self) -> bool {
         self.ops <= 4096 && self.pointers <= 400
     }

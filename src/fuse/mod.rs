@@ -1,6 +1,7 @@
 //! Fusion: the graph's nodes are gathered into groups, and each group is lowered to a kernel.
 //!
 //! 1. [`product`] lays out each matmul, conv and attention, which read their operands from memory.
+//!    Those are stored in the product's format, and pools that lead to them are [`narrow`] too.
 //! 2. [`keep`], going backward, decides which other values are worth computing only once. Those
 //!    that are searched for their [`extremes`] must be.
 //! 3. [`partition`], going forward, puts nodes into [groups](group) that share a loop [`space`].

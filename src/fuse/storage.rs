@@ -62,9 +62,9 @@ pub(super) struct Storage<'d> {
     returned: Vec<bool>,
     /// Nodes whose buffer is an output's.
     outputs: FxHashMap<NodeId, usize>,
-    /// Nodes that must be stored because they are read [directly](Self::direct).
+    /// Nodes that must be stored because they are read [directly](Self::direct), or searched for an extreme.
     pub read_directly: FxHashSet<NodeId>,
-    /// Nodes that are stored in the type of the product that reads them.
+    /// Nodes that are stored in a type of their readers' choosing: a product's, or a wide one for a search.
     pub narrowed: FxHashMap<NodeId, DType>,
     scopes: FxHashMap<ScanId, usize>,
     regions: FxHashMap<NodeId, Region>,
@@ -158,9 +158,9 @@ impl<'d> Storage<'d> {
             (id, at) = (operand, source);
             // Stopping above a reshape or permute costs the same copy as stopping below it, and
             // gives the reader the layout that it asked for.
-            let is_broadcast = !matches!(view, View::Reshape | View::Permute(_));
+            let is_rearranged = matches!(view, View::Reshape | View::Permute(_));
             let address = address(id, &at);
-            if address.values().next().is_none() && (is_broadcast || !matches!(dag[id].op, Op::View(_))) {
+            if address.values().next().is_none() && (!is_rearranged || !matches!(dag[id].op, Op::View(_))) {
                 best = Direct { base: id, address };
             }
         }

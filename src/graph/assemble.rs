@@ -11,13 +11,11 @@ use rustc_hash::FxHashMap;
 use super::builder::with_origins;
 use super::dag::{NodeId, Origin, Origins, Place, Port, State};
 use super::elementwise::{binary_takes, unary_takes};
+use super::limits::STRIDES;
 use super::op::{Constant, Convolution, Map, Op, ScanId, View};
 use super::{Graph, Node};
 use crate::error::{Result, ensure, error};
 use crate::tensor::{DType, Dim, Shape, Tensor};
-
-/// The most scans that lie one within another. Later stages recurse over them.
-const MAX_NESTING: usize = 32;
 
 pub(crate) struct Assembler {
     graph: Graph,
@@ -85,9 +83,8 @@ impl Assembler {
             needs.into_iter().try_for_each(|(smaller, larger)| self.graph.require(smaller, larger, complaint))
         })?;
 
-        let node = with_origins(origins, || self.graph.push(op.clone(), &operands, dtype, shape))?;
-        let (id, nesting) = (node.id, node.read(|node| node.scopes.len()));
-        ensure!(nesting <= MAX_NESTING, Unsupported, "scans are nested more than {MAX_NESTING} deep");
+        let id = with_origins(origins, || self.graph.push(op.clone(), &operands, dtype, shape))?.id;
+        self.graph.check()?;
         match op {
             Op::Carry { scan, .. } | Op::Element(scan) => self.entries.entry(scan).or_default().push(id),
             Op::Scan { scan, .. } => self.graph.store().open_scans[scan] = false,
@@ -254,9 +251,8 @@ fn is_valid(Scalar { dtype, bits }: Scalar) -> bool {
     bits <= if dtype == DType::Bool { 1 } else { u64::MAX >> (64 - 8 * dtype.size()) }
 }
 
-/// The range of strides, dilations and groups.
 fn are_positive(numbers: &[i64]) -> bool {
-    numbers.iter().all(|number| (1..1 << 31).contains(number))
+    numbers.iter().all(|number| STRIDES.contains(number))
 }
 
 /// What `positions` needs in order to pick from `data` along an axis.

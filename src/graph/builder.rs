@@ -9,7 +9,7 @@ use std::sync::Arc;
 use parking_lot::{Mutex, MutexGuard};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::dag::{Constraint, Dag, NodeId, Origin, Origins, Place, Port};
+use super::dag::{Constraint, Dag, NodeData, NodeId, Origin, Origins, Place, Port};
 use super::limits::Limits;
 use super::op::{Constant, Op};
 use super::{Node, Operand};
@@ -50,8 +50,8 @@ pub(crate) struct Store {
     /// The nodes that gradients stop at.
     pub detached: FxHashSet<NodeId>,
     error: Option<Error>,
-    /// The node that stands for the results of failed ops.
-    poisoned: Option<NodeId>,
+    /// The nodes that stand for what could not be built.
+    stand_ins: FxHashMap<(DType, Shape), NodeId>,
     limits: Limits,
     pub names: FxHashMap<Arc<str>, NodeId>,
     /// The names of inputs (`false`) and outputs (`true`).
@@ -62,6 +62,34 @@ pub(crate) struct Store {
 impl Store {
     pub fn touch(&mut self) {
         (self.compiled, self.revision) = (None, self.revision + 1);
+    }
+
+    /// Keeps the first error, and puts it down to the op that is being built.
+    fn record(&mut self, error: Error, origins: &Origins) {
+        self.error.get_or_insert_with(|| origins.iter().take(1).fold(error, Error::within));
+    }
+
+    /// A node with no meaning, which only a graph that has an error holds.
+    fn stand_in(&mut self, dtype: DType, shape: Shape) -> NodeId {
+        let Self { dag, stand_ins, .. } = self;
+        let op = Op::Literal(Number::Integer(0).to_scalar(dtype));
+        *stand_ins
+            .entry((dtype, shape.clone()))
+            .or_insert_with(|| dag.push(dag.node(op, &[], dtype, shape, Origins::new())))
+    }
+
+    /// Whether `node` may be appended.
+    fn admit(&mut self, node: &NodeData) -> Result<()> {
+        let is_closed = |scan: &usize| {
+            self.open_scans.get(*scan) == Some(&false)
+                && !matches!(node.op, Op::Scan { scan: own, .. } if own == *scan)
+        };
+        ensure!(
+            !node.operands.iter().any(|&id| self.dag[id].scopes.iter().any(is_closed)),
+            Graph,
+            "a value from a scan's body is used outside it; return it from the body instead"
+        );
+        self.limits.admit(node, self.dag.len())
     }
 }
 
@@ -220,11 +248,7 @@ impl Graph {
         if origins.is_empty() {
             origins.push(self.origin(name, Place::Code(Location::caller())));
         }
-        let origin = origins[0].clone();
-        let record = |error: Error| {
-            self.store().error.get_or_insert_with(|| error.within(origin));
-        };
-        with_origins(origins, build).map_err(record).ok()
+        with_origins(origins.clone(), build).map_err(|error| self.store().record(error, &origins)).ok()
     }
 
     /// Builds the node `name` of a model file, whose operator is `op`. The first error, whether
@@ -241,32 +265,25 @@ impl Graph {
 
     /// What a failed op returns. Ops on it may fail too, but only the first error is kept.
     pub(crate) fn poisoned(&self) -> Node<'_> {
-        let op = Op::Literal(Number::Float(f64::NAN).to_scalar(DType::F32));
-        let Store { dag, poisoned, .. } = &mut *self.store();
-        self.at(*poisoned
-            .get_or_insert_with(|| dag.push(dag.node(op, &[], DType::F32, Shape::default(), Origins::new()))))
+        self.at(self.store().stand_in(DType::F32, Shape::default()))
     }
 
     /// Appends a primitive whose type and shape the caller has worked out.
+    ///
+    /// Any primitive may be the one that passes a limit. Its error is recorded and its stand-in has its
+    /// type and shape, so that an op can rely on the shapes of the ops that it is made of.
     pub(crate) fn push(&self, op: Op, operands: &[Node<'_>], dtype: DType, shape: Shape) -> Result<Node<'_>> {
-        Limits::check_shape(&shape)?;
         let ids = operands.iter().map(|&node| self.own(node).map(|node| node.id));
         let ids = ids.collect::<Result<smallvec::SmallVec<[_; 3]>>>()?;
         let mut store = self.store();
-        let is_closed = |scan: &usize| {
-            store.open_scans.get(*scan) == Some(&false)
-                && !matches!(op, Op::Scan { scan: own, .. } if own == *scan)
-        };
-        let escaped = ids.iter().any(|&id| store.dag[id].scopes.iter().any(is_closed));
-        ensure!(
-            !escaped,
-            Graph,
-            "a value from a scan's body is used outside it; return it from the body instead"
-        );
-        let Store { dag, limits, .. } = &mut *store;
-        let node = dag.node(op, &ids, dtype, shape, ORIGINS.with_borrow(Clone::clone));
-        limits.admit(&node, dag.len())?;
-        Ok(self.at(dag.push(node)))
+        let node = store.dag.node(op, &ids, dtype, shape, ORIGINS.with_borrow(Clone::clone));
+        Ok(self.at(match store.admit(&node) {
+            Ok(()) => store.dag.push(node),
+            Err(error) => {
+                store.record(error, &node.origins);
+                store.stand_in(dtype, node.shape)
+            }
+        }))
     }
 
     /// `node`, if it belongs to this graph.

@@ -84,6 +84,12 @@ impl<'g> Node<'g> {
         })
     }
 
+    /// The rows of `table` that these integers name. One that is out of range fails the run.
+    #[track_caller]
+    pub fn embedding(self, table: impl Operand<'g>) -> Self {
+        self.graph.op("embedding", || Ok(self.graph.operand(table, None)?.take(0, self)))
+    }
+
     /// A copy of `self` with `updates` written where [`gather`](Self::gather) would read them.
     /// Of updates to one element, the last along the axis wins.
     #[track_caller]

@@ -1,5 +1,7 @@
 //! How large a graph may be. Each node is checked as it is added, whoever builds it.
 
+use std::ops::Range;
+
 use rustc_hash::FxHashMap;
 
 use super::dag::NodeData;
@@ -13,6 +15,8 @@ pub(crate) const MAX_RANK: usize = 16;
 const MAX_NODES: usize = 1 << 22;
 /// The most scans that lie one within another. Later stages recurse over them.
 const MAX_NESTING: usize = 32;
+/// The range of strides, dilations and counts of groups.
+pub(super) const STRIDES: Range<i64> = 1..1 << 31;
 
 /// Whether the bytes of a value with these sizes fit in 63 bits, whatever its type, and however many
 /// of the sizes that are 0 are left out.
@@ -33,7 +37,7 @@ impl Limits {
         Self { is_copy: true, ..Self::default() }
     }
 
-    pub fn check_shape(shape: &Shape) -> Result<()> {
+    fn check_shape(shape: &Shape) -> Result<()> {
         ensure!(shape.len() <= MAX_RANK, Unsupported, "{shape} has more than {MAX_RANK} axes");
         let is_countable = is_countable(shape.iter().copied());
         ensure!(is_countable, Graph, "the shape {shape} is too large, or has an undefined size");
@@ -42,6 +46,7 @@ impl Limits {
 
     /// Counts in a node that follows `earlier` others, unless it goes past a limit.
     pub fn admit(&mut self, node: &NodeData, earlier: usize) -> Result<()> {
+        Self::check_shape(&node.shape)?;
         let has_room = earlier < MAX_NODES || self.is_copy;
         ensure!(has_room, Unsupported, "the graph has more than {MAX_NODES} primitive nodes");
         let height = match node.op {

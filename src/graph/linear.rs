@@ -174,12 +174,8 @@ impl<'g> Node<'g> {
     #[track_caller]
     pub fn conv(self, weight: impl Operand<'g>, options: Conv) -> Self {
         self.graph.op("conv", || {
-            ensure!(self.rank() > 2, Graph, "the input must be [batch, channels, spatial..], not {self:?}");
-            self.convolve(
-                self.alike(weight)?,
-                &options.axes(self.rank() - 2)?,
-                positive("groups", options.groups)?,
-            )
+            let axes = options.axes(self.spatial()?.len())?;
+            self.convolve(self.alike(weight)?, &axes, positive("groups", options.groups)?)
         })
     }
 

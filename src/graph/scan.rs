@@ -55,7 +55,7 @@ pub(super) fn listed<'g>(nodes: &mut impl Nodes<'g>) -> Vec<Node<'g>> {
     list
 }
 
-/// The options of [`Graph::scan`]: by default forward along axis 0.
+/// The options of [`Graph::scan`]: by default it runs from the first element to the last.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[must_use]
 pub struct Scan {

@@ -2,6 +2,7 @@
 
 use std::ops::{Bound, RangeBounds};
 
+use super::limits::STRIDES;
 use super::op::{AxisList, Op, View};
 use super::{Axes, Node};
 use crate::error::{Result, ensure, error};
@@ -246,10 +247,6 @@ impl<'g> Node<'g> {
 
 /// A stride, a dilation or a count of groups.
 pub(crate) fn positive(what: &str, value: usize) -> Result<i64> {
-    ensure!(
-        (1..1 << 31).contains(&value),
-        Graph,
-        "the {what} must be at least 1 and below 2^31, not {value}"
-    );
-    Ok(value as i64)
+    let number = i64::try_from(value).ok().filter(|number| STRIDES.contains(number));
+    number.ok_or_else(|| error!(Graph, "the {what} must be at least 1 and below 2^31, not {value}"))
 }

@@ -78,6 +78,8 @@ impl Evaluator {
     }
 
     fn evaluate_within(&self, node: Node<'_>, limit: usize) -> Result<Vec<Item>, Lack> {
+        // What failed to be built has no value.
+        node.graph().check().map_err(|_| Lack::default())?;
         let (algebra, kept, mut large) =
             (Algebra(node.graph()), &mut *self.kept.borrow_mut(), Values::default());
         for (id, (data, shape)) in ancestry(node, kept, limit)? {

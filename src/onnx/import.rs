@@ -65,6 +65,10 @@ impl<'m> Inputs<'m> {
         // Older exporters list the weights among the inputs too.
         let weights: FxHashSet<_> = main.initializers.iter().map(|tensor| &tensor.name).collect();
         let declared: Vec<_> = main.inputs.iter().filter(|input| !weights.contains(&input.name)).collect();
+        let inputs: Vec<_> = declared.iter().map(|input| &input.name).collect();
+        if let Some(unknown) = options.examples.keys().find(|name| !inputs.contains(name)) {
+            bail!(Input, "there is no input {unknown:?}; the inputs are {inputs:?}");
+        }
         let (mut names, mut example_sizes) = (BTreeSet::new(), BTreeMap::new());
         for input in &declared {
             let (example, rank) = (options.examples.get(&input.name), input.axes().map_or(0, <[_]>::len));

@@ -1,4 +1,4 @@
-//! Local rewrites that change no result, not even for NaN or infinity, and sharing of equal nodes.
+//! Local rewrites that change results only by rounding, even for NaN or infinity; and sharing of equal nodes.
 
 use fusegraph_codegen::ir::BinaryOp;
 use rustc_hash::FxHashMap;

@@ -6,13 +6,11 @@ use smallvec::SmallVec;
 
 use super::values::{check_filled, names};
 use crate::backend::Destination;
+use crate::backend::cuda::plan::PORT_ALIGNMENT;
 use crate::device::{Device, Memory};
 use crate::error::{Result, ensure, error};
 use crate::graph::Port;
 use crate::tensor::{DType, Element, byte_count};
-
-/// What kernels assume of an output's address on a GPU.
-const CUDA_ALIGNMENT: usize = 16;
 
 /// Memory of the caller's for a run to write its outputs into, in row-major order: some for each output.
 ///
@@ -90,7 +88,7 @@ impl<'a> Buffers<'a> {
     ) -> Result<Self> {
         let bytes = byte_count(dtype, &[elements])?;
         // SAFETY: the caller's promise.
-        let place = Place::Device(unsafe { device.borrow(address, bytes, CUDA_ALIGNMENT, stream) }?);
+        let place = Place::Device(unsafe { device.borrow(address, bytes, PORT_ALIGNMENT, stream) }?);
         self.0.push((name, Lent { dtype, bytes, place }));
         Ok(self)
     }

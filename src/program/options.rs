@@ -70,7 +70,7 @@ impl Options {
     /// With `true`, compiling for a GPU times the ways to run each kernel on it, and keeps the fastest.
     /// The first time takes many times as long as a compilation, and the choices are then cached on disk.
     ///
-    /// Kernels that depend on a named size are not tuned, nor are those that are saved or exported.
+    /// Kernels that depend on a named size are not tuned, nor are those that are exported.
     /// Different choices may round differently.
     pub fn tune(self, tune: bool) -> Self {
         Self { tune, ..self }
@@ -102,7 +102,8 @@ impl Options {
     }
 
     /// CUDA architectures to plan for as well, such as `"sm_90"`. That needs NVRTC but no GPU.
-    /// [`Program::explain`](crate::Program::explain) then describes the first of them.
+    /// [`Program::explain`](crate::Program::explain) then describes the first of them, unless the
+    /// device is the [reference](crate::Device::reference), which plans nothing.
     pub fn targets(self, targets: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self { targets: targets.into_iter().map(Into::into).collect(), ..self }
     }

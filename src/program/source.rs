@@ -14,7 +14,8 @@ use crate::schedule::Plan;
 
 /// The most weights in memory that a program holds on to besides its own packed or uploaded ones.
 const KEPT_WEIGHT_BYTES: usize = 16 << 20;
-const PORTABLE_ARCHITECTURE: u32 = 80;
+/// One whose code every later GPU runs too, unlike Hopper's.
+pub(super) const PORTABLE_ARCHITECTURE: u32 = 80;
 
 pub(super) struct Source {
     pub options: Options,
@@ -72,10 +73,13 @@ impl Source {
         cuda_plan(self.dag()?, &self.options)
     }
 
-    /// The first architecture, or else that of `device`, or else one whose code later GPUs run too.
+    /// The first architecture, or else the one that is compiled for on `device`, or else a portable one.
     pub fn architecture(&self, device: &Device) -> u32 {
-        let own = if let DeviceKind::Cuda(gpu) = device.0 { Some(gpu.architecture()) } else { None };
-        self.architectures.first().copied().or(own).unwrap_or(PORTABLE_ARCHITECTURE)
+        let own = || match device.0 {
+            DeviceKind::Cuda(gpu) => gpu.compiler().map_or(gpu.architecture(), |(_, known)| known),
+            _ => PORTABLE_ARCHITECTURE,
+        };
+        self.architectures.first().copied().unwrap_or_else(own)
     }
 
     pub fn target(&self, device: &Device) -> Target {

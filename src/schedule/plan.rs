@@ -37,7 +37,7 @@ pub(crate) enum Step {
 #[derive(Clone)]
 pub(crate) struct Slot {
     pub buffers: Vec<usize>,
-    /// The distinct sizes of those buffers in bytes. The slot is as large as the largest.
+    /// The bytes of each of those buffers that may be the largest. The slot is as large as that.
     pub bytes: Vec<Dim>,
 }
 

@@ -137,6 +137,15 @@ fn tuning_is_cached_and_each_of_its_choices_is_right() {
 }
 
 #[test]
+fn a_kernel_is_tuned_though_made_up_data_gives_it_bad_indices() {
+    let graph = Graph::new();
+    let rows = graph.input("x", DType::I64, [3]) - 1000;
+    graph.output("y", rows.embedding(data(&[100, 64])).softmax(1));
+    let rows = fusegraph::Tensor::from_vec(vec![1000_i64, 1099, 1042], [3]).unwrap();
+    Pair::with(&graph, Options::new().tune(true), 1e-5).check(&[rows]);
+}
+
+#[test]
 fn no_kernel_races_in_global_memory() {
     let tests = ["products::a_long", "rows::", "runtime::loops"];
     passes(child("sm_80", &tests).env("GPUSIM_GLOBAL_RACES", "1"));

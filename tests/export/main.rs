@@ -236,4 +236,7 @@ fn only_an_earlier_export_is_replaced_and_only_by_a_whole_one() {
     assert!(listing() == first);
     program.export(&folder, good()).unwrap();
     assert!(listing() == first && first.contains_key(&folder.path().join("notes")));
+    for prefix in ["other", "model", "other"] {
+        program.export(&folder, good().prefix(prefix)).unwrap();
+    }
 }

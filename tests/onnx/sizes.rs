@@ -145,6 +145,8 @@ fn an_input_that_decides_a_shape_is_pinned_and_held_to_its_value() {
     assert!(
         Graph::from_onnx_bytes(&bytes).unwrap_err().to_string().contains("example of the input \"axes\"")
     );
+    let misspelt = Onnx::new().example("axis", tensor(&[1], [1_i32])).load_bytes(&bytes).unwrap_err();
+    assert!(misspelt.to_string().contains("there is no input \"axis\""), "{misspelt}");
     let options = Onnx::new().example("x", counting(&[1, 3])).example("axes", tensor(&[1], [1_i32]));
     let graph = options.load_bytes(&bytes).unwrap();
     let run = |axis: i64| graph.run([("x", counting(&[2, 3])), ("axes", tensor(&[1], [axis]))]);

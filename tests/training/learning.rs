@@ -93,6 +93,18 @@ fn a_step_that_overflows_is_skipped_unless_the_product_is_held_in_f32() {
 }
 
 #[test]
+fn groups_of_parameters_have_optimisers_of_their_own() {
+    let graph = Graph::new();
+    let [a, b] = ["a", "b"].map(|name| graph.state(name, fusegraph::Tensor::scalar(1.0_f32)));
+    Optimizer::sgd(0.25).momentum(0.5).minimize(a * b, &[a]);
+    Optimizer::sgd(0.5).momentum(0.5).minimize(a * b * 3.0, &[b]);
+    let mut session = graph.compile(&Device::cpu(), Options::new()).unwrap().session().unwrap();
+    session.run(()).unwrap();
+    let states = ["a", "b", "optimizer.velocity.a", "optimizer2.velocity.b"];
+    assert_eq!(states.map(|name| scalar(&session, name)), [0.75, -0.5, 1.0, 3.0]);
+}
+
+#[test]
 fn dropout_keeps_the_mean_and_changes_its_mask() {
     let graph = Graph::new();
     graph.output(

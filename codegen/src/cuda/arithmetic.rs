@@ -26,14 +26,14 @@ pub trait Arithmetic {
     }
 }
 
-/// Arithmetic on the values of the parameters.
-pub(super) struct Saturating<'a>(pub &'a [i64]);
+/// Arithmetic on the numbers that a function gives for sizes.
+pub(super) struct Saturating<F>(pub F);
 
-impl Arithmetic for Saturating<'_> {
+impl<F: Fn(Size) -> i64> Arithmetic for Saturating<F> {
     type Number = i64;
 
     fn size(&mut self, size: Size) -> i64 {
-        size.get(self.0)
+        self.0(size)
     }
 
     fn add(&mut self, a: i64, b: i64) -> i64 {

@@ -241,14 +241,14 @@ pub(super) fn constant(Scalar { dtype, bits }: Scalar) -> String {
 }
 
 fn unary_function(op: UnaryOp) -> String {
+    use UnaryOp::*;
     let name = format!("{op:?}").to_lowercase();
     match op {
-        UnaryOp::Not => "op::bit_not".into(),
-        UnaryOp::Neg | UnaryOp::Abs | UnaryOp::Sign | UnaryOp::Round | UnaryOp::Sigmoid => {
-            format!("op::{name}")
-        }
-        // The rest are CUDA's own functions, under their own names.
-        _ => name,
+        Not => "op::bit_not".into(),
+        Neg | Abs | Sign | Round | Sigmoid => format!("op::{name}"),
+        // These are CUDA's own functions, under their own names.
+        Floor | Ceil | Sqrt | Exp | Expm1 | Log | Log1p | Erf => name,
+        Sin | Cos | Tan | Asin | Acos | Atan | Sinh | Cosh | Tanh | Asinh | Acosh | Atanh => name,
     }
 }
 

@@ -61,7 +61,7 @@ impl<'k> Boxes<'k> {
             };
             Some(MapAxis { axis: Some(axis), extent, stride, window })
         };
-        let (lines, depth) = (kernel.axes_with(operand.lines[0]), *operand.axes(operand.depth).last()?);
+        let (lines, depth) = (kernel.axes_with(operand.lines[0]), *kernel.axes_among(operand.depth).last()?);
         let is_transposed = !is_contiguous(access, depth);
         let is_windowed = lines.len() > 1 || !windows.is_empty();
         let mut axes: Vec<_> =

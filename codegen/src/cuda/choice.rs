@@ -2,6 +2,7 @@
 
 use std::ops::Mul;
 
+use super::arithmetic::Saturating;
 use super::boxes::TensorMap;
 use super::depthwise::Strip;
 use super::fed::Fed;
@@ -12,7 +13,7 @@ use super::tile::Tile;
 use super::transpose::Square;
 use crate::ir::{Kernel, Role, Size};
 
-/// The threads in a block of every kernel that is not tiled.
+/// The threads in a block, unless a strategy has a number of its own.
 pub(super) const BLOCK: i64 = 256;
 
 /// One way to run a kernel.
@@ -163,7 +164,7 @@ impl Count {
 
     /// The value, which saturates, given the kernel's arguments.
     pub fn get(&self, params: &[i64]) -> i64 {
-        self.evaluate(|extent| extent.get(params))
+        self.express(&mut Saturating(|extent: Size| extent.get(params)))
     }
 
     /// The value, if it depends on no parameter.
@@ -174,15 +175,7 @@ impl Count {
 
     /// The smallest value in a launch that has something to do.
     fn least(&self) -> i64 {
-        self.evaluate(|extent| extent.fixed().unwrap_or(1))
-    }
-
-    fn evaluate(&self, value_of: impl Fn(Size) -> i64) -> i64 {
-        let factor = |Factor { extents, divisor }: &Factor| {
-            let product = extents.iter().map(|&extent| value_of(extent)).fold(1, i64::saturating_mul);
-            product.saturating_add(divisor - 1) / divisor
-        };
-        self.0.iter().map(factor).fold(1, i64::saturating_mul)
+        self.express(&mut Saturating(|extent: Size| extent.fixed().unwrap_or(1)))
     }
 }
 

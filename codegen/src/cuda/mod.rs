@@ -46,7 +46,7 @@ use printer::Printer;
 pub use reach::NARROW_REACH;
 pub use target::{Family, Target};
 
-use crate::ir::{Kernel, Skeleton};
+use crate::ir::{Kernel, Size, Skeleton};
 
 /// The templates that kernels use. Each needs only those before it.
 const HEADERS: &[&str] = &[
@@ -189,7 +189,7 @@ impl Recipe {
     }
 
     fn is_wide(&self, params: &[i64]) -> bool {
-        self.reach(&mut arithmetic::Saturating(params)) > NARROW_REACH
+        self.reach(&mut arithmetic::Saturating(|size: Size| size.get(params))) > NARROW_REACH
     }
 
     /// A bound on the kernel's indices. Past [`NARROW_REACH`] it takes a [wide](Variant::wide) variant.

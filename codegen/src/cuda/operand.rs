@@ -27,16 +27,13 @@ enum Fetch {
 }
 
 impl Operand<'_> {
-    pub fn axes(&self, roles: &[Role]) -> Vec<usize> {
-        roles.iter().flat_map(|&role| self.kernel.axes_with(role)).collect()
-    }
-
     /// How the operand is fetched, and the elements that one instruction reads.
     fn fetch(&self, family: Family) -> (Fetch, i64) {
         let (kernel, buffer) = (self.kernel, self.kernel.buffers[self.access.buffer]);
         let most = (VECTOR_BYTES / buffer.dtype.size().max(self.format.storage().size())) as i64;
         let grain = |roles| {
-            let vector = self.axes(roles).pop().and_then(|axis| widest(kernel, self.access, axis, most));
+            let vector =
+                self.kernel.axes_among(roles).pop().and_then(|axis| widest(kernel, self.access, axis, most));
             let fits =
                 |vector: &Vector| self.windows.iter().all(|window| vector.divides(kernel, window.step));
             vector.filter(fits).map_or(1, |vector| vector.width)
@@ -48,7 +45,7 @@ impl Operand<'_> {
         if across > along {
             (Fetch::Transposed, across)
         } else if along > 1
-            || self.axes(self.depth).pop().is_some_and(|axis| is_contiguous(self.access, axis))
+            || self.kernel.axes_among(self.depth).pop().is_some_and(|axis| is_contiguous(self.access, axis))
         {
             (Fetch::AlongDepth, along)
         } else {
@@ -95,8 +92,11 @@ impl Operand<'_> {
 
     /// Defines whether `position` exists along the axes of `roles`. It does if they are whole slices long.
     fn check(&self, printer: &mut Printer<'_>, roles: &[Role], slice: i64) {
-        let divisors =
-            self.axes(roles).into_iter().map(|axis| self.kernel.divisor(self.kernel.axes[axis].extent));
+        let divisors = self
+            .kernel
+            .axes_among(roles)
+            .into_iter()
+            .map(|axis| self.kernel.divisor(self.kernel.axes[axis].extent));
         match divisors.fold(1, i64::saturating_mul) {
             points if points > 0 && points % slice == 0 => printer.line("const bool exists = true;"),
             _ => emit!(printer, "const bool exists = position < {};", printer.points(roles)),
@@ -138,12 +138,4 @@ pub(super) fn widest(kernel: &Kernel, access: &Access, axis: usize, most: i64) -
     let mut vectors =
         [8, 4, 2].into_iter().filter(|&width| width <= most).map(|width| Vector { axis, width });
     vectors.find(|vector| vector.covers(kernel, access))
-}
-
-/// A window's position before its padding is taken off.
-pub(super) fn window_terms(window: &Window) -> Vec<(Atom, Size)> {
-    vec![
-        (Atom::Axis(window.row), Size::Fixed(window.stride)),
-        (Atom::Axis(window.tap), Size::Fixed(window.dilation)),
-    ]
 }

@@ -138,13 +138,9 @@ impl<'k> Printer<'k> {
         format!("{}{buffer}", if self.kernel.buffers[buffer].written { "out" } else { "in" })
     }
 
-    fn axes(&self, roles: &[Role]) -> Vec<usize> {
-        roles.iter().flat_map(|&role| self.kernel.axes_with(role)).collect()
-    }
-
     /// The number of points along the axes that have one of `roles`.
     pub fn points(&self, roles: &[Role]) -> String {
-        self.points_along(&self.axes(roles))
+        self.points_along(&self.kernel.axes_among(roles))
     }
 
     pub fn points_along(&self, axes: &[usize]) -> String {
@@ -178,7 +174,7 @@ impl<'k> Printer<'k> {
     /// Defines the axes that have one of `roles` from the variable `position`, which it uses up.
     /// That counts points, or vectors along the last of the axes.
     pub fn unravel(&mut self, position: &str, roles: &[Role], vector: Option<Vector>) {
-        self.unravel_axes(position, &self.axes(roles), vector);
+        self.unravel_axes(position, &self.kernel.axes_among(roles), vector);
     }
 
     /// As [`Self::unravel`], for any axes, slowest first.

@@ -5,7 +5,6 @@
 
 use std::cmp::Reverse;
 
-use super::operand::window_terms;
 use crate::DType;
 use crate::ir::{
     Access, Atom, Axis, BinaryOp, Contract, Index, Inst, Kernel, Op, ReduceOp, Role, Size, Skeleton, Store,
@@ -74,7 +73,9 @@ impl Rewriter {
     fn sum_of_products(&mut self, kernel: &Kernel, contract: &Contract) -> Value {
         let (mut lhs, mut guard) = (self.access(&contract.lhs), None);
         for window in &contract.windows {
-            let mut position = self.index(&Index { offset: Size::Fixed(0), terms: window_terms(window) });
+            let terms = [(window.row, window.stride), (window.tap, window.dilation)];
+            let terms = terms.map(|(axis, step)| (Atom::Axis(axis), Size::Fixed(step))).into();
+            let mut position = self.index(&Index { offset: Size::Fixed(0), terms });
             match window.padding {
                 Size::Fixed(padding) => position.offset = Size::Fixed(-padding),
                 offset => {

@@ -17,10 +17,6 @@ impl AxisSet {
     pub fn intersects(self, other: Self) -> bool {
         self.0 & other.0 != 0
     }
-
-    pub fn is_empty(self) -> bool {
-        self.0 == 0
-    }
 }
 
 impl FromIterator<usize> for AxisSet {
@@ -34,6 +30,11 @@ impl<S: Copy> Kernel<S> {
     pub fn axes_with(&self, role: Role) -> Range<usize> {
         self.axes.partition_point(|axis| axis.role < role)
             ..self.axes.partition_point(|axis| axis.role <= role)
+    }
+
+    /// The axes that have one of `roles`, in the order of those.
+    pub fn axes_among(&self, roles: &[Role]) -> Vec<usize> {
+        roles.iter().flat_map(|&role| self.axes_with(role)).collect()
     }
 
     /// For each value, the axes that it may vary along.

@@ -27,8 +27,8 @@ pub struct Kernel<S = Size> {
     /// The loops, sorted by [`Role`]. Within a role the last axis is the one that moves fastest in
     /// memory, and axes that are contiguous for every access have been merged. At most 64.
     pub axes: Vec<Axis<S>>,
-    /// The pointer arguments. A buffer that is written is not read, and overlaps no other,
-    /// except that written buffers may be disjoint parts of one tensor, interleaved.
+    /// The pointer arguments. A buffer that is written is read only by a Scatter that combines, and
+    /// overlaps no other, except that written buffers may be disjoint parts of one tensor, interleaved.
     pub buffers: Vec<Buffer>,
     /// The integer arguments, which [`Size::Param`] refers to.
     pub params: Vec<Param>,

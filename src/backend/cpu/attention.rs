@@ -164,6 +164,9 @@ impl Attention {
     }
 
     /// Multiplies a band by a packed matrix.
+    ///
+    /// # Safety
+    /// `lhs` and `out` must have `rows` rows, and `rhs` must be packed as `matrix` says.
     unsafe fn multiply(&self, lhs: View, rows: usize, (matrix, rhs): (&Matrix, *const f32), out: View) {
         let table: [_; BAND] = std::array::from_fn(|row| lhs.at::<f32>(row, 0).cast_const());
         let block = Block {
@@ -316,6 +319,9 @@ impl Routine for Softmax {
 }
 
 /// Stores the exponentials of some vectors of scores less the largest, and gives their sum.
+///
+/// # Safety
+/// `source` and `target` must each hold `VECTORS` vectors.
 #[inline(always)]
 unsafe fn weigh<V: Vector, const VECTORS: usize>(source: *const f32, target: *mut f32, largest: V) -> V {
     let (mut scores, mut sum) = ([largest; VECTORS], largest.constant(-0.0));

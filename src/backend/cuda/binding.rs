@@ -101,7 +101,7 @@ impl Binding {
                 input_bytes[input] = values.count(buffer.bytes)?;
             }
         }
-        let can_fail = calls().flat_map(|call| &call.arguments).any(|it| matches!(it, Argument::FailureFlag));
+        let can_fail = calls().any(|call| call.can_fail());
         let mut end = values.count(plan.workspace_bytes)?;
         let mut binding = Self {
             sizes: sizes.clone(),

@@ -14,6 +14,8 @@ use crate::tensor::{DType, dtype_name};
 
 /// Parts of the weights and of the workspace start on multiples of this many bytes.
 pub(crate) const ALIGNMENT: usize = 256;
+/// Kernels take the addresses of inputs and outputs to be multiples of this.
+pub(crate) const PORT_ALIGNMENT: usize = 16;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct LaunchPlan {
@@ -176,6 +178,12 @@ pub(crate) struct Call {
     /// Passed after the arguments.
     #[serde(default)]
     pub maps: Vec<TensorMap>,
+}
+
+impl Call {
+    pub fn can_fail(&self) -> bool {
+        self.arguments.iter().any(|argument| matches!(argument, Argument::FailureFlag))
+    }
 }
 
 /// How 16-bit elements lie in memory, and the boxes that Hopper's copy engine takes from them.

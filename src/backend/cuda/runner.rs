@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use smallvec::SmallVec;
 
 use super::binding::{Addresses, Base, Binding, reserve};
-use super::plan::LaunchPlan;
+use super::plan::{LaunchPlan, PORT_ALIGNMENT};
 use super::replay::Replays;
 use super::timing::launch_timed;
 use crate::backend::{Destination, Stopwatch};
@@ -16,9 +16,6 @@ use crate::device::Memory;
 use crate::device::cuda::{Address, Event, Gpu, GpuMemory, Stream};
 use crate::error::{Error, Result, bail};
 use crate::tensor::Location;
-
-/// What kernels assume of an input's address.
-const INPUT_ALIGNMENT: Address = 16;
 
 pub(super) struct Runner {
     gpu: Gpu,
@@ -76,7 +73,7 @@ impl Runner {
     ) -> Result<Addresses> {
         let mut end = binding.workspace_bytes;
         let mut choose = |own: Option<Address>, bytes| match own {
-            Some(address) if address % INPUT_ALIGNMENT == 0 => Ok(Base::Fixed(address)),
+            Some(address) if address % PORT_ALIGNMENT as Address == 0 => Ok(Base::Fixed(address)),
             _ => reserve(&mut end, bytes).map(Base::Workspace),
         };
         let mut places = SmallVec::<[Base; 8]>::new();

@@ -11,7 +11,7 @@ use super::functions::Functions;
 use super::lower::{Lowered, lower_with};
 use crate::backend::{Destination, Executable, Stopwatch};
 use crate::device::cuda::Gpu;
-use crate::error::Result;
+use crate::error::{ErrorKind, Result};
 use crate::fuse::{Argument, Buffer, Home, Launch, Notes, Work};
 use crate::schedule::{Plan, Slot, Step, Task};
 use crate::tensor::{Bounds, DType, Number, Sizes, Tensor};
@@ -45,7 +45,11 @@ impl Trial<'_> {
         let mut least = vec![Duration::MAX; self.choices.len()];
         for _ in 0..TIMED_RUNS {
             let stopwatch = Stopwatch::new(self.choices.len());
-            executable.run(&Sizes::default(), &[], &mut [], Some(&stopwatch))?;
+            match executable.run(&Sizes::default(), &[], &mut [], Some(&stopwatch)) {
+                // The kernel may work its indices out from the made-up data. It has run to its end.
+                Err(error) if error.kind() == ErrorKind::IndexOutOfRange => {}
+                outcome => outcome?,
+            }
             least
                 .iter_mut()
                 .enumerate()

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use fusegraph::{DType, Dim, Graph, Port, Program, Tensor, Tensors};
+use fusegraph::{DType, Graph, Program, Tensor, Tensors};
 
 use crate::arguments::{Extent, InputFile};
 use crate::{Result, log};
@@ -56,35 +56,15 @@ pub fn sizes(inputs: &Tensors, program: &Program) -> Vec<(String, usize)> {
     axes.map(|(dim, &size)| (dim.to_string(), size)).filter(|(name, _)| is_named(name)).collect()
 }
 
-/// Inputs that are the same every time: floats from -1 to 1, and otherwise 0 and 1, which suit
-/// token numbers and masks alike. A named size that `dims` does not fix is as near to 1 as it allows.
-pub fn seeded(ports: &[Port], dims: &[(String, Extent)]) -> Result<Tensors> {
-    let choose = |name: &String| {
-        let size = match dims.iter().rfind(|dim| dim.0 == *name) {
+/// Made-up inputs. A named size that `dims` does not fix is as near to 1 as it allows.
+pub fn seeded(graph: &Graph, dims: &[(String, Extent)]) -> Result<Tensors> {
+    Ok(graph.sample_inputs(|name| {
+        let size = match dims.iter().rfind(|dim| dim.0 == name) {
             Some((_, Extent::Fixed(size))) => return *size,
-            Some((_, Extent::Within(range))) => 1.clamp(*range.start(), *range.end()),
+            Some((_, Extent::Within(range))) => (*range.start()).max(1).min(*range.end()),
             None => 1,
         };
         log(format_args!("note: taking the size {name:?} to be {size}; --dim NAME=SIZE sets it"));
         size
-    };
-    let (mut sizes, mut random) = (BTreeMap::new(), fastrand::Rng::with_seed(0));
-    let mut size = |dim: &Dim| match dim.known() {
-        Some(size) => size as usize,
-        None => *sizes.entry(dim.to_string()).or_insert_with_key(choose),
-    };
-    let mut make =
-        |port: &Port| random_tensor(port, port.shape().iter().map(&mut size).collect(), &mut random);
-    ports.iter().map(|port| Ok((port.name(), make(port)?))).collect()
-}
-
-fn random_tensor(port: &Port, shape: Vec<usize>, random: &mut fastrand::Rng) -> Result<Tensor> {
-    let count = shape.iter().fold(1, |count: usize, &size| count.saturating_mul(size));
-    let mut elements = Vec::new();
-    elements
-        .try_reserve_exact(count)
-        .map_err(|why| format!("cannot make the input {:?}: {why}", port.name()))?;
-    let is_float = port.dtype().is_float();
-    elements.resize_with(count, || if is_float { 2.0 * random.f32() - 1.0 } else { random.bool().into() });
-    Ok(Tensor::from_vec(elements, shape)?.cast(port.dtype())?)
+    })?)
 }

@@ -49,7 +49,7 @@ impl Job {
     pub fn load_or_seed(model: &Model) -> Result<Self> {
         let mut job = Self::load(model)?;
         if model.inputs.is_empty() {
-            job.inputs = inputs::seeded(&job.graph().inputs(), &job.dims)?;
+            job.inputs = inputs::seeded(job.graph(), &job.dims)?;
         }
         Ok(job)
     }

@@ -19,7 +19,8 @@ const OLDEST_DRIVER: i32 = 12_000;
 /// Turing.
 const OLDEST_CAPABILITY: (u32, u32) = (7, 5);
 
-/// Every function of the driver that is called. cudarc panics on one that is missing.
+/// The functions that every driver must have, as cudarc panics on one that is missing. Any other is
+/// called only once the driver's version shows that it is there.
 const FUNCTIONS: &str = "cuCtxPopCurrent_v2 cuCtxPushCurrent_v2 cuDeviceGet cuDeviceGetAttribute \
     cuDeviceGetCount cuDeviceGetName cuDevicePrimaryCtxRetain cuDeviceTotalMem_v2 cuDriverGetVersion \
     cuEventCreate cuEventDestroy_v2 cuEventElapsedTime cuEventRecord cuFuncSetAttribute cuGetErrorName \

@@ -1,4 +1,4 @@
-//! Embedding, and attention in the spelling that the optimiser turns into one kernel.
+//! Attention, in the spelling that the optimiser turns into one kernel.
 
 use crate::error::{Result, ensure};
 use crate::graph::node::Source;
@@ -53,12 +53,6 @@ pub(crate) struct Attended<'g> {
 }
 
 impl<'g> Node<'g> {
-    /// The rows of `table` that these integers name. One that is out of range fails the run.
-    #[track_caller]
-    pub fn embedding(self, table: impl Operand<'g>) -> Self {
-        self.graph.op("embedding", || Ok(self.graph.operand(table, None)?.take(0, self)))
-    }
-
     /// `softmax(self · keyᵀ * scale) · value`, for queries of `[.., heads, queries, length]`.
     ///
     /// `key` and `value` are `[.., heads, keys, length]`. They may have fewer heads, each of which

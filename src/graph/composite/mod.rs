@@ -2,6 +2,7 @@
 
 mod activation;
 mod attention;
+mod conv_transpose;
 mod norm;
 mod pool;
 mod recurrent;

@@ -128,6 +128,8 @@ impl<'g> Backward<'g> {
     fn run(&mut self, first: NodeId) -> Result<()> {
         let mut end = NodeId::end();
         while let Some((&id, &gradient)) = self.adjoints.range(first..end).next_back() {
+            // The rules rely on shapes, which the result of a failed op lacks.
+            self.graph.check()?;
             end = id;
             let node = self.graph.at(id);
             let origins =

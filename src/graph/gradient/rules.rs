@@ -111,7 +111,9 @@ fn binary<'g>(op: BinaryOp, left: bool, y: Node<'g>, g: Node<'g>) -> Result<Opti
         // A tie goes to the right, so ReLU's slope at 0 is 0. Asking `y` spares keeping `a`.
         (Max | Min, true) => attains(b, y)?.select(0, g),
         (Max | Min, false) => attains(b, y)?.select(g, 0),
-        _ => return Ok(None),
+        (And | Or | Xor | ShiftLeft | ShiftRight | Equal | NotEqual | Less | LessEqual, _) => {
+            return Ok(None);
+        }
     }))
 }
 

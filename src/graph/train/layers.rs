@@ -105,7 +105,7 @@ impl<'g> Layers<'g> {
     #[track_caller]
     pub fn batch_norm(&mut self, name: &str, x: Node<'g>) -> Node<'g> {
         self.graph.op("batch_norm", || {
-            let (gamma, beta) = self.gain_and_shift(name, x.dim(1))?;
+            let (gamma, beta) = self.gain_and_shift(name, x.shape()[x.axis(1)?])?;
             let running_mean = gamma.state_like(&format!("{name}.running_mean"), 0.0)?;
             let running_variance = gamma.state_like(&format!("{name}.running_var"), 1.0)?;
             let (wide, axes) =

@@ -13,8 +13,8 @@ const LOSS_SCALE_PATIENCE: f64 = 2000.0;
 
 /// Adds a training step's backward pass and update to a graph, by the formulas that PyTorch uses.
 ///
-/// Its own states are named `"optimizer.…"`. The learning rate is a number, or an input or a
-/// state to change it with no recompile.
+/// Its own states are named `"optimizer.…"`, or `"optimizer2.…"` if it is a graph's second, and so on.
+/// The learning rate is a number, or an input or a state to change it with no recompile.
 ///
 /// ```
 /// # use fusegraph::{DType, Device, Graph, Optimizer, Options, Tensor};
@@ -92,8 +92,12 @@ impl<'g> Optimizer<'g> {
     fn build(&self, loss: Node<'g>, parameters: &[Node<'g>]) -> Result<()> {
         let (graph, rate) = (loss.graph, loss.graph.operand(self.rate.clone(), None)?);
         ensure!(!parameters.is_empty(), Graph, "there are no parameters");
+        let (mut prefix, mut number) = ("optimizer".to_owned(), 2);
+        while graph.find(&format!("{prefix}.steps")).is_some() {
+            (prefix, number) = (format!("optimizer{number}"), number + 1);
+        }
         let scalar =
-            |name: &str, value| filled_state(graph, &format!("optimizer.{name}"), DType::F32, &[], value);
+            |name: &str, value| filled_state(graph, &format!("{prefix}.{name}"), DType::F32, &[], value);
         let scale = self.loss_scaling.then(|| scalar("loss_scale", FIRST_LOSS_SCALE)).transpose()?;
         let scaled = scale.map_or(loss, |scale| loss * scale.cast(loss.dtype()));
         let mut gradients = graph.grad(scaled, parameters.to_vec());
@@ -119,7 +123,7 @@ impl<'g> Optimizer<'g> {
             let grown = is_due.select((scale * 2.0).minimum(f32::MAX / 4.0), scale);
             graph.assign(scale, is_finite.select(grown, (scale * 0.5).maximum(f32::MIN_POSITIVE)));
         }
-        let steps = filled_state(graph, "optimizer.steps", DType::I64, &[], 0.0)?;
+        let steps = filled_state(graph, &format!("{prefix}.steps"), DType::I64, &[], 0.0)?;
         let steps = update(steps, steps + 1);
 
         for (&parameter, gradient) in parameters.iter().zip(gradients) {
@@ -127,7 +131,7 @@ impl<'g> Optimizer<'g> {
                 bail!(Graph, "the parameter {parameter:?} is not a state")
             };
             let name = graph.store().dag.inputs[input].name.clone();
-            let moment = |kind: &str| parameter.state_like(&format!("optimizer.{kind}.{name}"), 0.0);
+            let moment = |kind: &str| parameter.state_like(&format!("{prefix}.{kind}.{name}"), 0.0);
             let rate = rate.cast(parameter.dtype());
             let change = match self.square_decay {
                 None if self.momentum == 0.0 => gradient + parameter * self.weight_decay,

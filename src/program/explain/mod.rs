@@ -284,6 +284,8 @@ impl Explanation {
     }
 
     /// The same kernels, with the figures for other values of some named sizes, and with no times.
+    ///
+    /// Sources, registers and spills stay those of the variants that suit the first sizes.
     pub fn at(&self, sizes: impl IntoIterator<Item = (impl AsRef<str>, usize)>) -> Result<Self> {
         let mut explanation = self.clone();
         let names: Vec<_> = self.sizes.iter().map(|(name, _)| name).collect();

@@ -5,12 +5,12 @@
 use super::folder::File;
 use crate::device::Device;
 use crate::error::{Result, bail, ensure};
-use crate::graph::{Constant, Port};
+use crate::graph::samples;
 use crate::program::run::States;
 use crate::program::signature::Signature;
 use crate::program::verify::Tolerance;
 use crate::program::{Inputs, Options, Program, Source};
-use crate::tensor::{Location, Number, Sizes, Tensor, Tensors, byte_count};
+use crate::tensor::{Location, Sizes, Tensors};
 
 /// Made-up inputs have the first two of these sizes that the graph can take.
 const TRIED_SIZES: [i64; 7] = [1, 3, 8, 16, 32, 64, 256];
@@ -75,30 +75,5 @@ fn made_up(signature: &Signature) -> Result<Vec<Tensors>> {
         "the self-test needs inputs of yours, as the graph takes no size that was tried"
     );
     let mut seed = 0;
-    let mut case = |sizes| -> Result<Tensors> {
-        signature
-            .inputs
-            .iter()
-            .map(|port| Ok((port.name(), random_tensor(port, sizes, &mut seed)?)))
-            .collect()
-    };
-    chosen.iter().take(MADE_UP_CASES).map(&mut case).collect()
-}
-
-/// Floats from -1 to 1, and otherwise 0 and 1, which suit token numbers and masks alike.
-fn random_tensor(port: &Port, sizes: &Sizes, seed: &mut u64) -> Result<Tensor> {
-    if let Some(Constant(pinned)) = &port.pinned {
-        return Ok(pinned.clone());
-    }
-    let shape = sizes.shape(&port.shape)?;
-    let numbers = (0..byte_count(port.dtype, &shape)? / port.dtype.size()).map(|_| {
-        // A linear congruential generator, whose high bits are the good ones.
-        *seed = seed.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
-        if port.dtype.is_float() {
-            Number::Float(*seed as i64 as f64 / i64::MAX as f64)
-        } else {
-            Number::Integer((*seed >> 63).into())
-        }
-    });
-    Tensor::from_numbers(port.dtype, &shape, numbers)
+    chosen.iter().take(MADE_UP_CASES).map(|sizes| samples(&signature.inputs, sizes, &mut seed)).collect()
 }

@@ -20,7 +20,7 @@ pub(super) struct Folder<'a> {
     staging: TempDir,
     written: Vec<String>,
     /// The files that an earlier export's manifest lists.
-    replaceable: Vec<Value>,
+    replaceable: Vec<String>,
 }
 
 /// A file in the making, with the path that it will have.
@@ -40,8 +40,9 @@ impl<'a> Folder<'a> {
     pub fn new(path: &'a Path, prefix: &'a str) -> Result<Self> {
         let earlier = fs::read(path.join(MANIFEST)).ok().and_then(|text| serde_json::from_slice(&text).ok());
         let earlier = earlier.filter(|manifest: &Value| manifest["format"] == FORMAT);
-        let replaceable =
-            earlier.and_then(|manifest| manifest["files"].as_array().cloned()).unwrap_or_default();
+        let lists = earlier.iter().flat_map(|manifest| ["files", "earlier_files"].map(|key| &manifest[key]));
+        let names = lists.filter_map(Value::as_array).flatten().filter_map(Value::as_str);
+        let replaceable = names.map(str::to_owned).collect();
         let staging =
             fs::create_dir_all(path).and_then(|()| TempDir::new_in(path)).map_err(unwritable(path))?;
         let folder = Self { path, prefix, staging, written: Vec::new(), replaceable };
@@ -73,6 +74,10 @@ impl<'a> Folder<'a> {
     /// Adds the manifest, with the list of files, and moves them all into place.
     pub fn finish(mut self, mut manifest: Value) -> Result<()> {
         manifest["files"] = self.written.iter().map(String::as_str).chain([MANIFEST]).collect();
+        let stays = |name: &&String| {
+            *name != MANIFEST && !self.written.contains(name) && self.path.join(name).exists()
+        };
+        manifest["earlier_files"] = self.replaceable.iter().filter(stays).map(String::as_str).collect();
         self.write(MANIFEST, |file| file.put(format!("{manifest:#}\n").as_bytes()))?;
         // The manifest goes first, so that what an interruption leaves can be exported over.
         self.written.iter().rev().try_for_each(|name| {

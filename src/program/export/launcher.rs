@@ -62,7 +62,7 @@ impl Launcher<'_> {
     pub fn plan(&self) -> String {
         let plan = &self.0.lowered.plan;
         let calls = || plan.launches.iter().flat_map(|launch| &launch.variants).flat_map(|it| &it.calls);
-        let can_fail = calls().flat_map(|call| &call.arguments).any(|it| matches!(it, Argument::FailureFlag));
+        let can_fail = calls().any(|call| call.can_fail());
         let counts = [
             ("FUNCTION_COUNT", plan.functions.len()),
             ("VALUE_COUNT", plan.formulas.len()),

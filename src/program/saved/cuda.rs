@@ -17,11 +17,9 @@ use crate::graph::Dag;
 use crate::program::compile::cuda_plan;
 use crate::program::explain::{Unfused, describe};
 use crate::program::signature::Signature;
+use crate::program::source::PORTABLE_ARCHITECTURE;
 use crate::program::{Compiled, Explanation, KernelInfo, Options, Program, Source};
 use crate::tensor::Tensor;
-
-/// What goes along with Hopper's code, which later GPUs cannot run.
-const PORTABLE_ARCHITECTURE: u32 = 80;
 
 /// A plan for each class of GPU among `architectures`, with its code for each. If `options` ask
 /// for tuning, the plan for the class of `device` is tuned there.

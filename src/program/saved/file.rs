@@ -110,6 +110,7 @@ impl ProgramFile {
         let tensors: Arc<[Tensor]> = tensors.into();
         let graph = decode::graph(&index.graph, &tensors)?;
         let schema::Options { precision, fuse, winograd, ranges, targets } = index.options;
+        ensure!(ranges.iter().all(|it| it.least.max(0) <= it.most), Format, "a size has an empty range");
         let bounds =
             Bounds(ranges.into_iter().map(|it| (it.name.into(), it.least.max(0)..=it.most)).collect());
         let options =

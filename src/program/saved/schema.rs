@@ -285,7 +285,8 @@ impl From<crate::Precision> for Precision {
             crate::Precision::TF32 => Self::Tf32,
             crate::Precision::F16 => Self::F16,
             crate::Precision::BF16 => Self::Bf16,
-            _ => Self::F32,
+            crate::Precision::F32 => Self::F32,
+            other => unreachable!("the format has no {other}"),
         }
     }
 }

@@ -238,6 +238,9 @@ impl<const TAPS: usize, const STRIDE: usize> Sliding<TAPS, STRIDE> {
     }
 
     /// Computes `count` channels of the strip that starts at pixel `first`.
+    ///
+    /// # Safety
+    /// As for `run`, and the strip and its channels must lie in `band`.
     #[inline(always)]
     unsafe fn strip<V: Vector>(band: &Band, first: usize, channel: usize, count: usize) {
         let panel = V::LANES * V::PANEL_VECTORS;

@@ -97,6 +97,9 @@ impl Finish {
     }
 
     /// The same for no more than the first `rows` of the sums.
+    ///
+    /// # Safety
+    /// As for [`Self::apply`], for those rows.
     #[inline(always)]
     pub unsafe fn apply_first<V: Vector, const ROWS: usize, const VECTORS: usize>(
         &self,
@@ -139,6 +142,9 @@ impl Finish {
 }
 
 /// One of the `VECTORS` vectors at `source`, the last of which has `last` lanes.
+///
+/// # Safety
+/// Those lanes must be readable.
 #[inline(always)]
 unsafe fn load<V: Vector, const VECTORS: usize>(source: *const f32, vector: usize, last: usize) -> V {
     // SAFETY: the caller's promise.

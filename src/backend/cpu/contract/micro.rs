@@ -62,6 +62,9 @@ impl Routine for Micro {
 
 impl Micro {
     /// Multiplies `HEIGHT` rows by each panel. Returns how far the prefetching has come.
+    ///
+    /// # Safety
+    /// As for `run`, and the rows must lie in `block`.
     #[inline(always)]
     unsafe fn strip<V: Vector, const HEIGHT: usize>(
         block: &Block,
@@ -102,6 +105,8 @@ impl Micro {
         ahead
     }
 
+    /// # Safety
+    /// As for `run`, and the tile, whose last vector has `last` lanes, must lie in `block`.
     #[inline(always)]
     unsafe fn tile<V: Vector, const HEIGHT: usize, const VECTORS: usize>(
         block: &Block,
@@ -175,6 +180,9 @@ impl<V: Vector, const HEIGHT: usize, const VECTORS: usize> Tile<V, HEIGHT, VECTO
     }
 
     /// Adds the products of the rows' elements at `depth` and the panels' next row.
+    ///
+    /// # Safety
+    /// Each row must have an element at `depth`, and the panels a next row.
     #[inline(always)]
     #[allow(clippy::needless_range_loop, reason = "constant indices keep the arrays in registers")]
     unsafe fn step(&mut self, rows: &[*const f32; HEIGHT], depth: usize) {

@@ -8,7 +8,7 @@ use std::ops::Range;
 use fusegraph_codegen::ir::{Contract, Kernel};
 use smallvec::SmallVec;
 
-use super::{Axes, Strides, extent, stride};
+use super::{Axes, Strides, extent};
 
 /// A window that reaches into the padding.
 struct Border {
@@ -41,8 +41,7 @@ impl Rows {
     /// `contract`'s windows are in the order of their taps.
     pub fn new(kernel: &Kernel<i64>, contract: &Contract<i64>, axes: &Axes) -> Self {
         let index = &contract.lhs.index;
-        let mut rows =
-            Strides(axes.rows.iter().map(|&axis| (extent(kernel, axis), stride(index, axis))).collect());
+        let mut rows = Strides::of(kernel, index, axes.rows.iter().copied());
         if rows.0.is_empty() {
             rows.0.push((1, 0));
         }

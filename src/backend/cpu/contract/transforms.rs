@@ -166,6 +166,9 @@ impl<const SIDE: usize> Routine for Transform<Input, SIDE> {
 
 impl<const SIDE: usize> Transform<Input, SIDE> {
     /// Transforms `count` channels.
+    ///
+    /// # Safety
+    /// As for `run`, and the channels must be among those of `input`.
     #[inline(always)]
     #[allow(clippy::needless_range_loop, reason = "constant indices keep the arrays in registers")]
     unsafe fn vector<V: Vector>(input: &Input, channel: usize, count: usize) {
@@ -209,6 +212,9 @@ impl<const SIDE: usize> Routine for Transform<Output, SIDE> {
 
 impl<const SIDE: usize> Transform<Output, SIDE> {
     /// Transforms and finishes `count` columns.
+    ///
+    /// # Safety
+    /// As for `run`, and the columns must be among those of `output`.
     #[inline(always)]
     #[allow(clippy::needless_range_loop, reason = "constant indices keep the arrays in registers")]
     unsafe fn vector<V: Vector>(output: &Output, column: usize, count: usize) {

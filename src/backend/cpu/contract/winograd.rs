@@ -167,6 +167,8 @@ impl Winograd {
         (line / self.y.tiles, line % self.y.tiles * step, tile % self.x.tiles * step)
     }
 
+    /// # Safety
+    /// `lhs` must be the kernel's input, and `target` a tile's slots, which no other thread uses.
     unsafe fn transform_input(&self, lhs: *const f32, tile: usize, target: *mut f32) {
         let (image, top, left) = self.place(tile);
         let start = lhs.wrapping_offset(self.offset + self.images.offset(image));
@@ -187,6 +189,9 @@ impl Winograd {
     }
 
     /// Multiplies each point of a block of `tiles` by some columns of its weights.
+    ///
+    /// # Safety
+    /// The worker's slots must hold `tiles` transformed tiles, and `rhs` must be the packed weights.
     unsafe fn multiply(&self, worker: &Worker<'_>, tiles: usize, rhs: *const f32, columns: Range<usize>) {
         let slots = View::floats(worker.slots, self.tile_stride() as isize);
         let table: [_; BLOCK] = std::array::from_fn(|tile| slots.at::<f32>(tile, self.slot()).cast_const());
@@ -223,6 +228,8 @@ impl Winograd {
         }
     }
 
+    /// # Safety
+    /// `source` must hold the tile's products for `columns`, whose results no other thread writes.
     unsafe fn transform_output(
         &self,
         worker: &mut Worker<'_>,

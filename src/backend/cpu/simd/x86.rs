@@ -15,12 +15,16 @@ pub fn has_avx512() -> bool {
     has_avx2() && is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512dq")
 }
 
+/// # Safety
+/// The processor must have these features, and `arguments` must be valid for the routine.
 #[target_feature(enable = "avx2,fma")]
 pub unsafe fn with_avx2<R: Routine>(arguments: &R::Arguments) {
     // SAFETY: the caller's promise.
     unsafe { R::run::<Avx2>(arguments) }
 }
 
+/// # Safety
+/// As for [`with_avx2`].
 #[target_feature(enable = "avx2,fma,avx512f,avx512dq")]
 pub unsafe fn with_avx512<R: Routine>(arguments: &R::Arguments) {
     // SAFETY: the caller's promise.

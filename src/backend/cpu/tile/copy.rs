@@ -44,6 +44,9 @@ impl Routine for CopyFloats {
 }
 
 /// Copies a block of at most `LANES` by `LANES` whose input is contiguous along the rows.
+///
+/// # Safety
+/// Both views must have `rows` rows of `width` lanes, and at least one lane.
 #[inline(always)]
 #[allow(clippy::needless_range_loop, reason = "constant indices keep the array in registers")]
 unsafe fn transpose<V: Vector>(out: View, input: View, rows: usize, width: usize) {

@@ -95,6 +95,9 @@ impl<F: Combine> Routine for Fold<F> {
 
 impl<F: Combine> Fold<F> {
     /// Combines the rows of some vectors of `count` lanes, which start as the identity, from `lane` on.
+    ///
+    /// # Safety
+    /// `operands` must be valid, and have these lanes.
     #[inline(always)]
     unsafe fn down<V: Vector, const VECTORS: usize>(
         mut totals: [V; VECTORS],

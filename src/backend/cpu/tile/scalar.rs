@@ -81,7 +81,9 @@ macro_rules! float_functions {
                 BinaryOp::NotEqual => pointwise!(|a: $float, b: $float| mask(a != b)),
                 BinaryOp::Less => pointwise!(|a: $float, b: $float| mask(a < b)),
                 BinaryOp::LessEqual => pointwise!(|a: $float, b: $float| mask(a <= b)),
-                _ => unreachable!("floats have no bitwise ops"),
+                BinaryOp::And | BinaryOp::Or | BinaryOp::Xor | BinaryOp::ShiftLeft | BinaryOp::ShiftRight => {
+                    unreachable!("floats have no bitwise ops")
+                }
             }
         }
     };

@@ -1,0 +1,37 @@
+//! What NVRTC makes of a plan's kernels, with no GPU.
+
+use fusegraph_codegen::cuda::Target;
+
+use super::formula::{Formulas, Values};
+use super::{Lowered, architecture, lower};
+use crate::device::cuda::Nvrtc;
+use crate::error::{Result, error};
+use crate::schedule::Plan;
+use crate::tensor::{Bounds, Sizes};
+
+/// A launch's kernel as compiled for one architecture.
+pub(crate) struct KernelCode {
+    /// The kernel alone, without the templates that all kernels share.
+    pub source: String,
+    pub registers: u32,
+    pub spill_bytes: u32,
+}
+
+/// The code of each launch for `target`, such as `sm_90`. It needs NVRTC but no GPU.
+pub(crate) fn inspect(plan: &Plan, target: &str, sizes: &Sizes) -> Result<Vec<KernelCode>> {
+    let architecture = architecture(target)?;
+    let Lowered { plan, sources, .. } =
+        lower(plan, Target::of(architecture), Formulas::new(Bounds::default()))?;
+    let values = Values::new(&plan.formulas, sizes);
+    let functions = plan.launches.iter().map(|launch| Ok(launch.choose(&values)?.calls[0].function));
+    let functions = functions.collect::<Result<Vec<_>>>()?;
+    let units = sources.compile(&plan, &functions.iter().copied().collect(), Nvrtc::get()?, architecture)?;
+    let code = |function: usize| {
+        let name = &plan.functions[function].name;
+        let unit = units.iter().find(|unit| unit.functions.contains(&function));
+        let usage = unit.and_then(|unit| unit.binary.usage(name));
+        let (registers, spill_bytes) = usage.ok_or_else(|| error!(Internal, "NVRTC's log omits a kernel"))?;
+        Ok(KernelCode { source: sources.definition(function, name), registers, spill_bytes })
+    };
+    functions.into_iter().map(code).collect()
+}
