@@ -156,9 +156,9 @@ fn each_coordinate_of_a_tuple_must_be_in_range() {
 
 #[test]
 fn numbers_keep_the_precision_that_the_standard_gives_them() {
-    let model = &Model::default().floats("scale", &[1], &[1.2]).floats("minus", &[], &[-1.0]);
+    let model = &Model::default().floats("scale", &[2], &[1.2, 1.0]).floats("minus", &[], &[-1.0]);
     let nearest = "y = Resize x _ scale coordinate_transformation_mode=asymmetric nearest_mode=floor";
-    check(model, 13, &[6], nearest, &[7], &[0.0, 0.0, 1.0, 2.0, 3.0, 4.0, 5.0]);
+    check(model, 13, &[6, 1], nearest, &[7, 1], &[0.0, 0.0, 1.0, 2.0, 3.0, 4.0, 5.0]);
     let odd = &model.clone().scalar("odd", (1 << 24) + 1);
     check(odd, 15, &[2], "sign = Pow minus odd \n y = Add x sign", &[2], &[-1.0, 0.0]);
     let far = &model.clone().scalar("zero", 0).scalar("five", 5).scalar("far", i64::MAX);
