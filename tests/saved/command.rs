@@ -71,3 +71,16 @@ fn programs_with_states_run_and_bad_files_are_named() {
     index["cuda"][0]["code"][0]["driver"] = 99.into();
     assert_says(attempt(&join(1, &index, data), "verify a.fgp --device cuda"), 1, "a driver for CUDA 99");
 }
+
+#[test]
+fn a_file_of_version_1_runs_its_own_tensor_maps() {
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/saved/version-1-hopper.fgp");
+    let (folder, bytes) = (tempfile::tempdir().unwrap(), std::fs::read(path).unwrap());
+    let index = split(&bytes).0.to_string();
+    assert!(index.contains(r#""windows":[["#) && index.contains(r#""windows":[]"#), "both kinds of map");
+    std::fs::write(folder.path().join("model.fgp"), bytes).unwrap();
+    // One input has twice as many rows as the named size.
+    for line in ["verify model.fgp", "verify model.fgp --dim n=3"] {
+        assert_says(run(folder.path(), "sm_90", false, line), 0, "on cuda:0 matches the reference");
+    }
+}

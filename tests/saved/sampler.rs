@@ -1,6 +1,6 @@
 //! A small graph with every primitive. `version-1.fgp` holds it, so what it computes must not change.
 
-use fusegraph::{Conv, DType, Device, Graph, Options, Scan, Tensor};
+use fusegraph::{Conv, DType, Device, Graph, Options, Precision, Scan, Tensor};
 
 use crate::data;
 
@@ -38,4 +38,18 @@ fn write_a_file_of_the_present_version() {
     gpusim_harness::ensure_cuda();
     let program = graph().compile(&Device::cpu(), Options::new().targets(["sm_75"]).dim_range("n", 1..=4));
     program.unwrap().save(concat!(env!("CARGO_TARGET_TMPDIR"), "/sampler.fgp")).unwrap();
+}
+
+#[test]
+#[ignore = "it writes the file to commit for a new version of the format"]
+fn write_a_file_with_tensor_maps() {
+    gpusim_harness::ensure_cuda();
+    let graph = Graph::new();
+    let x = graph.input("x", DType::F32, (graph.dim("n"), 16, 5, 4));
+    let rows = graph.input("rows", DType::F16, (graph.dim("n") * 2, 16));
+    graph.output("conv", x.relu().conv(data(&[8, 16, 3, 2]), Conv::new().stride([2, 1]).pad([1, 0])));
+    graph.output("product", rows.slice(1, 8..).matmul(graph.constant(data(&[8, 8])).cast(DType::F16)));
+    let options = Options::new().targets(["sm_90"]).precision(Precision::F16).dim_range("n", 2..=4);
+    let program = graph.compile(&Device::cpu(), options).unwrap();
+    program.save(concat!(env!("CARGO_TARGET_TMPDIR"), "/hopper.fgp")).unwrap();
 }
