@@ -15,6 +15,8 @@ const SUMMED: &[Role] = &[Role::Tap, Role::Depth];
 
 /// The multiprocessors of the GPU that the rules are made for, an H100.
 pub(super) const MULTIPROCESSORS: i64 = 132;
+/// Tensor cores take about as long to sum over this depth as a launch takes.
+pub(super) const LONG_DEPTH: i64 = 2048;
 /// The most blocks that splitting the depth makes: about two for each multiprocessor.
 const SPLIT_BLOCKS: i64 = 256;
 /// The numbers of parts that a depth may be split into, each with how many times the least depth
@@ -24,6 +26,12 @@ const SPLITS: [(i64, i64); 3] = [(64, 8), (16, 2), (4, 1)];
 /// Whether most of any tile would be empty, as in a depthwise conv.
 pub(super) fn is_narrow(kernel: &Kernel) -> bool {
     Count::points(kernel, &[Role::Column]).fixed().is_some_and(|columns| columns < 8)
+}
+
+/// Whether tiles of 256 columns would waste little more than those of 128.
+pub(super) fn fills_widest_tile(kernel: &Kernel) -> bool {
+    let columns = Count::points(kernel, &[Role::Column]).fixed();
+    columns.is_none_or(|columns| columns >= 1024 || !(1..=128).contains(&(columns % 256)))
 }
 
 pub(super) fn operands<'k>(kernel: &'k Kernel, contract: &'k Contract) -> [Operand<'k>; 2] {
@@ -106,8 +114,7 @@ impl<'k> Tiles<'k> {
         let (kernel, smallest) = (self.kernel, self.tiles[0]);
         let (rows, depth) = (Count::points(kernel, &[Role::Row]), Count::points(kernel, SUMMED));
         let blocks = smallest.blocks(kernel);
-        // A second launch costs about as much as summing over this depth.
-        let long = if smallest.family == Family::Plain { 512 } else { 2048 };
+        let long = if smallest.family == Family::Plain { LONG_DEPTH / 4 } else { LONG_DEPTH };
         let mut choices =
             vec![self.choice(smallest).up_to(&blocks, SPLIT_BLOCKS / 4).up_to(&depth, long - 1)];
         let split = |parts| self.split(parts).up_to(&blocks, SPLIT_BLOCKS / parts);
@@ -126,8 +133,7 @@ impl<'k> Tiles<'k> {
             }
             // The widest tile has a multiprocessor to itself, so it needs a main loop that dwarfs its
             // epilogue, columns that fill it, and no second wave of blocks that is less than half full.
-            let columns = Count::points(kernel, &[Role::Column]).fixed();
-            if columns.is_some_and(|columns| columns < 1024 && (1..=128).contains(&(columns % 256))) {
+            if !fills_widest_tile(kernel) {
                 choices.push(choice.clone());
             }
             choices.push(choice.clone().up_to(&depth, 1023));

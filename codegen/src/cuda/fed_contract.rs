@@ -2,7 +2,7 @@
 
 use super::boxes::Boxes;
 use super::choice::{Choice, Count};
-use super::contract::{self, MULTIPROCESSORS, is_narrow, operands};
+use super::contract::{self, LONG_DEPTH, MULTIPROCESSORS, fills_widest_tile, is_narrow, operands};
 use super::fed::{Fed, first_line};
 use super::printer::{Printer, emit, groups};
 use super::target::Family;
@@ -46,24 +46,33 @@ impl<'k> FedTiles<'k> {
         fed.choice(self.kernel, fed.tile.stages * stage_bytes, maps.collect())
     }
 
+    /// From the largest to the smallest. The middle one has two crews.
+    fn tiles(&self) -> [Choice; 3] {
+        [self.choice([128, 256], 8, 1, 1), self.choice([128, 128], 4, 2, 1), self.choice([64, 64], 4, 1, 1)]
+    }
+
     pub fn legal(&self) -> Vec<Choice> {
-        vec![
-            self.choice([128, 256], 8, 1, 1),
-            self.choice([128, 128], 4, 2, 1),
-            self.choice([64, 64], 4, 1, 1),
-        ]
+        self.tiles().into()
     }
 
     pub fn preferred(&self) -> Vec<Choice> {
-        let (small, large) = (self.choice([64, 64], 4, 1, 1), self.choice([128, 128], 4, 2, 1));
+        let [wide, square, small] = self.tiles();
         let depth = Count::points(self.kernel, &[Role::Tap, Role::Depth]);
-        let blocks = small.geometry.blocks.clone();
-        vec![
-            small.clone().up_to(&blocks, 64).up_to(&depth, 2047),
-            self.choice([64, 64], 4, 1, 4).up_to(&blocks, 64),
-            small.up_to(&large.geometry.blocks, MULTIPROCESSORS),
-            large,
-        ]
+        let (blocks, few) = (small.geometry.blocks.clone(), MULTIPROCESSORS / 2);
+        let mut choices = vec![
+            small.clone().up_to(&blocks, few).up_to(&depth, LONG_DEPTH - 1),
+            self.choice([64, 64], 4, 1, 4).up_to(&blocks, few),
+            small.up_to(&square.geometry.blocks, MULTIPROCESSORS),
+        ];
+        if !fills_widest_tile(self.kernel) {
+            choices.push(square);
+            return choices;
+        }
+        // The wide tile loads the least, but nothing hides its epilogue, and its last wave wastes the most.
+        choices.push(square.clone().up_to(&depth, LONG_DEPTH - 1));
+        choices.push(square.up_to(&wide.geometry.blocks, 3 * MULTIPROCESSORS));
+        choices.push(wide);
+        choices
     }
 }
 
