@@ -124,3 +124,19 @@ fn attention_takes_any_lengths_and_a_mask() {
         assert_eq!(case.check_with(in_f16(), 4e-3).kinds(), ["attention"]);
     });
 }
+
+/// A warp that asks for registers waits until its block has them to give, which no simulator shows.
+#[test]
+fn blocks_start_with_all_the_registers_that_their_warps_share_out() {
+    gpu();
+    let graph = Graph::new();
+    let input = |name: &str, shape: &[usize]| graph.input(name, DType::F16, shape);
+    graph.output("narrow", input("a", &[40_000, 32]).matmul(halves(&[32, 8])));
+    graph.output("wide", input("b", &[60_000, 2048]).matmul(input("c", &[2048, 256])));
+    let heads = input("heads", &[1, 40, 512, 16]);
+    graph.output("attention", heads.attention(heads, heads, Attention::new()));
+    let program = graph.compile(&fusegraph::Device::cpu(), in_f16().targets(["sm_90"])).unwrap();
+    let kernels = program.explain().kernels.iter();
+    let sharing = kernels.filter(|it| it.source.as_ref().unwrap().contains("__launch_bounds__(384"));
+    assert_eq!(Vec::from_iter(sharing.map(|it| it.registers)), [Some((2 * 232 + 40) / 3); 3]);
+}
