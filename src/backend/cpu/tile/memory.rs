@@ -13,8 +13,8 @@ trait Stored: Copy {
     /// As it is in a register.
     type Wide: Copy + Default;
 
-    fn widen(self) -> Self::Wide;
-    fn narrow(wide: Self::Wide) -> Self;
+    fn into_wide(self) -> Self::Wide;
+    fn from_wide(wide: Self::Wide) -> Self;
 }
 
 /// A `bool` in memory, of which any byte is a valid value.
@@ -28,13 +28,13 @@ macro_rules! stored {
             type Wide = $wide;
 
             #[inline(always)]
-            fn widen(self) -> $wide {
+            fn into_wide(self) -> $wide {
                 let $x = self;
                 $widen
             }
 
             #[inline(always)]
-            fn narrow($x: $wide) -> Self {
+            fn from_wide($x: $wide) -> Self {
                 $narrow
             }
         }
@@ -66,7 +66,7 @@ macro_rules! with_stored {
 /// The loop that reads elements of `dtype` into a register. Floats are rounded to `rounding` if that has 16 bits.
 pub(in crate::backend::cpu) fn read(simd: Simd, dtype: DType, rounding: DType) -> Loop {
     fn rounded<T: Stored<Wide = f32>, R: Stored<Wide = f32>>() -> Loop {
-        pointwise!(|x: T| R::narrow(x.widen()).widen())
+        pointwise!(|x: T| R::from_wide(x.into_wide()).into_wide())
     }
     match (dtype, rounding) {
         (DType::F32, DType::F16) => rounded::<f32, f16>(),
@@ -74,7 +74,7 @@ pub(in crate::backend::cpu) fn read(simd: Simd, dtype: DType, rounding: DType) -
         (DType::F32, _) => simd.compiled::<CopyFloats>(),
         (DType::BF16, DType::F16) => rounded::<bf16, f16>(),
         (DType::F16, DType::BF16) => rounded::<f16, bf16>(),
-        _ => with_stored!(dtype, T => pointwise!(|x: T| x.widen())),
+        _ => with_stored!(dtype, T => pointwise!(|x: T| x.into_wide())),
     }
 }
 
@@ -82,7 +82,7 @@ pub(in crate::backend::cpu) fn read(simd: Simd, dtype: DType, rounding: DType) -
 pub(in crate::backend::cpu) fn write(simd: Simd, dtype: DType) -> Loop {
     match dtype {
         DType::F32 => simd.compiled::<CopyFloats>(),
-        _ => with_stored!(dtype, T => pointwise!(|x: <T as Stored>::Wide| T::narrow(x))),
+        _ => with_stored!(dtype, T => pointwise!(|x: <T as Stored>::Wide| T::from_wide(x))),
     }
 }
 
@@ -102,11 +102,11 @@ pub(super) fn gather(dtype: DType) -> Loop {
                 let target = std::slice::from_raw_parts_mut(out.at::<T::Wide>(row, 0), width);
                 if !whole_rows {
                     for (lane, target) in target.iter_mut().enumerate() {
-                        *target = place(lane).map(|element| (*element).widen()).unwrap_or_default();
+                        *target = place(lane).map(|element| (*element).into_wide()).unwrap_or_default();
                     }
                 } else if let Some(first) = place(0) {
                     let source = std::slice::from_raw_parts(first, width);
-                    target.iter_mut().zip(source).for_each(|(target, element)| *target = element.widen());
+                    target.iter_mut().zip(source).for_each(|(target, element)| *target = element.into_wide());
                 } else {
                     target.fill(T::Wide::default());
                 }
@@ -126,7 +126,7 @@ pub(super) fn scatter(dtype: DType) -> Loop {
                 unsafe {
                     let target =
                         out.at::<T>(row, lane).wrapping_offset(*offsets.at::<i64>(row, lane) as isize);
-                    *target = T::narrow(*values.at(row, lane));
+                    *target = T::from_wide(*values.at(row, lane));
                 }
             }
         }
