@@ -561,3 +561,53 @@ fn results_too_large_for_the_caches() {
     let [x, shift] = [x, shift].map(|it| it.to_vec::<f32>().unwrap());
     assert!(got.into_iter().eq(x.iter().zip(shift.iter().cycle()).map(|(x, shift)| (x + shift).max(0.0))));
 }
+
+/// Each kind of kernel, on few enough elements for `tests/miri`.
+mod small {
+    use super::*;
+
+    #[test]
+    fn maps_and_reductions() {
+        Case::new([noise([3, 19], 1), noise([19], 2)], |[x, along]| {
+            let y = (x * along).tanh();
+            vec![y.transpose(0, 1), y.flip(1).pad(0, 1, 2, 7.0_f32), y.sum(0), y.softmax(1), x.argmax(1)]
+        })
+        .check();
+    }
+
+    #[test]
+    fn matmuls() {
+        for [rows, depth, columns] in [[1, 9, 19], [7, 5, 17], [9, 3, 1]] {
+            let inputs = [noise([rows, depth], 1), noise([depth, columns], 2), noise([columns, depth], 3)];
+            Case::new(inputs, |[x, y, z]| {
+                let fixed = x.matmul(noise([depth, columns], 4)) + noise([columns], 5);
+                vec![fixed.relu(), x.matmul(y).tanh(), x.matmul(z.transpose(0, 1))]
+            })
+            .check();
+        }
+    }
+
+    #[test]
+    fn convs() {
+        conv_case(&[1, 3, 5, 4], &[5, 3, 3, 3], Conv::new().pad(1).stride(2)).check();
+        conv_case(&[1, 4, 3, 3], &[6, 2, 2, 2], Conv::new().groups(2)).check();
+        conv_case(&[1, 9, 3, 5], &[9, 1, 3, 3], Conv::new().groups(9).pad(1)).check();
+    }
+
+    #[test]
+    fn attention() {
+        Case::new([noise([1, 1, 3, 5], 1), noise([1, 1, 18, 5], 2)], |[query, key]| {
+            vec![query.attention(key, key, Attention::new().causal(true))]
+        })
+        .check();
+    }
+
+    #[test]
+    fn gathers_scatters_and_sweeps() {
+        let places = Tensor::from_vec(vec![0_i64, -1, 1, 2, -3, 0], [3, 2]).unwrap();
+        Case::new([noise([3, 2], 1), places], |[x, at]| {
+            vec![x.take(0, at), x.gather(0, at), x.scatter_add(0, at, x), x.cumsum(0), x.top_k(0, 2).1]
+        })
+        .check();
+    }
+}

@@ -49,7 +49,7 @@ impl Block {
         }
         let map = MmapMut::map_anon(Self::size_for(len)).ok()?;
         // Weights stream through the cache faster from huge pages. A system that has none ignores the advice.
-        #[cfg(target_os = "linux")]
+        #[cfg(all(target_os = "linux", not(miri)))]
         let _ = map.advise(memmap2::Advice::HugePage);
         Some(Self::Large(map))
     }

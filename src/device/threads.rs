@@ -176,7 +176,7 @@ fn spin_until(condition: impl Fn() -> bool) -> bool {
 
 /// In a virtual machine, Linux may wake a helper on its caller's core and leave both there while another
 /// core is idle, which makes a run slower than on one thread. So a helper that finds itself there moves.
-#[cfg(target_os = "linux")]
+#[cfg(all(target_os = "linux", not(miri)))]
 mod placement {
     /// The core that this thread is on, or a number that is no core's.
     pub fn core() -> usize {
@@ -204,7 +204,7 @@ mod placement {
     }
 }
 
-#[cfg(not(target_os = "linux"))]
+#[cfg(any(not(target_os = "linux"), miri))]
 mod placement {
     pub fn core() -> usize {
         usize::MAX

@@ -339,7 +339,7 @@ impl Simd {
 /// Asks for the cache line at `address`, which need not be valid, to be brought into the second-level cache.
 #[inline(always)]
 pub(super) fn prefetch(address: *const u8) {
-    #[cfg(target_arch = "x86_64")]
+    #[cfg(all(target_arch = "x86_64", not(miri)))]
     // SAFETY: a prefetch never faults.
     unsafe {
         std::arch::x86_64::_mm_prefetch(address.cast(), std::arch::x86_64::_MM_HINT_T1);
@@ -354,7 +354,7 @@ pub(super) fn prefetch(address: *const u8) {
 
 /// Completes this thread's [streaming stores](Vector::stream).
 pub(super) fn end_streaming() {
-    #[cfg(target_arch = "x86_64")]
+    #[cfg(all(target_arch = "x86_64", not(miri)))]
     #[allow(unused_unsafe, reason = "newer compilers know that it is safe")]
     // SAFETY: every x86-64 processor has SSE.
     unsafe {
