@@ -118,10 +118,10 @@ impl TensorMap {
                     size: (left * inner.stride_bytes).min(16) as usize,
                 });
             }
-            for number in 1..rank {
-                at[number] += i64::from(self.axes[number].step);
+            for (number, coordinate) in at.iter_mut().enumerate().take(rank).skip(1) {
+                *coordinate += i64::from(self.axes[number].step);
                 match span(number) {
-                    (first, last) if at[number] > last => at[number] = first,
+                    (first, last) if *coordinate > last => *coordinate = first,
                     _ => break,
                 }
             }
