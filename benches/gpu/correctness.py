@@ -25,11 +25,11 @@ Command = list[str | Path]
 
 # The tests that each of compute-sanitizer's tools watches, and those that stand for all in a dry run.
 SANITIZED = {
-    "memcheck": ["pointwise::views", "pointwise::transposes", "rows::", "products::", "fed::"],
-    "racecheck": ["pointwise::transposes", "rows::rows_of_a_fixed", "products::convs", "products::attention_is"],
-    "synccheck": ["rows::rows_of_a_fixed", "fed::", "products::convs", "products::attention_is"],
+    "memcheck": ["pointwise::views", "pointwise::transposes", "reduce::", "gemm::", "attention::", "tma::"],
+    "racecheck": ["pointwise::transposes", "reduce::rows_of_a_fixed", "gemm::convs", "attention::attention_is"],
+    "synccheck": ["reduce::rows_of_a_fixed", "tma::", "gemm::convs", "attention::attention_is"],
 }
-DRY_RUN_TESTS = ["pointwise::views", "rows::rows_of_a_fixed"]
+DRY_RUN_TESTS = ["pointwise::views", "reduce::rows_of_a_fixed"]
 
 
 class Failure(Exception):

@@ -79,7 +79,7 @@ impl Program {
     /// GPU, or else for sm_80 and later. Each named size is 64, or as near as its range allows;
     /// [`kernels_at`](Self::kernels_at) takes others. Large weights must still be at hand, as for `save`.
     ///
-    /// They take only pointers and integers. So on sm_90 they do without the copy engine, which the
+    /// They take only pointers and integers. So on sm_90 they do without TMA, which the
     /// faster kernels of a run or an [export](Self::export) use.
     ///
     /// ```

@@ -36,14 +36,14 @@ pub fn entries(cache: &Path, extension: &str) -> Vec<PathBuf> {
 fn turing_has_no_asynchronous_copies_and_gets_the_same_results() {
     passes(&mut child(
         "sm_75",
-        &["products::operands", "products::attention_is", "products::convs", "pointwise::casts"],
+        &["gemm::operands", "attention::attention_is", "gemm::convs", "pointwise::casts"],
     ));
 }
 
 #[test]
 fn copies_may_land_as_early_as_they_like() {
     passes(
-        child("sm_90", &["products::convs", "products::attention_is", "products::a_long", "fed::a_named"])
+        child("sm_90", &["gemm::convs", "attention::attention_is", "gemm::a_long", "tma::a_named"])
             .env("GPUSIM_ASYNC", "early"),
     );
 }
@@ -52,14 +52,14 @@ fn copies_may_land_as_early_as_they_like() {
 fn on_hopper_each_kernel_waits_for_those_before_it() {
     passes(&mut child(
         "sm_90",
-        &["runtime::a_replay", "runtime::branches", "runtime::loops", "rows::windows"],
+        &["runtime::a_replay", "runtime::branches", "runtime::loops", "reduce::windows"],
     ));
 }
 
 #[test]
-fn hopper_keeps_its_products_in_flight_with_no_spill_or_bank_conflict() {
+fn hopper_keeps_its_wgmma_in_flight_with_no_spill_or_bank_conflict() {
     let (cache, counters) = (tempfile::tempdir().unwrap(), tempfile::NamedTempFile::new().unwrap());
-    let mut tests = child("sm_90", &["products::sixteen_bit", "--test-threads=1"]);
+    let mut tests = child("sm_90", &["gemm::sixteen_bit", "attention::sixteen_bit", "--test-threads=1"]);
     passes(tests.env("FUSEGRAPH_CACHE_DIR", cache.path()).env("GPUSIM_COUNTERS", counters.path()));
 
     let units = entries(cache.path(), "kernels").into_iter().map(|path| std::fs::read(path).unwrap());
@@ -147,7 +147,7 @@ fn a_kernel_is_tuned_though_made_up_data_gives_it_bad_indices() {
 
 #[test]
 fn no_kernel_races_in_global_memory() {
-    let tests = ["products::a_long", "rows::", "runtime::loops"];
+    let tests = ["gemm::a_long", "reduce::", "runtime::loops"];
     passes(child("sm_80", &tests).env("GPUSIM_GLOBAL_RACES", "1"));
 }
 

@@ -1,16 +1,17 @@
 //! The CUDA back end against the reference, on a real GPU where there is one and else on the simulator.
 
+mod attention;
 mod cache;
 mod environment;
 mod faults;
-mod fed;
+mod gemm;
 mod kernels;
 mod pointwise;
-mod products;
-mod rows;
+mod reduce;
 mod runtime;
 #[path = "../seeded/mod.rs"]
 mod seeded;
+mod tma;
 mod traffic;
 
 use fusegraph::{DType, Device, Graph, Node, Options, Program, Tensor};

@@ -1,4 +1,4 @@
-//! Map and Scatter kernels: every op and type at its awkward values, views, and indices from data.
+//! Elementwise and scatter kernels: every op and type at its awkward values, views, and indices from data.
 
 use fusegraph::{DType, ErrorKind, Graph, Node, Options, Tensor};
 
@@ -129,7 +129,7 @@ fn views_are_right_whether_or_not_they_are_aligned() {
 }
 
 #[test]
-fn the_last_vector_and_the_last_turn_may_be_partial() {
+fn the_last_vector_and_the_last_item_may_be_partial() {
     let graph = Graph::new();
     let x = graph.input("x", DType::F32, [graph.dim("length")]);
     graph.output("flat", x.exp());

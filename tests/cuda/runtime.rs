@@ -6,7 +6,7 @@ use fusegraph::{DType, Device, Dim, ErrorKind, Graph, Options, Recurrent, Scan, 
 
 use crate::{Pair, assert_close, data, gpu};
 
-/// Three products that can run side by side, and their sum.
+/// Three matmuls that can run side by side, and their sum.
 fn branches() -> Graph {
     let graph = Graph::new();
     let x = graph.input("x", DType::F32, (graph.dim("rows"), 16));
@@ -124,7 +124,7 @@ fn a_target_is_explained_with_its_registers() {
 }
 
 #[test]
-fn every_skeleton_works_with_64_bit_indices() {
+fn every_kind_of_kernel_works_with_64_bit_indices() {
     // Each kernel counts from `start`, so one that is far away needs wide indices and no more memory.
     let build = |start: i64| {
         let graph = Graph::new();

@@ -41,14 +41,14 @@ impl Traffic {
         self.0[0]["grid"][0].as_u64().unwrap()
     }
 
-    /// Asserts that threads load at most `most_bytes`, with no bank conflicts, that nearly all the bytes
+    /// Asserts that threads load at most `max_bytes`, with no bank conflicts, that nearly all the bytes
     /// move 16 to a thread, and that requests use all of their sectors.
     #[track_caller]
-    fn assert_streams(&self, most_bytes: usize) -> &Self {
+    fn assert_streams(&self, max_bytes: usize) -> &Self {
         let asked = self.sum("global_load_bytes") + self.sum("global_store_bytes");
         let (per_thread, used) =
             (asked / self.sum("global_requests") / 32.0, asked / self.sum("global_sectors") / 32.0);
-        assert!(self.sum("global_load_bytes") <= most_bytes as f64, "{self:#?}");
+        assert!(self.sum("global_load_bytes") <= max_bytes as f64, "{self:#?}");
         assert!(
             per_thread > 15.0 && used > 0.99 && self.sum("bank_conflicts") == 0.0,
             "{per_thread} {used} {self:#?}"
@@ -62,7 +62,7 @@ fn halves<'c>(case: &'c Case, shape: &[usize]) -> Node<'c> {
 }
 
 #[test]
-fn maps_and_rows_read_each_operand_once_in_whole_vectors() {
+fn elementwise_kernels_and_reductions_read_each_operand_once_in_whole_vectors() {
     if ran_in_child() {
         return;
     }
@@ -124,9 +124,9 @@ fn a_matrix_streams_past_a_vector_in_either_layout() {
         Traffic::of(Precision::F16, |case| halves(case, &[1, depth]).matmul(halves(case, &[depth, columns])));
     for traffic in [constant, variable] {
         // A request for the matrix, and one for the vector, for each 512 bytes; and a few for the result.
-        let most_requests = 2 * (2 * depth * columns / 512) + columns;
+        let max_requests = 2 * (2 * depth * columns / 512) + columns;
         assert!(
-            traffic.0.len() == 1 && traffic.sum("global_requests") <= most_requests as f64,
+            traffic.0.len() == 1 && traffic.sum("global_requests") <= max_requests as f64,
             "{traffic:#?}"
         );
         assert!(traffic.sum("global_load_bytes") <= (4 * depth * columns) as f64, "{traffic:#?}");

@@ -4,27 +4,28 @@ use std::fmt;
 
 use crate::Precision;
 
-/// The instructions that a kernel multiplies with, from the slowest to the fastest.
+/// The kind of instruction that a kernel multiplies with, from the slowest to the fastest. The kernels of one
+/// kind are called a family.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub enum Family {
+pub enum MmaKind {
     /// No tensor cores.
     Plain,
     /// `mma.sync`, a warp at a time.
     Mma,
     /// `wgmma`, four warps at a time and asynchronously.
     Wgmma,
-    /// `wgmma` on operands that the copy engine brings, which takes tensor maps as arguments.
+    /// `wgmma` on operands that TMA loads. The kernel takes tensor maps as arguments.
     Tma,
 }
 
-impl Family {
-    /// This family and then each slower one. A GPU that has a family for some precision has those too.
+impl MmaKind {
+    /// This kind and then each slower one. A GPU that has a kind for some precision has those too.
     pub fn and_slower(self) -> impl Iterator<Item = Self> {
-        [Self::Tma, Self::Wgmma, Self::Mma, Self::Plain].into_iter().filter(move |&family| family <= self)
+        [Self::Tma, Self::Wgmma, Self::Mma, Self::Plain].into_iter().filter(move |&mma| mma <= self)
     }
 }
 
-impl fmt::Display for Family {
+impl fmt::Display for MmaKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
             Self::Plain => "plain",
@@ -61,21 +62,22 @@ impl Target {
         if self == Self::Hopper { "a" } else { "" }
     }
 
-    /// The fastest family for a precision. `wgmma` would truncate to TensorFloat-32 instead of rounding.
-    pub fn family(self, precision: Precision) -> Family {
+    /// The fastest instruction for a precision. `wgmma` would truncate to TensorFloat-32 instead of rounding.
+    pub fn mma(self, precision: Precision) -> MmaKind {
         match (self, precision) {
-            (_, Precision::F32) | (Self::Turing, Precision::TF32 | Precision::BF16) => Family::Plain,
-            (Self::Hopper, Precision::F16 | Precision::BF16) => Family::Tma,
-            _ => Family::Mma,
+            (_, Precision::F32) | (Self::Turing, Precision::TF32 | Precision::BF16) => MmaKind::Plain,
+            (Self::Hopper, Precision::F16 | Precision::BF16) => MmaKind::Tma,
+            _ => MmaKind::Mma,
         }
     }
 
-    /// Whether each kernel waits for those before it by itself, so that it may be launched before they end.
-    pub fn overlaps_kernels(self) -> bool {
+    /// Whether kernels support programmatic dependent launch (PDL): each waits for its predecessors itself,
+    /// so it may be launched before they end.
+    pub fn supports_pdl(self) -> bool {
         self == Self::Hopper
     }
 
-    /// The most shared memory that a block can have on every GPU of the class.
+    /// The maximum shared memory per block that every GPU of the class has.
     pub fn shared_bytes(self) -> u32 {
         1024 * match self {
             Self::Turing => 64,

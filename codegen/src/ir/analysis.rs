@@ -60,8 +60,8 @@ impl<S: Copy> Kernel<S> {
         sets
     }
 
-    /// For each value, the passes over a row that must end before it is known.
-    /// A `Reduce` of stage `n` is accumulated during pass `n - 1`.
+    /// For each value, the number of passes over a row that must end before it is known. A `Reduce` of stage
+    /// `n` is accumulated during pass `n - 1`.
     pub fn stages(&self) -> Vec<usize> {
         let mut stages: Vec<usize> = Vec::with_capacity(self.body.len());
         for inst in &self.body {

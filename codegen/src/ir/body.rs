@@ -34,15 +34,15 @@ pub enum Op<S = Size> {
         source: Access<S>,
         guard: Option<Value>,
     },
-    /// An index expression as an `I64`.
+    /// The value of an index expression, as an `I64`.
     Position(Index<S>),
     /// An index divided by a size; 0 if the size is 0. Where the index is negative, any result will do.
     Quotient(Index<S>, S),
-    /// Whether `0 <= index < size`.
+    /// A bounds predicate: whether `0 <= index < size`.
     Within(Index<S>, S),
-    /// An `I64` from the user's data as an index below `size`; a negative one counts from the end.
-    /// If it is out of range where `guard` holds, the run fails. Out of range, the result is 0.
-    /// `size` is not 0 where `guard` holds.
+    /// A checked index: an `I64` from the user's data as an index below `size`, where a negative one counts
+    /// from the end. If it is out of range the result is 0 and, where `guard` holds, the run fails. `size` is
+    /// not 0 where `guard` holds.
     Lookup {
         position: Value,
         size: S,

@@ -49,7 +49,7 @@ impl<S: Copy> Index<S> {
         self.terms.iter().find(|(atom, _)| *atom == Atom::Axis(axis)).map(|&(_, stride)| stride)
     }
 
-    /// The computed indices that appear. With none, the expression is affine in the axes.
+    /// The computed indices that appear. If there are none, the expression is affine in the axes.
     pub fn values(&self) -> impl Iterator<Item = Value> + '_ {
         self.terms.iter().filter_map(|(atom, _)| match atom {
             Atom::Value(value) => Some(*value),

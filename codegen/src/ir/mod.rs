@@ -50,19 +50,19 @@ pub struct Axis<S = Size> {
 pub enum Role {
     /// Points along it are independent.
     Outer,
-    /// Reduced, swept, or scattered in order.
+    /// Reduced, scanned, or scattered in order.
     Inner,
-    /// Both operands of a product move along it.
+    /// A GEMM's batch: both operands move along it.
     Batch,
-    /// Only the left operand moves along it; in attention, the queries.
+    /// A GEMM's M: only the left operand moves along it. In attention, the queries.
     Row,
-    /// Only the right operand moves along it; in attention, the features of a value.
+    /// A GEMM's N: only the right operand moves along it. In attention, the features of a value.
     Column,
     /// The keys that a query attends to.
     Key,
     /// A position in a conv's filter. Summed over.
     Tap,
-    /// The shared axis of a product; in a conv, a group's input channels. Summed over.
+    /// A GEMM's K; in a conv, a group's input channels. Summed over.
     Depth,
 }
 

@@ -1,4 +1,4 @@
-//! Skeletons: the few ways in which the points of a kernel combine.
+//! The kinds of kernel, called skeletons: the few ways in which the points of a kernel combine.
 
 use super::{Access, BinaryOp, Size, Value};
 use crate::Precision;
@@ -6,7 +6,7 @@ use crate::Precision;
 /// How a kernel's points combine. Stores are affine in the axes, except in `Scatter`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Skeleton<S = Size> {
-    /// Independent points. Any number of `Outer` axes.
+    /// Pointwise: independent points. Any number of `Outer` axes.
     Map,
     /// Reductions, with work before, between and after them. Any number of `Outer` axes, which
     /// pick a row, and at least one `Inner` axis, which may be strided while an `Outer` one is not.
@@ -19,7 +19,8 @@ pub enum Skeleton<S = Size> {
     /// (`old op new`). Points along the one `Inner` axis may collide and take effect in order;
     /// points that differ in an `Outer` axis never collide.
     Scatter(Option<BinaryOp>),
-    /// One store, of a function of its value's whole row. `Outer` axes and one `Inner` axis.
+    /// A scan or a top-k: one store, of a function of its value's whole row. `Outer` axes and one `Inner`
+    /// axis.
     Sweep(Sweep<S>),
 }
 

@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 use super::CudaExecutable;
 use super::formula::Values;
 use super::plan::{ALIGNMENT, Argument, Launch, Motion, Place, Step, TensorMap, Variant};
-use crate::device::cuda::{Address, Boxes, Dispatch, Function};
+use crate::device::cuda::{Address, Dispatch, Function, TmaDescriptor};
 use crate::error::{Result, error};
 use crate::tensor::Sizes;
 
@@ -33,8 +33,8 @@ struct BoundCall {
     threads: u32,
     arguments: Vec<Word>,
     /// Each tensor map, with the pointer that it starts from.
-    maps: Vec<(Word, Boxes)>,
-    overlaps: bool,
+    maps: Vec<(Word, TmaDescriptor)>,
+    pdl: bool,
 }
 
 /// An argument, as far as the sizes decide it.
@@ -173,21 +173,21 @@ fn bind(
     let map = |map: &TensorMap| {
         let axes = map.axes.iter().map(|&[extent, stride]| Ok([values.get(extent)?, values.get(stride)?]));
         let axes = axes.collect::<Result<Vec<_>>>()?;
-        let boxes = Boxes::new(values.get(map.offset)?, &axes, map.sides, &map.windows)?;
-        Ok((word(&Argument::Pointer(map.pointer))?, boxes))
+        let descriptor = TmaDescriptor::new(values.get(map.offset)?, &axes, map.box_dims, &map.windows)?;
+        Ok((word(&Argument::Pointer(map.pointer))?, descriptor))
     };
     let mut calls = Vec::new();
     for call in &variant.calls {
         if let blocks @ 1.. = call.blocks(values)? {
             let function = &plan.functions[call.function];
-            let at_once = function.residents.map(|each| each.max(1).saturating_mul(gpu.multiprocessors()));
+            let at_once = function.blocks_per_sm.map(|each| each.max(1).saturating_mul(gpu.sm_count()));
             calls.push(BoundCall {
                 function: functions.get(call.function)?.clone(),
                 blocks: blocks.min(at_once.unwrap_or(blocks)),
                 threads: function.threads,
                 arguments: call.arguments.iter().map(word).collect::<Result<_>>()?,
                 maps: call.maps.iter().map(map).collect::<Result<_>>()?,
-                overlaps: function.overlaps,
+                pdl: function.pdl,
             });
         }
     }
@@ -217,10 +217,10 @@ impl Walk<'_> {
                 let arguments: SmallVec<[u64; 32]> =
                     call.arguments.iter().map(|word| self.word(word)).collect();
                 let maps: SmallVec<[_; 3]> =
-                    call.maps.iter().map(|(pointer, boxes)| (self.word(pointer), boxes)).collect();
-                let &BoundCall { ref function, blocks, threads, overlaps, .. } = call;
+                    call.maps.iter().map(|(pointer, descriptor)| (self.word(pointer), descriptor)).collect();
+                let &BoundCall { ref function, blocks, threads, pdl, .. } = call;
                 let (arguments, maps) = (&arguments[..], &maps[..]);
-                (self.take)(launch, Dispatch { function, blocks, threads, arguments, maps, overlaps })
+                (self.take)(launch, Dispatch { function, blocks, threads, arguments, maps, pdl })
             }),
         }
     }

@@ -7,9 +7,9 @@ use crate::error::{Result, ensure};
 use crate::tensor::Tensor;
 
 /// Far more than any plan has use for.
-const MOST_STREAMS: usize = 64;
-const MOST_PACKED_AXES: usize = 64;
-const MOST_PACKED_ELEMENTS: usize = 1 << 40;
+const MAX_STREAMS: usize = 64;
+const MAX_PACKED_AXES: usize = 64;
+const MAX_PACKED_ELEMENTS: usize = 1 << 40;
 
 impl LaunchPlan {
     /// Checks that it refers only to what there is, in a program with this many inputs and outputs.
@@ -41,7 +41,7 @@ impl LaunchPlan {
                 && task.waits.iter().all(|&earlier| earlier < number)
                 && self.has(&task.step)
         });
-        let streams = (1..=MOST_STREAMS).contains(&self.streams);
+        let streams = (1..=MAX_STREAMS).contains(&self.streams);
         let parts = [
             ("buffers", buffers),
             ("weights", weights),
@@ -70,7 +70,7 @@ impl Packing {
             .axes
             .iter()
             .try_fold(1_usize, |points, axis| points.checked_mul(axis.extent.try_into().ok()?));
-        let is_small = self.axes.len() <= MOST_PACKED_AXES && self.elements <= MOST_PACKED_ELEMENTS;
+        let is_small = self.axes.len() <= MAX_PACKED_AXES && self.elements <= MAX_PACKED_ELEMENTS;
         let is_inside = |start: i64, stride: fn(&PackedAxis) -> i64, elements: usize| {
             let reaches = self.axes.iter().map(|axis| i128::from(axis.extent - 1) * i128::from(stride(axis)));
             let (low, high) =

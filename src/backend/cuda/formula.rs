@@ -37,11 +37,12 @@ pub(crate) enum Formula {
     Max(Expr, Expr),
 }
 
-/// The condition that `value` has a value, and that it is no more than `most`.
+/// The condition that `value` is defined and at most `max`.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct Limit {
     pub value: Expr,
-    pub most: i64,
+    #[serde(rename = "most")]
+    pub max: i64,
 }
 
 /// What the bounds on the sizes say of a condition.
@@ -55,7 +56,7 @@ pub(crate) enum Verdict {
 pub(crate) struct Formulas {
     bounds: Bounds,
     list: Vec<Formula>,
-    /// For each formula, the least and the most that it can be. They saturate.
+    /// The minimum and the maximum of each formula. They saturate.
     ranges: Vec<(i64, i64)>,
     places: FxHashMap<Formula, usize>,
 }
@@ -69,7 +70,7 @@ impl Formulas {
         self.list
     }
 
-    /// Whether each named size in the list has a most.
+    /// Whether every named size in the list has an upper bound.
     pub fn are_bounded(&self) -> bool {
         let is_open =
             |(formula, range): (_, &(_, i64))| matches!(formula, &Formula::Size(_)) && range.1 == i64::MAX;
@@ -117,14 +118,14 @@ impl Formulas {
         self.push(Formula::Product(steps, Expr::Known(step)))
     }
 
-    /// Whether what `build` gives is at most `most`. If the bounds settle that, its formulas are dropped.
-    pub fn at_most(&mut self, build: impl FnOnce(&mut Self) -> Expr, most: i64) -> Verdict {
+    /// Whether what `build` gives is at most `max`. If the bounds settle that, its formulas are dropped.
+    pub fn at_most(&mut self, build: impl FnOnce(&mut Self) -> Expr, max: i64) -> Verdict {
         let before = self.list.len();
         let value = build(self);
         let verdict = match self.range(value) {
-            (_, highest) if highest <= most => Verdict::Always,
-            (lowest, _) if lowest > most => Verdict::Never,
-            _ => return Verdict::Depends(Limit { value, most }),
+            (_, highest) if highest <= max => Verdict::Always,
+            (lowest, _) if lowest > max => Verdict::Never,
+            _ => return Verdict::Depends(Limit { value, max }),
         };
         self.ranges.truncate(before);
         self.list.drain(before..).for_each(|formula| _ = self.places.remove(&formula));
@@ -226,7 +227,7 @@ impl<'a> Values<'a> {
     }
 
     pub fn holds(&self, limit: &Limit) -> bool {
-        limit.value.get(&self.values).is_some_and(|value| value <= limit.most)
+        limit.value.get(&self.values).is_some_and(|value| value <= limit.max)
     }
 
     /// The value of a stride or an offset.
@@ -256,27 +257,27 @@ mod tests {
         for dim in examples() {
             let mut formulas = Formulas::new(bounds.clone());
             let expr = formulas.dim(dim);
-            let (least, most) = formulas.range(expr);
+            let (min, max) = formulas.range(expr);
             for (a, b) in (2..=9).flat_map(|a| (0..=3).map(move |b| (a, b))) {
                 let sizes = Sizes::from_iter([("a".into(), a), ("b".into(), b)]);
                 let value = Values::new(&formulas.list, &sizes).get(expr).unwrap();
                 assert_eq!(value, sizes.eval(dim).unwrap(), "{dim} when {sizes}");
-                assert!((least..=most).contains(&value), "{dim} when {sizes}");
+                assert!((min..=max).contains(&value), "{dim} when {sizes}");
             }
         }
     }
 
     #[test]
     fn only_bounds_settle_a_condition() {
-        let verdict = |range: RangeInclusive<i64>, most| {
+        let verdict = |range: RangeInclusive<i64>, max| {
             let mut formulas = Formulas::new(Bounds([("a".into(), range)].into()));
             let dim = (Dim::named("a") * 4096 + 1) / (1 << 20);
-            match formulas.at_most(|formulas| formulas.dim(dim), most) {
+            match formulas.at_most(|formulas| formulas.dim(dim), max) {
                 Verdict::Depends(_) => None,
                 settled => formulas.list.is_empty().then_some(matches!(settled, Verdict::Always)),
             }
         };
-        assert_eq!([0, 1, 3, 4].map(|most| verdict(256..=1024, most)), [Some(false), None, None, Some(true)]);
+        assert_eq!([0, 1, 3, 4].map(|max| verdict(256..=1024, max)), [Some(false), None, None, Some(true)]);
         assert_eq!(verdict(0..=i64::MAX, 1 << 60), None);
     }
 }

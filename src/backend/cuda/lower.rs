@@ -1,6 +1,6 @@
 //! From the scheduler's plan to a launch plan, with the source of its functions and its weights' tensors.
 
-use fusegraph_codegen::cuda::{self as codegen, Arithmetic, Family, NARROW_REACH, Recipe, Target};
+use fusegraph_codegen::cuda::{self as codegen, Arithmetic, Candidates, MAX_INDEX32, MmaKind, Target};
 use fusegraph_codegen::ir::Size;
 use rustc_hash::FxHashMap;
 
@@ -21,29 +21,34 @@ pub(crate) struct Lowered {
     pub sources: Sources,
     /// What the plan's weights are made from.
     pub tensors: Vec<Tensor>,
-    /// Whether every named size has a most.
+    /// Whether every named size has an upper bound.
     pub is_bounded: bool,
 }
 
 /// Plans for `target`, leaving out the variants that no sizes within the bounds of `formulas` call for.
 /// What is in `formulas` already stays valid in the plan.
 pub(crate) fn lower(plan: &Plan, target: Target, formulas: Formulas) -> Result<Lowered> {
-    let recipes = plan.work.kernels.iter().map(|kernel| Recipe::new(kernel, target)).collect();
-    lower_with(plan, recipes, formulas)
+    let candidate_sets = plan.work.kernels.iter().map(|kernel| Candidates::new(kernel, target)).collect();
+    lower_with(plan, candidate_sets, formulas)
 }
 
 /// As [`lower`], with no kernel that takes a tensor map.
 pub(crate) fn lower_without_maps(plan: &Plan, target: Target, formulas: Formulas) -> Result<Lowered> {
-    let recipe = |kernel| Recipe::new(kernel, target).limited_to(Family::Wgmma);
-    lower_with(plan, plan.work.kernels.iter().map(recipe).collect(), formulas)
+    let candidates = |kernel| Candidates::new(kernel, target).limited_to(MmaKind::Wgmma);
+    lower_with(plan, plan.work.kernels.iter().map(candidates).collect(), formulas)
 }
 
-/// As [`lower`], with a recipe for each kernel. To run a kernel another way, reorder or drop its choices.
-pub(crate) fn lower_with(plan: &Plan, recipes: Vec<Recipe>, formulas: Formulas) -> Result<Lowered> {
+/// As [`lower`], with given candidates for each kernel. To run a kernel another way, reorder or drop its
+/// configurations.
+pub(crate) fn lower_with(
+    plan: &Plan,
+    candidate_sets: Vec<Candidates>,
+    formulas: Formulas,
+) -> Result<Lowered> {
     let work = &plan.work;
     let mut lowering = Lowering {
         work,
-        recipes: &recipes,
+        candidate_sets: &candidate_sets,
         formulas,
         offsets: vec![Expr::Known(0); work.buffers.len()],
         buffers: Vec::new(),
@@ -58,15 +63,16 @@ pub(crate) fn lower_with(plan: &Plan, recipes: Vec<Recipe>, formulas: Formulas) 
     let Lowering { mut formulas, buffers, weights, tensors, forms, .. } = lowering;
 
     let function = |&(kernel, variant): &(usize, codegen::Variant)| {
-        let geometry = &recipes[kernel].choices[variant.choice].geometry;
-        let (kind, width) = (work.kernels[kernel].skeleton.name(), if variant.wide { "_wide" } else { "" });
-        let name = format!("{kind}_{kernel}_variant_{}{width}", variant.choice);
+        let geometry = &candidate_sets[kernel].configs[variant.config].geometry;
+        let (kind, width) =
+            (work.kernels[kernel].skeleton.name(), if variant.index64 { "_index64" } else { "" });
+        let name = format!("{kind}_{kernel}_variant_{}{width}", variant.config);
         Function {
             name,
             threads: geometry.threads,
             shared_bytes: geometry.shared_bytes,
-            residents: geometry.is_persistent.then_some(geometry.residents),
-            overlaps: recipes[kernel].target.overlaps_kernels(),
+            blocks_per_sm: geometry.is_persistent.then_some(geometry.blocks_per_sm),
+            pdl: candidate_sets[kernel].target.supports_pdl(),
         }
     };
     let functions = forms.iter().map(function).collect();
@@ -90,7 +96,7 @@ pub(crate) fn lower_with(plan: &Plan, recipes: Vec<Recipe>, formulas: Formulas) 
             streams: plan.streams,
             tasks: plan.tasks.iter().map(task).collect(),
         },
-        sources: Sources::new(work, recipes, forms),
+        sources: Sources::new(work, candidate_sets, forms),
         tensors,
     })
 }
@@ -104,7 +110,7 @@ fn step(scheduled: &schedule::Step) -> Step {
 
 struct Lowering<'a> {
     work: &'a fuse::Work,
-    recipes: &'a [Recipe],
+    candidate_sets: &'a [Candidates],
     formulas: Formulas,
     /// Where each of the work's buffers is in the workspace, if that is its home.
     offsets: Vec<Expr>,
@@ -124,9 +130,9 @@ impl Lowering<'_> {
         let formulas = &mut self.formulas;
         slots.iter().fold(Expr::Known(0), |start, slot| {
             slot.buffers.iter().for_each(|&buffer| self.offsets[buffer] = start);
-            let largest = slot.bytes.iter().fold(Expr::Known(0), |most, &bytes| {
+            let largest = slot.bytes.iter().fold(Expr::Known(0), |max, &bytes| {
                 let bytes = formulas.dim(bytes);
-                formulas.push(Formula::Max(most, bytes))
+                formulas.push(Formula::Max(max, bytes))
             });
             let bytes = formulas.round_up(largest, ALIGNMENT as i64);
             formulas.push(Formula::Sum(start, bytes))
@@ -137,19 +143,22 @@ impl Lowering<'_> {
         let pointers = (0..launch.arguments.len()).map(|place| self.pointer(launch, place));
         let pointers = pointers.collect::<Result<_>>()?;
         let params: Vec<Expr> = launch.params.iter().map(|&param| self.formulas.dim(param)).collect();
-        let recipe = &self.recipes[launch.kernel];
-        let narrow = |formulas: &mut Formulas| recipe.reach(&mut Symbolic { formulas, params: &params });
-        let widths = match self.formulas.at_most(narrow, NARROW_REACH) {
+        let candidates = &self.candidate_sets[launch.kernel];
+        let narrow =
+            |formulas: &mut Formulas| candidates.index_bound(&mut Symbolic { formulas, params: &params });
+        let widths = match self.formulas.at_most(narrow, MAX_INDEX32) {
             Verdict::Always => vec![(false, None)],
             Verdict::Never => vec![(true, None)],
             Verdict::Depends(limit) => vec![(false, Some(limit)), (true, None)],
         };
 
         let mut variants = Vec::new();
-        for (wide, fits) in widths {
-            for (number, choice) in recipe.choices.iter().enumerate().filter(|it| !wide || it.1.can_widen()) {
-                let Some(limits) = self.open_limits(&choice.limits, &params) else { continue };
-                let variant = self.variant(launch, recipe.variant(number, wide), &params);
+        for (index64, fits) in widths {
+            for (number, config) in
+                candidates.configs.iter().enumerate().filter(|it| !index64 || it.1.has_index64())
+            {
+                let Some(limits) = self.open_limits(&config.limits, &params) else { continue };
+                let variant = self.variant(launch, candidates.variant(number, index64), &params);
                 variants.push(Variant { limits: limits.iter().copied().chain(fits).collect(), ..variant });
                 if limits.is_empty() {
                     break;
@@ -159,12 +168,12 @@ impl Lowering<'_> {
         Ok(Launch { pointers, variants })
     }
 
-    /// Those of `limits` that the bounds do not settle, unless one of them never holds.
+    /// The limits that the bounds leave open, or `None` if one of them never holds.
     fn open_limits(&mut self, limits: &[codegen::Limit], params: &[Expr]) -> Option<Vec<Limit>> {
         let mut open = Vec::new();
         for limit in limits {
             let count = |formulas: &mut Formulas| limit.count.express(&mut Symbolic { formulas, params });
-            match self.formulas.at_most(count, limit.most) {
+            match self.formulas.at_most(count, limit.max) {
                 Verdict::Always => {}
                 Verdict::Never => return None,
                 Verdict::Depends(limit) => open.push(limit),
@@ -179,20 +188,20 @@ impl Lowering<'_> {
             self.forms.push(form);
             self.forms.len() - 1
         });
-        let geometry = &self.recipes[launch.kernel].choices[variant.choice].geometry;
+        let geometry = &self.candidate_sets[launch.kernel].configs[variant.config].geometry;
         let mut math = Symbolic { formulas: &mut self.formulas, params };
         let blocks = geometry.blocks.express(&mut math);
         let map = |map: &codegen::TensorMap| TensorMap {
             pointer: map.buffer,
             offset: math.size(map.offset),
             axes: map.axes.iter().map(|axis| axis.map(|size| math.size(size))).collect(),
-            sides: map.sides,
+            box_dims: map.box_dims,
             windows: map.windows.clone(),
         };
         let maps: Vec<_> = geometry.maps.iter().map(map).collect();
         let call = |pass: u32| {
             let mut arguments: Vec<_> = (0..launch.arguments.len()).map(Argument::Pointer).collect();
-            arguments.extend(params.iter().copied().map(if variant.wide {
+            arguments.extend(params.iter().copied().map(if variant.index64 {
                 Argument::Int64
             } else {
                 Argument::Int32
@@ -211,7 +220,8 @@ impl Lowering<'_> {
     fn pointer(&mut self, launch: &fuse::Launch, place: usize) -> Result<Pointer> {
         let argument = &launch.arguments[place];
         let fuse::Buffer { dtype, home, .. } = &self.work.buffers[argument.buffer];
-        let packing = self.recipes[launch.kernel].packing.as_ref().filter(|packing| packing.buffer == place);
+        let packing =
+            self.candidate_sets[launch.kernel].packing.as_ref().filter(|packing| packing.buffer == place);
         let can_be_packed = matches!(home, Home::Constant(_)) && argument.cursors.is_empty();
         ensure!(packing.is_none() || can_be_packed, Internal, "a packable buffer is not a fixed constant");
         let cursor = |cursor: &fuse::Cursor| Cursor {

@@ -45,13 +45,13 @@ use crate::error::Result;
 use crate::schedule::Plan;
 use crate::tensor::{Bounds, Location, Sizes, Tensor};
 
-/// The most sets of sizes whose bindings are kept.
+/// The maximum number of sets of sizes whose bindings are kept.
 const KEPT_BINDINGS: usize = 64;
 
 struct CudaExecutable {
     gpu: Gpu,
     plan: LaunchPlan,
-    /// One for each run that has overlapped others. Their graphs are dropped before the functions in them.
+    /// One for each concurrent run so far. Their CUDA graphs are dropped before the functions in them.
     idle: Mutex<Vec<Runner>>,
     functions: Functions,
     weights: Weights,
@@ -59,9 +59,9 @@ struct CudaExecutable {
     bindings: Mutex<VecDeque<Arc<Binding>>>,
 }
 
-/// As [`lower`], with the kernels that pass the self-check on `gpu`, and maybe those that are fastest there.
+/// As [`lower`], with the kernels that pass the self-check on `gpu` and, if it `tunes`, are fastest there.
 pub(crate) fn lower_on(plan: &Plan, gpu: Gpu, bounds: &Bounds, tunes: bool) -> Result<Lowered> {
-    lower::lower_with(plan, select::recipes(&plan.work, gpu, tunes)?, Formulas::new(bounds.clone()))
+    lower::lower_with(plan, select::candidate_sets(&plan.work, gpu, tunes)?, Formulas::new(bounds.clone()))
 }
 
 /// Uploads the weights. If every named size has bounds the kernels are compiled now, and otherwise as

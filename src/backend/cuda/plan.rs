@@ -64,7 +64,7 @@ pub(crate) enum Place {
 pub(crate) struct Weight {
     /// Which of the tensors that come with the plan it is made from.
     pub tensor: usize,
-    /// With none, the tensor's bytes are taken as they are.
+    /// If `None`, the tensor's bytes are uploaded unchanged.
     pub packing: Option<Packing>,
 }
 
@@ -93,14 +93,14 @@ pub(crate) struct Function {
     /// A C identifier that holds nothing of the user's.
     pub name: String,
     pub threads: u32,
-    /// The dynamic shared memory of each block. Above 48 KiB, the function must be allowed it first.
+    /// The dynamic shared memory of each block. More than 48 KiB needs the function's opt-in.
     pub shared_bytes: u32,
-    /// If it has any, a grid may be cut down to this many blocks for each multiprocessor, and is best so.
-    #[serde(default)]
-    pub residents: Option<u32>,
-    /// It waits for earlier kernels by itself, so it may be launched before they end.
-    #[serde(default)]
-    pub overlaps: bool,
+    /// For a persistent kernel: launch at most this many blocks per SM.
+    #[serde(default, rename = "residents")]
+    pub blocks_per_sm: Option<u32>,
+    /// It supports programmatic dependent launch: it waits for earlier kernels itself, so it may start early.
+    #[serde(default, rename = "overlaps")]
+    pub pdl: bool,
 }
 
 /// A step on a stream. It may start once the stream's earlier tasks and its `waits` have ended.
@@ -172,7 +172,7 @@ pub(crate) struct Variant {
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Call {
     pub function: usize,
-    /// With none, the call is left out.
+    /// If this is 0, the call is skipped.
     pub blocks: Expr,
     pub arguments: Vec<Argument>,
     /// Passed after the arguments.
@@ -186,7 +186,7 @@ impl Call {
     }
 }
 
-/// How 16-bit elements lie in memory, and the boxes that Hopper's copy engine takes from them.
+/// A TMA descriptor: the layout of a tensor of 16-bit elements, and the box that one load copies.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct TensorMap {
     /// The launch's pointer with this number, and how many elements after it the first is.
@@ -194,10 +194,11 @@ pub(crate) struct TensorMap {
     pub offset: Expr,
     /// The extent and the stride of each axis, from the innermost, whose stride is 1.
     pub axes: Vec<[Expr; 2]>,
-    /// A box's elements along the first axis, which are swizzled over their width, and its rows.
-    pub sides: [u32; 2],
-    /// With any, the rows are a conv's windows: for each axis but the first and the last, the lower
-    /// corner, the upper corner and the stride.
+    /// A box's extent along the first axis, which is the swizzle's width, and its number of rows.
+    #[serde(rename = "sides")]
+    pub box_dims: [u32; 2],
+    /// Empty for a tiled map. For an im2col map, the lower corner, the upper corner and the traversal stride
+    /// of each axis but the first and the last.
     pub windows: Vec<[i32; 3]>,
 }
 

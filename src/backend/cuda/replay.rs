@@ -10,13 +10,13 @@ use smallvec::SmallVec;
 
 use super::binding::{Addresses, Binding};
 use super::plan::LaunchPlan;
-use crate::device::cuda::{Gpu, Recorder, Recording};
+use crate::device::cuda::{CudaGraph, Gpu, GraphBuilder};
 use crate::error::{ErrorKind, Result};
 use crate::tensor::Sizes;
 
-/// Runs with this many calls are worth recording: fewer gain nothing, and more take much memory.
-const RECORDED_CALLS: RangeInclusive<usize> = 2..=16_384;
-/// The most sets of sizes that are remembered.
+/// Runs with this many calls get a CUDA graph: fewer gain nothing, and more take much memory.
+const GRAPH_CALLS: RangeInclusive<usize> = 2..=16_384;
+/// The maximum number of sets of sizes that are remembered.
 const REMEMBERED_SIZES: usize = 8;
 /// With two graphs, runs that alternate between two sets of buffers, as a session's states do, change none.
 const GRAPHS_FOR_EACH: usize = 2;
@@ -25,8 +25,8 @@ const GRAPHS_FOR_EACH: usize = 2;
 #[derive(Default)]
 pub(super) struct Replays(VecDeque<(Sizes, VecDeque<Graph>)>);
 
-/// A recording, and the addresses that are in it.
-type Graph = (Addresses, Recording);
+/// A CUDA graph, and the addresses that are in it.
+type Graph = (Addresses, CudaGraph);
 
 impl Replays {
     /// The graph of a run, unless its sizes are new, it is not worth one, or there is no memory for one.
@@ -36,8 +36,8 @@ impl Replays {
         plan: &LaunchPlan,
         binding: &Binding,
         addresses: &Addresses,
-    ) -> Result<Option<&Recording>> {
-        if !RECORDED_CALLS.contains(&binding.call_count) {
+    ) -> Result<Option<&CudaGraph>> {
+        if !GRAPH_CALLS.contains(&binding.call_count) {
             return Ok(None);
         }
         let seen = self.0.iter().rposition(|(sizes, _)| *sizes == binding.sizes);
@@ -49,24 +49,26 @@ impl Replays {
             return Ok(None);
         };
         let same = graphs.iter().position(|(recorded, _)| recorded == addresses);
-        let graph =
-            match same.or((graphs.len() == GRAPHS_FOR_EACH).then_some(0)).and_then(|it| graphs.remove(it)) {
-                Some(graph) if same.is_some() => graph,
-                Some((_, recording)) => (addresses.clone(), relocate(recording, plan, binding, addresses)?),
-                None => match record(gpu, plan, binding, addresses) {
-                    Err(why) if why.kind() == ErrorKind::OutOfMemory => return Ok(None),
-                    recording => (addresses.clone(), recording?),
-                },
-            };
+        let graph = match same
+            .or((graphs.len() == GRAPHS_FOR_EACH).then_some(0))
+            .and_then(|it| graphs.remove(it))
+        {
+            Some(graph) if same.is_some() => graph,
+            Some((_, cuda_graph)) => (addresses.clone(), update_graph(cuda_graph, plan, binding, addresses)?),
+            None => match build_graph(gpu, plan, binding, addresses) {
+                Err(why) if why.kind() == ErrorKind::OutOfMemory => return Ok(None),
+                cuda_graph => (addresses.clone(), cuda_graph?),
+            },
+        };
         graphs.push_back(graph);
         self.0.push_back((sizes, graphs));
-        Ok(self.0.back().and_then(|(_, graphs)| graphs.back()).map(|(_, recording)| recording))
+        Ok(self.0.back().and_then(|(_, graphs)| graphs.back()).map(|(_, cuda_graph)| cuda_graph))
     }
 }
 
-fn record(gpu: Gpu, plan: &LaunchPlan, binding: &Binding, addresses: &Addresses) -> Result<Recording> {
-    let _span = tracing::debug_span!("record", calls = binding.call_count).entered();
-    let mut recorder = Recorder::new(gpu)?;
+fn build_graph(gpu: Gpu, plan: &LaunchPlan, binding: &Binding, addresses: &Addresses) -> Result<CudaGraph> {
+    let _span = tracing::debug_span!("build_graph", calls = binding.call_count).entered();
+    let mut builder = GraphBuilder::new(gpu)?;
     // The calls that must end before each stream goes on, and before each task counts as ended.
     // There may be several, as a task that makes no call passes on all that it waits for.
     let mut fronts = vec![SmallVec::<[usize; 4]>::new(); plan.streams];
@@ -77,27 +79,27 @@ fn record(gpu: Gpu, plan: &LaunchPlan, binding: &Binding, addresses: &Addresses)
         front.sort_unstable();
         front.dedup();
         binding.calls(&task.step, task.stream, addresses, &mut |_, call| {
-            *front = smallvec::smallvec![recorder.add(call, front)?];
+            *front = smallvec::smallvec![builder.add(call, front)?];
             Ok(())
         })?;
         ends.push(front.clone());
     }
-    recorder.finish()
+    builder.finish()
 }
 
-fn relocate(
-    mut recording: Recording,
+fn update_graph(
+    mut cuda_graph: CudaGraph,
     plan: &LaunchPlan,
     binding: &Binding,
     addresses: &Addresses,
-) -> Result<Recording> {
-    let _span = tracing::debug_span!("relocate").entered();
+) -> Result<CudaGraph> {
+    let _span = tracing::debug_span!("update_graph").entered();
     let mut number = 0;
     for task in &plan.tasks {
         binding.calls(&task.step, task.stream, addresses, &mut |_, call| {
             number += 1;
-            recording.update(number - 1, call)
+            cuda_graph.update(number - 1, call)
         })?;
     }
-    Ok(recording)
+    Ok(cuda_graph)
 }

@@ -117,13 +117,13 @@ impl Runner {
     ) -> Result<()> {
         let first = &self.queues.streams[0];
         let flag = binding.failure_flags.map(|offset| addresses.of(Base::Workspace(offset)));
-        let recording = if stopwatch.is_none() {
+        let cuda_graph = if stopwatch.is_none() {
             self.replays.prepare(self.gpu, plan, binding, addresses)?
         } else {
             None
         };
-        // SAFETY: each buffer has the bytes that the plan gives it, and the plan's streams and waits
-        // order every two uses of the same bytes. The recording holds these same addresses.
+        // SAFETY: each buffer has the bytes that the plan gives it, and the plan's streams and waits order
+        // every two uses of the same bytes. The CUDA graph holds these same addresses.
         unsafe {
             for ((input, &target), &bytes) in inputs.iter().zip(&addresses.inputs).zip(&binding.input_bytes) {
                 match *input {
@@ -140,8 +140,8 @@ impl Runner {
             }
             flag.map(|flag| first.clear(flag, failed.len())).transpose()?;
 
-            match (recording, stopwatch) {
-                (Some(recording), _) => first.replay(recording)?,
+            match (cuda_graph, stopwatch) {
+                (Some(cuda_graph), _) => first.replay(cuda_graph)?,
                 (_, Some(stopwatch)) => launch_timed(self.gpu, first, plan, binding, addresses, stopwatch)?,
                 _ => self.queues.launch_all(plan, binding, addresses)?,
             }

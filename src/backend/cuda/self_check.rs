@@ -1,6 +1,6 @@
 //! Checks a family of tensor-core kernels against the plain kernel, the first time that a GPU needs it.
 
-use fusegraph_codegen::cuda::{Choice, Family, Recipe, Target};
+use fusegraph_codegen::cuda::{Candidates, Config, MmaKind, Target};
 use fusegraph_codegen::ir::{
     Access, Atom, Attention, Axis, Buffer, Contract, Index, Inst, Kernel, Op, Role, Size, Skeleton, Store,
     Type, Value, Window,
@@ -16,7 +16,7 @@ use crate::tensor::DType;
 /// The sizes of the problems. They end inside a tile, and take more steps than a pipeline has stages.
 const ROWS: i64 = 136;
 const COLUMNS: i64 = 264;
-const DEPTH: i64 = 328;
+const K: i64 = 328;
 const FEATURES: i64 = 64;
 /// A matmul's sums are exact. Attention's weights are rounded differently by each family.
 const ATTENTION_TOLERANCE: f32 = 1.0 / 128.0;
@@ -25,7 +25,7 @@ const ATTENTION_TOLERANCE: f32 = 1.0 / 128.0;
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Subject {
     ordinal: usize,
-    family: Family,
+    mma: MmaKind,
     precision: Precision,
     kind: Kind,
 }
@@ -33,7 +33,7 @@ struct Subject {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Kind {
     Matmul,
-    /// Only the copy engine has instructions of its own for windows.
+    /// Only TMA has instructions of its own for convs: the im2col mode.
     Conv,
     Attention,
 }
@@ -41,17 +41,17 @@ enum Kind {
 /// What this process has checked, each with what was wrong with it. It is locked during a check.
 static VERDICTS: Mutex<Vec<(Subject, Option<String>)>> = Mutex::new(Vec::new());
 
-/// Whether `family` may run kernels like this one. Only a family that the target has may be asked about.
-pub(super) fn is_trusted(gpu: Gpu, target: Target, kernel: &Kernel, family: Family) -> Result<bool> {
+/// Whether `mma` may run kernels like this one. Only a family that the target has may be asked about.
+pub(super) fn is_trusted(gpu: Gpu, target: Target, kernel: &Kernel, mma: MmaKind) -> Result<bool> {
     let has_windows = kernel.axes_with(Role::Tap).len() + kernel.axes_with(Role::Row).len() > 1;
     let (precision, kind) = match &kernel.skeleton {
-        _ if family == Family::Plain => return Ok(true),
-        Skeleton::Contract(it) if family == Family::Tma && has_windows => (it.precision, Kind::Conv),
+        _ if mma == MmaKind::Plain => return Ok(true),
+        Skeleton::Contract(it) if mma == MmaKind::Tma && has_windows => (it.precision, Kind::Conv),
         Skeleton::Contract(it) => (it.precision, Kind::Matmul),
         Skeleton::Attention(it) => (it.precision, Kind::Attention),
         _ => return Ok(true),
     };
-    let subject = Subject { ordinal: gpu.ordinal(), family, precision, kind };
+    let subject = Subject { ordinal: gpu.ordinal(), mma, precision, kind };
     let mut verdicts = VERDICTS.lock();
     if let Some((_, fault)) = verdicts.iter().find(|(known, _)| *known == subject) {
         return Ok(fault.is_none());
@@ -75,25 +75,26 @@ pub(crate) fn self_check_verdict(gpu: Gpu) -> Result<()> {
 
 /// Runs each of the family's tiles, and describes the first difference.
 fn check(gpu: Gpu, target: Target, subject: Subject) -> Result<Option<String>> {
-    let Subject { family, precision, kind, .. } = subject;
+    let Subject { mma, precision, kind, .. } = subject;
     let _stage = tracing::info_span!("checking tensor cores").entered();
     let (name, (kernel, elements), tolerance) = match kind {
         Kind::Matmul => ("matmul", matmul(precision), 0.0),
         Kind::Conv => ("conv", conv(precision), 0.0),
         Kind::Attention => ("attention", attention(precision), ATTENTION_TOLERANCE),
     };
-    let recipe = Recipe::new(&kernel, target);
-    let legal = recipe.legal(&[]);
-    let of = |family| legal.iter().filter(move |it| it.family() == family && it.geometry.passes == 1);
-    let choices: Vec<Choice> = of(Family::Plain).take(1).chain(of(family)).cloned().collect();
+    let candidates = Candidates::new(&kernel, target);
+    let legal = candidates.legal(&[]);
+    let of = |mma| legal.iter().filter(move |it| it.mma() == mma && it.geometry.passes == 1);
+    let configs: Vec<Config> = of(MmaKind::Plain).take(1).chain(of(mma)).cloned().collect();
     let results =
-        Trial { gpu, kernel: &kernel, recipe: &recipe, choices: &choices, elements: &elements }.results()?;
+        Trial { gpu, kernel: &kernel, candidates: &candidates, configs: &configs, elements: &elements }
+            .results()?;
 
     let mut pairs = results[1..].iter().flat_map(|result| result.iter().zip(&results[0]));
     let difference = pairs.find(|&(got, wanted)| got.is_nan() || (got - wanted).abs() > tolerance);
     Ok(difference.map(|(got, wanted)| {
         format!(
-            "self-check failed on the {}: a {precision} {name} with {family} gives {got} where the plain \
+            "self-check failed on the {}: a {precision} {name} with {mma} gives {got} where the plain \
              kernel gives {wanted}",
             gpu.name()
         )
@@ -105,9 +106,9 @@ type Problem = (Kernel, Vec<usize>);
 
 /// Both operands are row-major, so the right one is read transposed.
 fn matmul(precision: Precision) -> Problem {
-    let axes = [(Role::Row, ROWS), (Role::Column, COLUMNS), (Role::Depth, DEPTH)];
+    let axes = [(Role::Row, ROWS), (Role::Column, COLUMNS), (Role::Depth, K)];
     problem(precision, &axes, [&[0, 2], &[2, 1], &[0, 1]], |[lhs, rhs, target]| {
-        product(Contract { lhs, rhs, windows: Vec::new(), precision }, target)
+        gemm(Contract { lhs, rhs, windows: Vec::new(), precision }, target)
     })
 }
 
@@ -124,18 +125,18 @@ fn conv(precision: Precision) -> Problem {
     let (kernel, mut elements) =
         problem(precision, &axes, [&[0, 6], &[3, 4, 5, 6], &[0, 1, 2, 3]], |[mut lhs, rhs, target]| {
             lhs.index.terms[0].1 = Size::Fixed(image);
-            product(Contract { lhs, rhs, windows, precision }, target)
+            gemm(Contract { lhs, rhs, windows, precision }, target)
         });
     elements[0] = 2 * image as usize;
     (kernel, elements)
 }
 
-fn product(contract: Contract, target: Access) -> (Skeleton, Vec<Store>) {
+fn gemm(contract: Contract, target: Access) -> (Skeleton, Vec<Store>) {
     (Skeleton::Contract(contract), vec![Store { target, value: Value(0), per_row: false }])
 }
 
 fn attention(precision: Precision) -> Problem {
-    let axes = [(Role::Row, ROWS), (Role::Column, FEATURES), (Role::Key, DEPTH), (Role::Depth, FEATURES)];
+    let axes = [(Role::Row, ROWS), (Role::Column, FEATURES), (Role::Key, K), (Role::Depth, FEATURES)];
     problem(precision, &axes, [&[0, 3], &[2, 3], &[2, 1], &[0, 1]], |[query, key, value, output]| {
         let attention =
             Attention { query, key, value, output, score: Value(0), zero_nan_rows: false, precision };
@@ -143,7 +144,7 @@ fn attention(precision: Precision) -> Problem {
     })
 }
 
-/// A product of row-major `tensors`, each given by its axes. The last is the result.
+/// A GEMM or attention on row-major `tensors`, each given by its axes. The last is the result.
 fn problem<const N: usize>(
     precision: Precision,
     axes: &[(Role, i64)],

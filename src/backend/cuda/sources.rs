@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use fusegraph_codegen::cuda::{Recipe, Variant, translation_unit};
+use fusegraph_codegen::cuda::{Candidates, Variant, translation_unit};
 
 use super::plan::LaunchPlan;
 use crate::device::cuda::{Binary, Nvrtc, compile_cached};
@@ -14,7 +14,7 @@ use crate::fuse::Work;
 const BATCH: usize = 8;
 
 pub(crate) struct Sources {
-    recipes: Vec<Recipe>,
+    candidate_sets: Vec<Candidates>,
     /// For each kernel, the ops of its first launch.
     ops: Vec<Vec<Arc<str>>>,
     /// The kernel and the variant of each of the plan's functions.
@@ -29,16 +29,16 @@ pub(crate) struct Unit {
 }
 
 impl Sources {
-    pub(super) fn new(work: &Work, recipes: Vec<Recipe>, forms: Vec<(usize, Variant)>) -> Self {
-        let mut ops = vec![Vec::new(); recipes.len()];
+    pub(super) fn new(work: &Work, candidate_sets: Vec<Candidates>, forms: Vec<(usize, Variant)>) -> Self {
+        let mut ops = vec![Vec::new(); candidate_sets.len()];
         work.launches.iter().rev().for_each(|launch| ops[launch.kernel].clone_from(&launch.notes.ops));
-        Self { recipes, ops, forms }
+        Self { candidate_sets, ops, forms }
     }
 
     /// The definition of a function under `name`, without the templates that all functions share.
     pub fn definition(&self, function: usize, name: &str) -> String {
         let (kernel, variant) = self.forms[function];
-        self.recipes[kernel].source(variant, name, &self.ops[kernel])
+        self.candidate_sets[kernel].source(variant, name, &self.ops[kernel])
     }
 
     /// A translation unit that defines these functions of `plan`.
@@ -49,11 +49,11 @@ impl Sources {
         translation_unit(definitions.iter().map(String::as_str))
     }
 
-    /// These functions and the other forms of their kernels whose indices are as wide.
+    /// These functions and the other forms of their kernels with the same index width.
     pub(super) fn with_siblings(&self, functions: &BTreeSet<usize>) -> BTreeSet<usize> {
-        let family = |function: usize| (self.forms[function].0, self.forms[function].1.wide);
-        let families: BTreeSet<_> = functions.iter().copied().map(family).collect();
-        (0..self.forms.len()).filter(|&function| families.contains(&family(function))).collect()
+        let form = |function: usize| (self.forms[function].0, self.forms[function].1.index64);
+        let forms: BTreeSet<_> = functions.iter().copied().map(form).collect();
+        (0..self.forms.len()).filter(|&function| forms.contains(&form(function))).collect()
     }
 
     /// Units that hold all of `functions`.
@@ -66,7 +66,7 @@ impl Sources {
     ) -> Result<Vec<Unit>> {
         let (heavy, light): (Vec<usize>, Vec<usize>) = functions.iter().partition(|&&function| {
             let (kernel, variant) = self.forms[function];
-            self.recipes[kernel].is_heavy(variant)
+            self.candidate_sets[kernel].is_heavy(variant)
         });
         let batches = || heavy.chunks(1).chain(light.chunks(BATCH));
         let units: Vec<String> = batches().map(|batch| self.unit(plan, batch.iter().copied())).collect();

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use fusegraph_codegen::cuda::{Choice, Recipe};
+use fusegraph_codegen::cuda::{Candidates, Config};
 use fusegraph_codegen::ir::Kernel;
 
 use super::CudaExecutable;
@@ -23,49 +23,46 @@ const TIMED_RUNS: usize = 5;
 pub(super) struct Trial<'a> {
     pub gpu: Gpu,
     pub kernel: &'a Kernel,
-    pub recipe: &'a Recipe,
-    pub choices: &'a [Choice],
+    pub candidates: &'a Candidates,
+    pub configs: &'a [Config],
     /// The elements in each of the kernel's buffers.
     pub elements: &'a [usize],
 }
 
 impl Trial<'_> {
-    /// What each choice computes. The kernel's last buffer must be its one result, in `f32`.
+    /// What each configuration computes. The kernel's last buffer must be its one result, in `f32`.
     pub fn results(&self) -> Result<Vec<Vec<f32>>> {
-        let mut results = vec![vec![0.0; self.elements[self.elements.len() - 1]]; self.choices.len()];
+        let mut results = vec![vec![0.0; self.elements[self.elements.len() - 1]]; self.configs.len()];
         let mut outputs: Vec<_> =
             results.iter_mut().map(|result| Destination::Host(bytemuck::cast_slice_mut(result))).collect();
         self.prepare(Home::Output)?.run(&Sizes::default(), &[], &mut outputs, None)?;
         Ok(results)
     }
 
-    /// How long each choice takes.
+    /// How long each configuration takes.
     pub fn times(&self) -> Result<Vec<Duration>> {
         let executable = self.prepare(|_| Home::Workspace)?;
-        let mut least = vec![Duration::MAX; self.choices.len()];
+        let mut min = vec![Duration::MAX; self.configs.len()];
         for _ in 0..TIMED_RUNS {
-            let stopwatch = Stopwatch::new(self.choices.len());
+            let stopwatch = Stopwatch::new(self.configs.len());
             match executable.run(&Sizes::default(), &[], &mut [], Some(&stopwatch)) {
                 // The kernel may work its indices out from the made-up data. It has run to its end.
                 Err(error) if error.kind() == ErrorKind::IndexOutOfRange => {}
                 outcome => outcome?,
             }
-            least
-                .iter_mut()
-                .enumerate()
-                .for_each(|(launch, time)| *time = stopwatch.total(launch).min(*time));
+            min.iter_mut().enumerate().for_each(|(launch, time)| *time = stopwatch.total(launch).min(*time));
         }
-        Ok(least)
+        Ok(min)
     }
 
-    /// A program with a launch for each choice, one after another. `home_of(choice)` is where it writes.
+    /// A program with one launch for each configuration, in order. `home_of(config)` is where it writes.
     fn prepare(&self, home_of: impl Fn(usize) -> Home) -> Result<Box<dyn Executable>> {
         let (mut work, mut slots, mut arguments) = (Work::default(), Vec::new(), Vec::new());
         for (place, (formal, &elements)) in self.kernel.buffers.iter().zip(self.elements).enumerate() {
             let buffer = |home| Buffer { dtype: formal.dtype, elements: elements.into(), home };
             let first = work.buffers.len();
             if formal.written {
-                work.buffers.extend((0..self.choices.len()).map(|choice| buffer(home_of(choice))));
+                work.buffers.extend((0..self.configs.len()).map(|config| buffer(home_of(config))));
                 let in_workspace = |&number: &usize| matches!(work.buffers[number].home, Home::Workspace);
                 let buffers = (first..work.buffers.len()).filter(in_workspace).collect();
                 slots.push(Slot { buffers, bytes: vec![work.buffers[first].bytes()] });
@@ -74,7 +71,7 @@ impl Trial<'_> {
             }
             arguments.push((first, usize::from(formal.written)));
         }
-        for number in 0..self.choices.len() {
+        for number in 0..self.configs.len() {
             let argument = |&(first, step): &(usize, usize)| Argument {
                 buffer: first + step * number,
                 cursors: Default::default(),
@@ -91,9 +88,9 @@ impl Trial<'_> {
         }
         let task = |launch| Task { step: Step::Launch(launch), stream: 0, waits: Vec::new() };
         let plan = Plan { tasks: (0..work.launches.len()).map(task).collect(), work, streams: 1, slots };
-        let recipes = self.choices.iter().map(|choice| self.recipe.clone().only(choice)).collect();
+        let candidate_sets = self.configs.iter().map(|config| self.candidates.clone().only(config)).collect();
         let Lowered { plan, sources, tensors, .. } =
-            lower_with(&plan, recipes, Formulas::new(Bounds::default()))?;
+            lower_with(&plan, candidate_sets, Formulas::new(Bounds::default()))?;
         let functions = Functions::new(self.gpu, &plan, Some(sources));
         CudaExecutable::start(self.gpu, plan, functions, &tensors)
     }

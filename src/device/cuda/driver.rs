@@ -98,7 +98,7 @@ struct State {
     ordinal: usize,
     name: String,
     capability: (u32, u32),
-    multiprocessors: u32,
+    sm_count: u32,
     context: Context,
     pool: Pool,
 }
@@ -152,13 +152,12 @@ impl Gpu {
             Unavailable,
             "the {name} has compute capability {major}.{minor}, and 7.5 or later is needed"
         );
-        let multiprocessors = attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as u32;
+        let sm_count = attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as u32;
         // SAFETY: as above.
         let (total, context) =
             unsafe { (result::device::total_mem(device), result::primary_ctx::retain(device)) };
         let (pool, context) = (Pool::new(total.when(doing)?), Context(context.when(doing)?));
-        let gpu =
-            Self(Box::leak(Box::new(State { ordinal, name, capability, multiprocessors, context, pool })));
+        let gpu = Self(Box::leak(Box::new(State { ordinal, name, capability, sm_count, context, pool })));
         open.insert(ordinal, gpu);
         Ok(gpu)
     }
@@ -204,8 +203,8 @@ impl Gpu {
         self.0.capability
     }
 
-    pub fn multiprocessors(self) -> u32 {
-        self.0.multiprocessors
+    pub fn sm_count(self) -> u32 {
+        self.0.sm_count
     }
 
     /// The number in its architecture's name: 90 for `sm_90`.

@@ -14,7 +14,7 @@ use crate::error::{ErrorKind, Result, error};
 /// A location in a GPU's memory.
 pub(crate) type Address = u64;
 
-/// The most blocks that a pool keeps idle.
+/// The maximum number of blocks that a pool keeps idle.
 const IDLE_BLOCKS: usize = 256;
 
 #[derive(Clone, Copy)]
@@ -28,7 +28,7 @@ pub(in crate::device) struct Pool {
     staging: Mutex<Option<Staging>>,
     /// In the order that they were freed.
     idle: Mutex<Vec<Block>>,
-    most_idle_bytes: usize,
+    max_idle_bytes: usize,
 }
 
 impl Pool {
@@ -37,7 +37,7 @@ impl Pool {
             ledger: Ledger::new(),
             staging: Mutex::default(),
             idle: Mutex::default(),
-            most_idle_bytes: device_bytes / 8,
+            max_idle_bytes: device_bytes / 8,
         }
     }
 
@@ -51,12 +51,12 @@ impl Pool {
     }
 
     /// Gives the blocks that have been idle longest back to the driver, until the rest are within bounds.
-    pub fn trim(&self, gpu: Gpu, most_blocks: usize) {
+    pub fn trim(&self, gpu: Gpu, max_blocks: usize) {
         let mut idle = self.idle.lock();
         let mut bytes = 0;
-        let fit = idle.iter().rev().take(most_blocks).take_while(|block| {
+        let fit = idle.iter().rev().take(max_blocks).take_while(|block| {
             bytes += block.bytes;
-            bytes <= self.most_idle_bytes
+            bytes <= self.max_idle_bytes
         });
         let excess = idle.len() - fit.count();
         for block in idle.drain(..excess) {

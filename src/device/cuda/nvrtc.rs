@@ -25,8 +25,8 @@ type Program = *mut c_void;
 type Status = c_int;
 type Strings = *const *const c_char;
 
-/// The functions that give the size, and the bytes, of one thing that a compilation makes.
-struct Product {
+/// The functions that give the size and the bytes of one of a compilation's outputs.
+struct Output {
     size: unsafe extern "C" fn(Program, &mut usize) -> Status,
     bytes: unsafe extern "C" fn(Program, *mut u8) -> Status,
 }
@@ -38,9 +38,9 @@ pub(crate) struct Nvrtc {
         unsafe extern "C" fn(&mut Program, *const c_char, *const c_char, c_int, Strings, Strings) -> Status,
     compile: unsafe extern "C" fn(Program, c_int, Strings) -> Status,
     destroy: unsafe extern "C" fn(&mut Program) -> Status,
-    cubin: Product,
-    ptx: Product,
-    log: Product,
+    cubin: Output,
+    ptx: Output,
+    log: Output,
 }
 
 /// A compiled translation unit.
@@ -87,9 +87,9 @@ impl Nvrtc {
         unsafe {
             let builtins = locate::builtins(file).and_then(|builtins| Library::new(builtins).ok());
             let library = Library::new(file)?;
-            let product = |name: &str| -> Result<Product, libloading::Error> {
+            let output = |name: &str| -> Result<Output, libloading::Error> {
                 let (size, bytes) = (format!("nvrtcGet{name}Size"), format!("nvrtcGet{name}"));
-                Ok(Product { size: *library.get(&size)?, bytes: *library.get(&bytes)? })
+                Ok(Output { size: *library.get(&size)?, bytes: *library.get(&bytes)? })
             };
             let (mut major, mut minor, mut count) = (0, 0, 0);
             library.get::<unsafe extern "C" fn(&mut c_int, &mut c_int) -> Status>("nvrtcVersion")?(
@@ -109,9 +109,9 @@ impl Nvrtc {
                 create: *library.get("nvrtcCreateProgram")?,
                 compile: *library.get("nvrtcCompileProgram")?,
                 destroy: *library.get("nvrtcDestroyProgram")?,
-                cubin: product("CUBIN")?,
-                ptx: product("PTX")?,
-                log: product("ProgramLog")?,
+                cubin: output("CUBIN")?,
+                ptx: output("PTX")?,
+                log: output("ProgramLog")?,
             };
             std::mem::forget((builtins, library));
             tracing::debug!("loaded NVRTC {major}.{minor} from {}", file.display());
@@ -144,12 +144,12 @@ impl Nvrtc {
                 (self.create)(&mut program, source.as_ptr(), c"kernels.cu".as_ptr(), 0, null(), null());
             ensure!(status == 0, OutOfMemory, "NVRTC could not start a compilation (status {status})");
             let status = (self.compile)(program, pointers.len() as c_int, pointers.as_ptr());
-            let [cubin, ptx, log] = [&self.cubin, &self.ptx, &self.log].map(|product| {
+            let [cubin, ptx, log] = [&self.cubin, &self.ptx, &self.log].map(|output| {
                 let mut size = 0;
-                (product.size)(program, &mut size);
+                (output.size)(program, &mut size);
                 let mut bytes = vec![0; size];
                 if size > 0 {
-                    (product.bytes)(program, bytes.as_mut_ptr());
+                    (output.bytes)(program, bytes.as_mut_ptr());
                 }
                 bytes
             });

@@ -10,7 +10,7 @@ use cudarc::driver::sys::{self, CUevent_flags, CUevent_wait_flags};
 use smallvec::SmallVec;
 
 use super::driver::While;
-use super::{Address, Boxes, Function, Gpu, Recording};
+use super::{Address, CudaGraph, Function, Gpu, TmaDescriptor};
 use crate::error::{Result, error};
 
 /// A queue of work that does not synchronise with the default stream.
@@ -29,15 +29,15 @@ pub(crate) struct Dispatch<'a> {
     /// how many there are, so a launch plan is trusted to match its code.
     pub arguments: &'a [u64],
     /// The parameters after those are tensor maps, each of the buffer at an address.
-    pub maps: &'a [(Address, &'a Boxes)],
-    /// The kernel waits for earlier ones by itself, so it may start before they end.
-    pub overlaps: bool,
+    pub maps: &'a [(Address, &'a TmaDescriptor)],
+    /// The kernel supports programmatic dependent launch, so it may start before earlier ones end.
+    pub pdl: bool,
 }
 
 impl Dispatch<'_> {
     /// Gives `take` all parameters as the driver takes them. It only reads them.
     pub(super) fn with_pointers<T>(self, take: impl FnOnce(&mut [*mut c_void]) -> T) -> Result<T> {
-        let maps = self.maps.iter().map(|&(address, boxes)| boxes.encode(address));
+        let maps = self.maps.iter().map(|&(address, descriptor)| descriptor.encode(address));
         let maps = maps.collect::<Result<SmallVec<[_; 3]>>>()?;
         let words = self.arguments.iter().map(|word| std::ptr::from_ref(word).cast_mut().cast());
         let pointers = words.chain(maps.iter().map(|map| std::ptr::from_ref(map).cast_mut().cast()));
@@ -119,10 +119,10 @@ impl Stream {
     }
 
     /// # Safety
-    /// As for [`Self::launch`], for each recorded call.
-    pub unsafe fn replay(&self, recording: &Recording) -> Result<()> {
+    /// As for [`Self::launch`], for each call in the graph.
+    pub unsafe fn replay(&self, graph: &CudaGraph) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { result::graph::launch(recording.handle, self.1) }.when("replaying a run")
+        unsafe { result::graph::launch(graph.handle, self.1) }.when("launching a CUDA graph")
     }
 }
 

@@ -1,4 +1,4 @@
-//! Tensor maps, which tell Hopper's copy engine how a tensor lies in memory.
+//! Tensor maps: the descriptors that tell TMA how a tensor is laid out in memory.
 
 use cudarc::driver::sys::{
     self, CUtensorMapDataType, CUtensorMapFloatOOBfill, CUtensorMapInterleave, CUtensorMapL2promotion,
@@ -9,30 +9,30 @@ use super::Address;
 use super::driver::While;
 use crate::error::{Result, ensure};
 
-const MOST_AXES: usize = 5;
+const MAX_RANK: usize = 5;
 const ELEMENT_BYTES: i64 = 2;
 
 /// A map as a kernel takes it.
 #[repr(C, align(128))]
 pub(super) struct Encoded([u64; 16]);
 
-/// All of a map of 16-bit elements but its address, in the lists that the driver takes.
-pub(crate) struct Boxes {
+/// Everything about a map of 16-bit elements but its address, in the arrays that the driver takes.
+pub(crate) struct TmaDescriptor {
     offset_bytes: i64,
     rank: usize,
-    extents: [u64; MOST_AXES],
-    stride_bytes: [u64; MOST_AXES],
-    sides: [u32; MOST_AXES],
-    steps: [u32; MOST_AXES],
-    /// The lower and the upper ones, if the rows of a box are windows.
-    corners: Option<[[i32; MOST_AXES]; 2]>,
+    extents: [u64; MAX_RANK],
+    stride_bytes: [u64; MAX_RANK],
+    box_dims: [u32; MAX_RANK],
+    steps: [u32; MAX_RANK],
+    /// The lower and the upper corners of an im2col map.
+    corners: Option<[[i32; MAX_RANK]; 2]>,
 }
 
-impl Boxes {
+impl TmaDescriptor {
     /// The arguments are as in a launch plan's tensor map. The driver checks all but their numbers.
-    pub fn new(offset: i64, axes: &[[i64; 2]], sides: [u32; 2], windows: &[[i32; 3]]) -> Result<Self> {
+    pub fn new(offset: i64, axes: &[[i64; 2]], box_dims: [u32; 2], windows: &[[i32; 3]]) -> Result<Self> {
         let rank = axes.len();
-        let is_whole = (2..=MOST_AXES).contains(&rank) && [0, rank - 2].contains(&windows.len());
+        let is_whole = (2..=MAX_RANK).contains(&rank) && [0, rank - 2].contains(&windows.len());
         ensure!(is_whole, Format, "a tensor map has {rank} axes and {} windows", windows.len());
         let axis = |number: usize| axes.get(number).copied().unwrap_or([1, 0]);
         let window = |number: usize| windows.get(number).copied().unwrap_or([0, 0, 1]);
@@ -43,7 +43,7 @@ impl Boxes {
             stride_bytes: std::array::from_fn(|number| {
                 axis(number + 1)[1].wrapping_mul(ELEMENT_BYTES) as u64
             }),
-            sides: [sides[0], sides[1], 1, 1, 1],
+            box_dims: [box_dims[0], box_dims[1], 1, 1, 1],
             steps: std::array::from_fn(|number| window(number.wrapping_sub(1))[2] as u32),
             corners: (!windows.is_empty())
                 .then(|| [0, 1].map(|end| std::array::from_fn(|it| window(it)[end]))),
@@ -60,7 +60,7 @@ impl Boxes {
         let (target, start) = ((&raw mut map).cast(), address.wrapping_add_signed(self.offset_bytes) as _);
         let (rank, extents, strides) = (self.rank as u32, self.extents.as_ptr(), self.stride_bytes.as_ptr());
         let (element, steps) = (CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT16, self.steps.as_ptr());
-        let swizzle = match self.sides[0] {
+        let swizzle = match self.box_dims[0] {
             32 => CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_64B,
             _ => CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
         };
@@ -73,15 +73,15 @@ impl Boxes {
         let status = unsafe {
             match &self.corners {
                 None => sys::cuTensorMapEncodeTiled(
-                    target, element, rank, start, extents, strides, self.sides.as_ptr(), steps,
+                    target, element, rank, start, extents, strides, self.box_dims.as_ptr(), steps,
                     plain, swizzle, line, zeros,
                 ),
                 Some([lower, upper]) => sys::cuTensorMapEncodeIm2col(
                     target, element, rank, start, extents, strides, lower.as_ptr(), upper.as_ptr(),
-                    self.sides[0], self.sides[1], steps, plain, swizzle, line, zeros,
+                    self.box_dims[0], self.box_dims[1], steps, plain, swizzle, line, zeros,
                 ),
             }
         };
-        status.result().when("describing a tensor to the copy engine").map(|()| map)
+        status.result().when("encoding a TMA tensor map").map(|()| map)
     }
 }

@@ -1,6 +1,6 @@
 //! An explanation as a web page. This gathers the data; `page.js` lays it out and draws it.
 
-use fusegraph_codegen::cuda::{Recipe, Target};
+use fusegraph_codegen::cuda::{Candidates, Target};
 use rustc_hash::FxHashMap;
 use serde_json::{Value, json};
 
@@ -44,8 +44,8 @@ impl Explanation {
     fn print(&self, kernel: &KernelInfo) -> Option<String> {
         let ((code, params), sizes) = (kernel.code.as_ref()?, self.bound_sizes());
         let params: Vec<i64> = params.iter().map(|&param| sizes.eval(param).ok()).collect::<Option<_>>()?;
-        let recipe = Recipe::new(code, self.formulas.cuda.unwrap_or(Target::Portable));
-        Some(recipe.source(recipe.choose(&params), kernel.kind, &kernel.ops))
+        let candidates = Candidates::new(code, self.formulas.cuda.unwrap_or(Target::Portable));
+        Some(candidates.source(candidates.choose(&params), kernel.kind, &kernel.ops))
     }
 
     /// Which node reads what another wrote, apart from what a scan carries back to an earlier kernel.

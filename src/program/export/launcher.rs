@@ -23,7 +23,7 @@ impl Launcher<'_> {
         let Contents { prefix, signature, inputs, outputs, .. } = self.0;
         let sizes = signature.bounds.0.values().enumerate().map(|(number, range)| match *range.end() {
             i64::MAX => format!("sizes[{number}] is {} or more", range.start()),
-            most => format!("sizes[{number}] is from {} to {most}", range.start()),
+            max => format!("sizes[{number}] is from {} to {max}", range.start()),
         });
         let inputs_listed = inputs.iter().enumerate().map(|(number, input)| {
             let role = if input.state.is_some() { ", a state" } else { "" };
@@ -104,8 +104,8 @@ impl Launcher<'_> {
         code.table("Port PORTS", ports, "{0}");
 
         let functions = self.0.lowered.plan.functions.iter().enumerate().map(|(number, function)| {
-            let Function { name, threads, shared_bytes, residents, .. } = function;
-            format!("[{number}] = {{\"{name}\", {threads}, {shared_bytes}, {}}}", residents.unwrap_or(0))
+            let Function { name, threads, shared_bytes, blocks_per_sm, .. } = function;
+            format!("[{number}] = {{\"{name}\", {threads}, {shared_bytes}, {}}}", blocks_per_sm.unwrap_or(0))
         });
         code.table("Function FUNCTIONS", functions, "{0}");
     }
@@ -115,9 +115,9 @@ impl Launcher<'_> {
         code.line("int64_t *v = run->values;");
         code.line("(void)v, (void)sizes;");
         for (number, range) in self.0.signature.bounds.0.values().enumerate() {
-            let most = Some(*range.end()).filter(|&most| most < i64::MAX);
-            let most = most.map(|most| format!(" && sizes[{number}] <= {most}")).unwrap_or_default();
-            code.line(format_args!("require(run, sizes[{number}] >= {}{most});", range.start()));
+            let max = Some(*range.end()).filter(|&max| max < i64::MAX);
+            let max = max.map(|max| format!(" && sizes[{number}] <= {max}")).unwrap_or_default();
+            code.line(format_args!("require(run, sizes[{number}] >= {}{max});", range.start()));
         }
         for (number, formula) in plan.formulas.iter().enumerate() {
             let operands = joined(formula.operands().into_iter().flatten().map(integer), ", ");
@@ -169,7 +169,7 @@ impl Launcher<'_> {
         }
         for (number, variant) in launch.variants.iter().enumerate() {
             let limits =
-                variant.limits.iter().map(|limit| format!("{} <= {}", integer(limit.value), limit.most));
+                variant.limits.iter().map(|limit| format!("{} <= {}", integer(limit.value), limit.max));
             let test = if variant.limits.is_empty() {
                 String::new()
             } else {
@@ -204,7 +204,7 @@ impl Launcher<'_> {
     }
 
     fn map(&self, code: &mut Code, launch: &Launch, map: &TensorMap) {
-        let TensorMap { axes, sides: [length, rows], windows, .. } = map;
+        let TensorMap { axes, box_dims: [length, rows], windows, .. } = map;
         let rank = axes.len();
         let axes = joined(axes.iter().map(|axis| format!("{{{}}}", joined(axis.map(integer), ", "))), ", ");
         let windows = windows.iter().map(|window| format!("{{{}}}", joined(window, ", ")));

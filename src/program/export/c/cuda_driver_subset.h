@@ -76,7 +76,7 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
                         unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
                         CUstream stream, void **arguments, void **extra);
 CUresult cuTensorMapEncodeTiled(CUtensorMap *map, int type, uint32_t rank, void *address,
-                                const uint64_t *extents, const uint64_t *strides, const uint32_t *sides,
+                                const uint64_t *extents, const uint64_t *strides, const uint32_t *box_dims,
                                 const uint32_t *steps, int interleave, int swizzle, int promotion, int fill);
 CUresult cuTensorMapEncodeIm2col(CUtensorMap *map, int type, uint32_t rank, void *address,
                                  const uint64_t *extents, const uint64_t *strides, const int *lower,

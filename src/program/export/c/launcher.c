@@ -13,7 +13,7 @@ enum { FLAG_BYTES = CAN_FAIL ? MODEL_WORKSPACE_ALIGNMENT : 0, PORT_COUNT = MODEL
 struct model_program {
     CUmodule module;
     CUdeviceptr weights;
-    int multiprocessors;
+    int sm_count;
     CUfunction functions[FUNCTION_COUNT + 1];
 };
 
@@ -41,7 +41,7 @@ static int load_kernels(model_program *program, const void *image) {
     if (!result) program->module = module;
     CUdevice device = 0;
     if (!result) result = cuCtxGetDevice(&device);
-    if (!result) result = cuDeviceGetAttribute(&program->multiprocessors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, device);
+    if (!result) result = cuDeviceGetAttribute(&program->sm_count, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, device);
     for (int i = 0; i < FUNCTION_COUNT && !result; i++) {
         result = cuModuleGetFunction(&program->functions[i], module, FUNCTIONS[i].name);
         if (!result && FUNCTIONS[i].shared_bytes > 0) {
@@ -222,7 +222,7 @@ int model_launch(const model_program *program, const int64_t *sizes, const CUdev
     run.buffers = workspace + FLAG_BYTES;
     run.scratch = run.buffers + (uint64_t)run.buffer_bytes;
     run.stream = stream;
-    run.multiprocessors = program->multiprocessors;
+    run.sm_count = program->sm_count;
     enqueue(&run);
     return run.status;
 }

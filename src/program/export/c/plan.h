@@ -11,7 +11,7 @@ enum {
 typedef struct {
     const char *name;
     unsigned threads, shared_bytes;
-    unsigned residents; /* If not 0, a grid needs only this many blocks for each multiprocessor. */
+    unsigned blocks_per_sm; /* For a persistent kernel, the maximum number of blocks per SM; else 0. */
 } Function;
 
 typedef struct {
@@ -30,7 +30,7 @@ typedef struct {
     const CUdeviceptr *inputs, *outputs;
     CUdeviceptr weights, failure_flag, buffers, scratch;
     CUstream stream;
-    int multiprocessors;
+    int sm_count;
     /* The tensor maps of the next call, from a multiple of 128 bytes on. */
     unsigned char maps[128 * (MOST_MAPS + 1)];
     int map_count;
@@ -75,20 +75,20 @@ static inline Word scratch(Run *run, int64_t bytes) {
 /* The steps of a loop differ only in their addresses, so a rehearsal takes one. */
 static inline int64_t steps(const Run *run, int64_t count) { return run->functions ? count : smaller(count, 1); }
 
-/* How 16-bit elements lie in memory, from the innermost axis on, and the boxes that the copy engine takes. */
+/* A TMA descriptor: the layout of 16-bit elements, from the innermost axis on, and the box that one load copies. */
 typedef struct {
     int rank;
     int64_t axes[5][2]; /* An extent and a stride. */
-    uint32_t sides[5];
+    uint32_t box_dims[5];
     int windows[3][3]; /* In a conv: a lower corner, an upper corner and a stride. */
-} Boxes;
+} TmaDescriptor;
 
 static inline void *map_at(Run *run, int number) {
     return run->maps + (0 - (uintptr_t)run->maps) % 128 + 128 * number;
 }
 
 /* Adds a tensor map to the next call's arguments. The tensor starts `offset` elements after `pointer`. */
-static inline void add_map(Run *run, Word pointer, int64_t offset, Boxes boxes) {
+static inline void add_map(Run *run, Word pointer, int64_t offset, TmaDescriptor boxes) {
     CUtensorMap *map = map_at(run, run->map_count++);
     uint64_t extents[5] = {0}, strides[5] = {0};
     uint32_t steps[5] = {1, 1, 1, 1, 1};
@@ -105,11 +105,11 @@ static inline void add_map(Run *run, Word pointer, int64_t offset, Boxes boxes) 
 #define TENSOR \
     map, CU_TENSOR_MAP_DATA_TYPE_UINT16, (uint32_t)boxes.rank, (void *)(uintptr_t)(pointer + 2 * offset), extents, strides + 1
 #define MANNER                                                                                                    \
-    steps, CU_TENSOR_MAP_INTERLEAVE_NONE, boxes.sides[0] == 32 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B, \
+    steps, CU_TENSOR_MAP_INTERLEAVE_NONE, boxes.box_dims[0] == 32 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B, \
         CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE
     run->status = (int)(boxes.windows[0][2]
-                            ? cuTensorMapEncodeIm2col(TENSOR, lower, upper, boxes.sides[0], boxes.sides[1], MANNER)
-                            : cuTensorMapEncodeTiled(TENSOR, boxes.sides, MANNER));
+                            ? cuTensorMapEncodeIm2col(TENSOR, lower, upper, boxes.box_dims[0], boxes.box_dims[1], MANNER)
+                            : cuTensorMapEncodeTiled(TENSOR, boxes.box_dims, MANNER));
 #undef TENSOR
 #undef MANNER
 }
@@ -118,7 +118,7 @@ static inline void call(Run *run, const Function *table, int number, int64_t blo
     int map_count = run->map_count;
     run->map_count = 0;
     if (run->status || !require(run, blocks >= 0 && blocks <= INT32_MAX) || !run->functions || !blocks) return;
-    if (table[number].residents) blocks = smaller(blocks, (int64_t)table[number].residents * run->multiprocessors);
+    if (table[number].blocks_per_sm) blocks = smaller(blocks, (int64_t)table[number].blocks_per_sm * run->sm_count);
     void *pointers[MOST_ARGUMENTS + MOST_MAPS + 1];
     for (size_t i = 0; i < count; i++) pointers[i] = &arguments[i];
     for (int i = 0; i < map_count; i++) pointers[count++] = map_at(run, i);

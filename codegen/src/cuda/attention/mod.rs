@@ -1,0 +1,4 @@
+//! Fused attention kernels, which never store the matrix of scores.
+
+pub(crate) mod multistage;
+pub(crate) mod warp_specialized;

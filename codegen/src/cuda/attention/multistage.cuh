@@ -1,0 +1,192 @@
+// Fused attention with an online softmax, after FlashAttention-2. The queries stay in shared memory while the
+// keys and values stream past, and a warp keeps the scores of its 16 queries in registers.
+
+DEVICE f32 minus_infinity() { return __uint_as_float(0xff800000); }
+
+// The online softmax of one query, whose weights are `exp(score - row_max)`. Four adjacent threads share the
+// query, and each has the sum of its own weights.
+struct Softmax {
+    f32 row_max = minus_infinity(), row_sum = 0;
+
+    // Turns this thread's row number `i` of scores into weights, and returns the factor that rescales all
+    // earlier weights. A NaN is never the maximum, but it spreads through the sum.
+    template <class Scores> DEVICE f32 absorb(Scores& scores, int i) {
+        const auto exp = [](f32 x) { return Scores::MMA_KIND == MmaKind::Plain ? expf(x) : approximate_exp(x); };
+        const auto score = [&](int key) -> f32& { return scores.sums[0][key / 2][2 * i + key % 2]; };
+        const f32 earlier = row_max;
+#pragma unroll
+        for (int key = 0; key < 2 * Scores::ACROSS; ++key) row_max = fmaxf(row_max, score(key));
+        row_max = fmaxf(row_max, __shfl_xor_sync(WHOLE_WARP, row_max, 1));
+        row_max = fmaxf(row_max, __shfl_xor_sync(WHOLE_WARP, row_max, 2));
+        // While every key is masked, each weight is 0 and not NaN.
+        const f32 shift = row_max == minus_infinity() ? 0 : row_max, factor = exp(earlier - shift);
+        row_sum *= factor;
+#pragma unroll
+        for (int key = 0; key < 2 * Scores::ACROSS; ++key) row_sum += score(key) = exp(score(key) - shift);
+        return factor;
+    }
+};
+
+// A warp's softmax weights as the left operand of a GEMM, held in registers in place of an `SmemTile`.
+template <class Scores> struct Weights {
+    using Format = typename Scores::Format;
+    static constexpr bool TRANSPOSED = false, IS_IN_REGISTERS = true;
+    static constexpr int CHUNK = 16 / sizeof(Format), STEPS = Scores::COLUMNS / CHUNK / 2;
+
+    const Scores* scores;
+    Fragment fragments[STEPS];
+
+    // Two accumulator patches have the layout of one 16-bit fragment. Other formats need shuffles.
+    DEVICE Weights(const Scores& scores) : scores(&scores) {
+        if constexpr (Scores::MMA_KIND != MmaKind::Plain) {
+#pragma unroll
+            for (int block = 0; block < 4 * STEPS; ++block) {
+                u32& word = fragments[block / 4][block % 4];
+                if constexpr (sizeof(Format) == 2) {
+                    const f32* pair = &scores.sums[0][block / 2][block % 2 * 2];
+                    word = narrow_pair<Format>(pair[0], pair[1]);
+                } else {
+                    const u32 holder = block / 2 % 2 * 2 + lane_number() % 4 / 2;
+                    const f32 even = take(block % 2, block / 4, holder, 0);
+                    const f32 odd = take(block % 2, block / 4, holder, 1);
+                    word = round_to_tf32(lane_number() % 2 ? odd : even);
+                }
+                if constexpr (Scores::IS_ASYNCHRONOUS) fence_operand(word);
+            }
+        }
+    }
+
+    // One of the pair that a `holder` among the query's four threads has in row `i` and patch `j`.
+    DEVICE f32 take(int i, int j, u32 holder, int which) const {
+        return __shfl_sync(WHOLE_WARP, scores->sums[0][j][2 * i + which], holder, 4);
+    }
+
+    DEVICE Pack<Format, CHUNK> read(u32, int below, int chunk) const {
+        Pack<f32, CHUNK> weights;
+#pragma unroll
+        for (int k = 0; k < CHUNK; ++k) {
+            const int key = chunk * CHUNK + k;
+            weights[k] = take(below / 8, key / 8, key % 8 / 2, key % 2);
+        }
+        return narrow_all<Format>(weights);
+    }
+
+    template <Side> DEVICE Fragment fragment(u32, int, int step) const { return fragments[step]; }
+    DEVICE Fragment wgmma_operand(u32, int step) const { return fragments[step]; }
+};
+
+// `compute(row, key, products)` gives the scores of RUN adjacent keys. The keys are a multiple of RUN.
+template <int RUN_, class Compute> struct Scoring {
+    static constexpr int RUN = RUN_;
+    Compute compute;
+};
+
+template <int RUN, class Compute> DEVICE auto make_scoring(Compute compute) {
+    return Scoring<RUN, Compute>{compute};
+}
+
+// Replaces each product of a query and a key with its score. Rows past the end repeat the last row. Only the
+// LAST step can have keys past the end.
+template <bool LAST, class Scores, class Index, class Score>
+DEVICE void adjust(Scores& scores, Region<Index> region, Index first_key, Index keys, Score score) {
+    constexpr int RUN = Score::RUN;
+    scores.for_each_pair([&](int i, int j, f32* pair) {
+        const Index row = op::min<Index>(region.top + Index(scores.row(i)), region.rows - 1);
+#pragma unroll
+        for (int start = 0; start < 2; start += RUN) {
+            const Index key = first_key + Index(scores.column_in_patch()) + (8 * j + start);
+            Pack<f32, RUN> run;
+#pragma unroll
+            for (int k = 0; k < RUN; ++k) run[k] = pair[start + k];
+            run = score.compute(row, LAST ? op::min<Index>(key, keys - RUN) : key, run);
+#pragma unroll
+            for (int k = 0; k < RUN; ++k) pair[start + k] = !LAST || key < keys ? run[k] : minus_infinity();
+        }
+    });
+}
+
+// The softmaxes of a thread's two queries.
+struct Softmaxes {
+    Softmax rows[2];
+    // The factors by which the last step rescaled all earlier weights.
+    f32 factors[2];
+
+    // Turns the products with the keys from `first_key` on into weights.
+    template <class Scores, class Index, class Score>
+    DEVICE void weigh(Scores& scores, Region<Index> region, Index first_key, Index keys, Score score) {
+        const bool is_whole = keys % Scores::COLUMNS == 0 || first_key + Scores::COLUMNS <= keys;
+        if (is_whole) adjust<false>(scores, region, first_key, keys, score);
+        else adjust<true>(scores, region, first_key, keys, score);
+        factors[0] = rows[0].absorb(scores, 0), factors[1] = rows[1].absorb(scores, 1);
+    }
+
+    template <class Output> DEVICE void rescale(Output& output) const {
+        output.for_each_pair([&](int i, int, f32* pair) { pair[0] *= factors[i], pair[1] *= factors[i]; });
+        output.fence_registers();
+    }
+
+    template <class Output> DEVICE void normalize(Output& output, bool has_no_keys, bool zero_nan_rows) const {
+        f32 scales[2];
+        bool is_zero[2];
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+            const f32 row_sum = reduce_lanes<4, op::add<f32>>(rows[i].row_sum);
+            scales[i] = 1 / row_sum;
+            is_zero[i] = has_no_keys || (zero_nan_rows && !(row_sum > 0));
+        }
+        output.for_each_pair([&](int i, int, f32* pair) {
+            pair[0] = is_zero[i] ? 0 : pair[0] * scales[i];
+            pair[1] = is_zero[i] ? 0 : pair[1] * scales[i];
+        });
+    }
+};
+
+// One tile of the output, through KEYS keys in each step. Queries and keys are padded to FEATURES.
+template <class Output, int KEYS, int STAGES, class BlockEpilogue, int FEATURES, bool ZERO_NAN_ROWS,
+          class Index, class Query, class Key, class Value, class Score, class EpilogueOp>
+DEVICE void multistage_attention(Region<Index> region, Index keys, Query query, Key key, Value value,
+                                 Score score, EpilogueOp epilogue_op) {
+    using Format = typename Output::Format;
+    using Scores = typename Output::template WithColumns<KEYS>;
+    using Queries = Loader<Format, Output::ROWS, FEATURES, Output::THREADS, Query>;
+    using Keys = Loader<Format, KEYS, FEATURES, Output::THREADS, Key>;
+    using Values = Loader<Format, Output::COLUMNS, KEYS, Output::THREADS, Value>;
+    static_assert(Output::DOWN == 1 && 8 * Output::ACROSS == Output::COLUMNS);
+    constexpr int KEY_BYTES = Keys::Target::BYTES;
+
+    const typename Queries::Target queries{shared_memory()};
+    const Queries query_loader{query};
+    query_loader.fill(queries, query_loader.mn_coordinates(region.top), query_loader.k_coordinates(Index(0)));
+
+    const Keys key_loader{key};
+    const Values value_loader{value};
+    const auto features = key_loader.k_coordinates(Index(0));
+    const auto columns = value_loader.mn_coordinates(region.left);
+    const auto load = [=](u32 stage, Index first_key) {
+        key_loader.fill({stage}, key_loader.mn_coordinates(first_key), features);
+        value_loader.fill({stage + KEY_BYTES}, columns, value_loader.k_coordinates(first_key));
+    };
+    Pipeline<Output, STAGES, KEY_BYTES + Values::Target::BYTES, KEYS, Index, decltype(load)>
+        pipeline{queries.address + queries.BYTES, 0, keys, load};
+    pipeline.start();
+
+    const u32 warp = warp_number();
+    Output output(warp);
+    output.clear();
+    Softmaxes softmaxes;
+#pragma unroll 1
+    while (pipeline.has_next()) {
+        const Index first_key = pipeline.next();
+        Scores scores(warp);
+        const u32 stage = pipeline.advance(
+            [&](u32 stage) { scores.template add<true>(queries, typename Keys::Target{stage}); });
+        scores.template wait<0>();
+        output.fence_registers();
+        softmaxes.weigh(scores, region, first_key, keys, score);
+        softmaxes.rescale(output);
+        output.add(Weights<Scores>(scores), typename Values::Target{stage + KEY_BYTES});
+    }
+    pipeline.finish(output);
+    softmaxes.normalize(output, keys == 0, ZERO_NAN_ROWS);
+    BlockEpilogue::run(output, region, epilogue_op);
+}

@@ -1,0 +1,159 @@
+//! Fused attention after FlashAttention-2, for any `MmaKind`. A block keeps one tile of queries in shared
+//! memory and streams all keys and values past it through a `cp.async` pipeline, with an online softmax.
+
+use std::collections::BTreeMap;
+
+use crate::DType;
+use crate::cuda::config::{Config, Count, Tile};
+use crate::cuda::emit::body::{Part, constant, name};
+use crate::cuda::emit::printer::{Printer, emit};
+use crate::cuda::mma::epilogue::Epilogue;
+use crate::cuda::mma::operand::{Operand, widest};
+use crate::cuda::mma::tile::{columns_needed, element_bytes};
+use crate::cuda::target::{MmaKind, Target};
+use crate::cuda::vector::{Vector, width};
+use crate::ir::{Attention, BinaryOp, Kernel, Op, Role, Scalar, Value};
+
+/// With fewer blocks than this, the smaller tile is expected to keep more SMs busy.
+const FEW_BLOCKS: i64 = 128;
+
+/// The head dimension of the queries and keys in shared memory, padded to a multiple of 64 bytes.
+pub(crate) fn features(kernel: &Kernel, attention: &Attention) -> i64 {
+    let run = 64 / element_bytes(attention.precision);
+    let runs = Count::groups(kernel, &[Role::Depth], run).fixed();
+    run * runs.expect("attention has a fixed number of features").max(1)
+}
+
+/// A tile of `rows` queries, shrunk until it fits in the target's shared memory.
+fn fit(kernel: &Kernel, attention: &Attention, target: Target, mma: MmaKind, rows: i64) -> Config {
+    let (format, features) = (attention.precision, features(kernel, attention));
+    let config = |tile: Tile| {
+        let streamed = tile.pipeline_bytes(kernel, &[Role::Key], features + tile.columns, format);
+        tile.config(kernel, tile.rows * features * element_bytes(format) + streamed)
+    };
+    let (step, stages) = match mma {
+        MmaKind::Wgmma => (64, if features <= 64 { 4 } else { 3 }),
+        MmaKind::Mma if element_bytes(format) == 2 => (64, 2),
+        _ => (32, 2),
+    };
+    let columns = columns_needed(kernel, 128);
+    let mut tile = Tile { mma, rows, columns, warps: [rows / 16, 1], step, stages, splits: 1 };
+    while config(tile).geometry.shared_bytes > target.shared_bytes() {
+        if tile.staging_bytes() <= target.shared_bytes().into() && tile.step * element_bytes(format) > 64 {
+            tile.step /= 2;
+        } else if tile.rows > 16 {
+            (tile.rows, tile.warps[0]) = (tile.rows / 2, tile.warps[0] / 2);
+        } else {
+            tile.columns /= 2;
+        }
+    }
+    config(tile)
+}
+
+/// The two tiles that can run the kernel with `mma`: the smaller, then the larger.
+pub(crate) fn legal(kernel: &Kernel, attention: &Attention, target: Target, mma: MmaKind) -> [Config; 2] {
+    let rows = if mma == MmaKind::Plain { [32, 64] } else { [64, 128] };
+    rows.map(|rows| fit(kernel, attention, target, mma, rows))
+}
+
+pub(crate) fn configs(kernel: &Kernel, attention: &Attention, target: Target, mma: MmaKind) -> Vec<Config> {
+    let [small, large] = legal(kernel, attention, target, mma);
+    // Each warp takes 16 queries.
+    let (queries, rows) = (Count::points(kernel, &[Role::Row]), i64::from(small.geometry.threads / 32 * 16));
+    vec![small.clone().up_to(&queries, rows), small.up_to(&large.geometry.blocks, FEW_BLOCKS - 1), large]
+}
+
+/// The values that are `product` multiplied or divided by constants, each folded into one multiplication.
+/// Exact division would cost as much as the rest of the softmax, and tensor-core operands have already lost
+/// far more than the last bit.
+fn scalings(kernel: &Kernel, product: &str) -> impl Iterator<Item = (Value, String)> {
+    let mut factors = BTreeMap::new();
+    for (value, inst) in kernel.body.iter().enumerate() {
+        let Op::Binary(op @ (BinaryOp::Mul | BinaryOp::Div), scaled, by) = inst.op else { continue };
+        let Op::Constant(Scalar { dtype: DType::F32, bits }) = kernel.body[by.0].op else { continue };
+        let earlier =
+            (kernel.body[scaled.0].op == Op::Product).then_some(1.0).or(factors.get(&scaled).copied());
+        let by = f32::from_bits(bits as u32);
+        let factor =
+            earlier.map(|earlier: f32| if op == BinaryOp::Mul { earlier * by } else { earlier / by });
+        let overflows_alike = |factor: &f32| factor.is_normal() && factor.abs() <= 1.0;
+        factors.extend(factor.filter(overflows_alike).map(|factor| (Value(value), factor)));
+    }
+    factors.into_iter().map(move |(value, factor)| {
+        let scalar = Scalar { dtype: DType::F32, bits: factor.to_bits().into() };
+        (value, format!("op::mul({product}, {})", constant(scalar)))
+    })
+}
+
+/// The query, the key and the value.
+pub(crate) fn operands<'k>(kernel: &'k Kernel, attention: &'k Attention) -> [Operand<'k>; 3] {
+    let format = attention.precision;
+    let operand = |name, access, mn, k| Operand { name, kernel, access, mn, k, windows: &[], format };
+    [
+        operand("query", &attention.query, &[Role::Row], &[Role::Depth]),
+        operand("key", &attention.key, &[Role::Key], &[Role::Depth]),
+        operand("value", &attention.value, &[Role::Column], &[Role::Key]),
+    ]
+}
+
+pub(crate) fn epilogue(kernel: &Kernel, Attention { output, .. }: &Attention) -> Epilogue {
+    Epilogue::new(kernel, [output].into_iter(), |axis, max| widest(kernel, output, axis, max))
+}
+
+/// Defines `score`, the kernel's body. A thread holds two adjacent keys, so it can load a mask in pairs.
+pub(crate) fn print_score(printer: &mut Printer<'_>, attention: &Attention, mma: MmaKind) {
+    let kernel = printer.kernel;
+    let vector = kernel.axes_with(Role::Key).last().and_then(|axis| Vector::along(kernel, axis, 2));
+    let (run, lane) = (width(vector), if vector.is_some() { "lane" } else { "0" });
+    let head = format!(
+        "const auto score = make_scoring<{run}>([=](Index row, Index position, Pack<f32, {run}> run)"
+    );
+    printer.enclose(head, "});", |printer| {
+        printer.unravel("row", &[Role::Row], None);
+        printer.unravel("position", &[Role::Key], None);
+        let product = format!("run[{lane}]");
+        let mut given = printer.products(&product);
+        if mma != MmaKind::Plain {
+            given.extend(scalings(kernel, &product));
+        }
+        let effects = vec![(attention.score, format!("{product} = {};", name(attention.score)))];
+        printer.evaluate(Part { vector, effects, given, ..Part::default() });
+        printer.line("return run;");
+    });
+}
+
+/// Defines `epilogue_op`, which stores the output.
+pub(crate) fn print_epilogue_op(
+    printer: &mut Printer<'_>,
+    Attention { output, .. }: &Attention,
+    epilogue: Epilogue,
+) {
+    epilogue.print_epilogue_op(printer, |printer| {
+        let (dtype, target) = (printer.kernel.buffers[output.buffer].dtype, printer.address(output));
+        emit!(printer, "return [=]({}) {{ store({target}, narrow_all<{dtype}>(sums)); }};", epilogue.sums());
+    });
+}
+
+pub(crate) fn print(printer: &mut Printer<'_>, attention: &Attention, tile: Tile) {
+    let (kernel, Tile { rows, columns, step, stages, .. }) = (printer.kernel, tile);
+    let features = features(kernel, attention);
+    tile.introduce(printer, attention.precision);
+    let smem_tiles = [[rows, features], [step, features], [columns, step]];
+    for (operand, [mn, tile_k]) in operands(kernel, attention).iter().zip(smem_tiles) {
+        operand.print(printer, tile.mma, mn, tile_k);
+    }
+    print_score(printer, attention, tile.mma);
+    let epilogue = epilogue(kernel, attention);
+    epilogue.print_type(printer);
+    print_epilogue_op(printer, attention, epilogue);
+    emit!(
+        printer,
+        "multistage_attention<Accumulator, {step}, {stages}, BlockEpilogue, {features}, {}>(",
+        attention.zero_nan_rows
+    );
+    emit!(
+        printer,
+        "    region, Index({}), query, key, value, score, epilogue_op);",
+        printer.points(&[Role::Key])
+    );
+}

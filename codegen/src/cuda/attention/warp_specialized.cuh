@@ -1,0 +1,93 @@
+// Persistent, warp-specialised attention, after FlashAttention-3. Producer warps load with TMA. A consumer
+// warpgroup computes the softmax of one step while the tensor cores multiply the values of the step before.
+
+// One tile's work. `query(smem_tile, full, step)`, `key` and `value` each start the TMA loads of a tile.
+template <class Index, class Query, class Key, class Value, class Score, class EpilogueOp> struct AttentionWork {
+    Region<Index> region;
+    Query query;
+    Key key;
+    Value value;
+    Score score;
+    EpilogueOp epilogue_op;
+};
+
+template <class Index, class... Part> DEVICE auto make_attention_work(Region<Index> region, Part... parts) {
+    return AttentionWork<Index, Part...>{region, parts...};
+}
+
+// Each warp's epilogue stages WIDTH columns at a time. `work_of(tile)` gives an `AttentionWork`.
+template <class Output, class Query, class Key, class Value, int QUERY_STAGES, int STAGES, class BlockEpilogue,
+          int WIDTH, bool ZERO_NAN_ROWS, class Index, class WorkOf>
+DEVICE void warp_specialized_attention(Index tiles, Index keys, WorkOf work_of) {
+    constexpr int KEYS = Value::TILE_K, WARPS = Output::THREADS / 32;
+    using Scores = typename Output::template WithColumns<KEYS>;
+    using PerWarp = WarpEpilogue<Output, BlockEpilogue, WIDTH>;
+    using Queries = TmaPipeline<QUERY_STAGES, Query::BYTES>;
+    using Keys = TmaPipeline<STAGES, Key::BYTES>;
+    using Values = TmaPipeline<STAGES, Value::BYTES>;
+    const u32 staging = shared_memory() + Queries::BYTES + Keys::BYTES + Values::BYTES;
+    Queries queries{shared_memory(), staging + WARPS * PerWarp::BYTES};
+    Keys key_stages{queries.stages + Queries::BYTES, queries.barriers + Queries::BARRIER_BYTES};
+    Values values{key_stages.stages + Keys::BYTES, key_stages.barriers + Keys::BARRIER_BYTES};
+    const auto init = [&] { queries.init(1, WARPS), key_stages.init(1, WARPS), values.init(1, WARPS); };
+
+    const auto produce = [&](u32 producer) {
+        if (producer > 2 || keys == 0) return;
+        pdl_wait();
+        for (u32 tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
+            const auto work = work_of(Index(tile));
+            if (producer == 0) queries.template fill<Query>(0, work.query, 0);
+#pragma unroll 1
+            for (Index step = 0; producer > 0 && step * KEYS < keys; ++step) {
+                if (producer == 1) key_stages.template fill<Key>(0, work.key, step);
+                else values.template fill<Value>(0, work.value, step);
+            }
+        }
+    };
+
+    const auto consume = [&](u32 warp) {
+#pragma unroll 1
+        for (u32 tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
+            const auto work = work_of(Index(tile));
+            Output output(warp);
+            output.clear();
+            Softmaxes softmaxes;
+            if (keys > 0) {
+                Scores scores(warp);
+                const auto query = queries.wait_full();
+                auto key = key_stages.wait_full();
+                scores.template add<true>(Query{query.stage}, Key{key.stage});
+                scores.template wait<0>();
+                key.release.arrive();
+                softmaxes.weigh(scores, work.region, Index(0), keys, work.score);
+                Weights<Scores> weights(scores);
+                if (KEYS < keys) key = key_stages.wait_full();
+#pragma unroll 1
+                for (Index first_key = KEYS; first_key < keys; first_key += KEYS) {
+                    scores.template add<true>(Query{query.stage}, Key{key.stage});
+                    const auto value = values.wait_full();
+                    output.add(weights, Value{value.stage});
+                    scores.template wait<1>();
+                    scores.fence_registers();
+                    key.release.arrive();
+                    softmaxes.weigh(scores, work.region, first_key, keys, work.score);
+                    scores.fence_registers();
+                    // The branch also keeps the compiler from moving the exponentials past the wait.
+                    if (first_key + KEYS < keys) key = key_stages.wait_full();
+                    output.template wait<0>();
+                    value.release.arrive();
+                    softmaxes.rescale(output);
+                    weights = Weights<Scores>(scores);
+                }
+                query.release.arrive();
+                const auto value = values.wait_full();
+                output.add(weights, Value{value.stage});
+                output.template wait<0>();
+                value.release.arrive();
+            }
+            softmaxes.normalize(output, keys == 0, ZERO_NAN_ROWS);
+            PerWarp::run(output, staging + warp * PerWarp::BYTES, work.region, work.epilogue_op);
+        }
+    };
+    WarpRoles<WARPS>::dispatch(init, produce, consume);
+}

@@ -1,0 +1,261 @@
+//! The candidate configurations of one kernel, and the source of each.
+
+use super::config::{self, Arithmetic, Config, Saturating, Strategy};
+use super::emit::printer::Printer;
+use super::gemm::multistage::MultistageGemm;
+use super::gemm::packing::Packing;
+use super::gemm::warp_specialized::WarpSpecializedGemm;
+use super::index_bound::{self, MAX_INDEX32};
+use super::pointwise::{elementwise, transpose};
+use super::target::{MmaKind, Target};
+use super::{attention, gemm, reduce, scan};
+use crate::ir::{Kernel, Size, Skeleton};
+
+/// The ways to run one kernel.
+#[derive(Clone, Debug)]
+pub struct Candidates {
+    /// The kernel, rewritten to read its weights in their packed layout.
+    kernel: Kernel,
+    /// A Contract kernel rewritten as a reduction, for shapes too thin for tiles.
+    reduction: Option<Kernel>,
+    /// The GPUs that the configurations are for.
+    pub target: Target,
+    /// How to rearrange the kernel's packable buffer, if it has one.
+    pub packing: Option<Packing>,
+    /// The first whose limits hold is used. The last has none.
+    pub configs: Vec<Config>,
+}
+
+/// One compiled form of a kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Variant {
+    /// Which of [`Candidates::configs`].
+    pub config: usize,
+    /// Indices have 64 bits instead of 32.
+    pub index64: bool,
+}
+
+impl Candidates {
+    pub fn new(kernel: &Kernel, target: Target) -> Self {
+        let mut kernel = kernel.clone();
+        let packing = gemm::packing::pack(&mut kernel);
+        let reduction = match &kernel.skeleton {
+            Skeleton::Contract(contract) => Some(gemm::gemv::lower(&kernel, contract)),
+            _ => None,
+        };
+        Self { kernel, reduction, target, packing, configs: Vec::new() }.limited_to(MmaKind::Tma)
+    }
+
+    /// The default configurations when no instruction faster than `mma` may be used. The packing stays the
+    /// same.
+    pub fn limited_to(mut self, mma: MmaKind) -> Self {
+        self.configs = config::reachable(self.preferred(mma.min(self.fastest_mma())));
+        if self.kernel.params.is_empty() {
+            let only = self.choose(&[]).config;
+            self.configs = vec![self.configs.swap_remove(only)];
+        }
+        self
+    }
+
+    /// Keeps only one of the [legal](Self::legal) configurations, for use at the sizes where it is legal.
+    pub fn only(self, config: &Config) -> Self {
+        Self { configs: vec![Config { limits: Vec::new(), ..config.clone() }], ..self }
+    }
+
+    /// Every configuration that gives the right result at these parameter values. They are ordered by
+    /// [`MmaKind`] from the fastest, and within each the heuristic's pick comes first.
+    pub fn legal(&self, params: &[i64]) -> Vec<Config> {
+        let (mut legal, needs_index64) = (Vec::<Config>::new(), self.needs_index64(params));
+        for mma in self.fastest_mma().and_slower() {
+            let tiles = match &self.kernel.skeleton {
+                Skeleton::Contract(contract) if mma == MmaKind::Tma => {
+                    WarpSpecializedGemm::new(&self.kernel, contract).map_or(Vec::new(), |tiles| tiles.legal())
+                }
+                Skeleton::Attention(it) if mma == MmaKind::Tma => {
+                    attention::warp_specialized::legal(&self.kernel, it)
+                }
+                Skeleton::Contract(contract) => {
+                    MultistageGemm::new(&self.kernel, contract, self.target, mma).legal()
+                }
+                Skeleton::Attention(it) => {
+                    attention::multistage::legal(&self.kernel, it, self.target, mma).into()
+                }
+                _ => Vec::new(),
+            };
+            for config in self.preferred(mma).into_iter().chain(tiles) {
+                let is_new = legal.iter().all(|other| other.strategy != config.strategy);
+                if is_new && config.suits(params, needs_index64) {
+                    legal.push(config);
+                }
+            }
+        }
+        legal
+    }
+
+    fn fastest_mma(&self) -> MmaKind {
+        match &self.kernel.skeleton {
+            Skeleton::Contract(contract) => self.target.mma(contract.precision),
+            Skeleton::Attention(attention) => self.target.mma(attention.precision),
+            _ => MmaKind::Plain,
+        }
+    }
+
+    /// The heuristic: the first configuration whose limits hold is expected to be the fastest that `mma`
+    /// allows.
+    fn preferred(&self, mma: MmaKind) -> Vec<Config> {
+        let Self { kernel, target, .. } = self;
+        // Where TMA cannot load the operands, the multistage kernel takes over.
+        let (uses_tma, mma) = (mma == MmaKind::Tma, mma.min(MmaKind::Wgmma));
+        match &kernel.skeleton {
+            Skeleton::Map | Skeleton::Scatter(_) => elementwise::configs(kernel),
+            Skeleton::Row => reduce::configs(kernel),
+            Skeleton::Sweep(_) => scan::configs(kernel),
+            Skeleton::Attention(attention) => {
+                let specialized = if uses_tma {
+                    attention::warp_specialized::preferred(kernel, attention)
+                } else {
+                    Vec::new()
+                };
+                [specialized, attention::multistage::configs(kernel, attention, *target, mma)].concat()
+            }
+            Skeleton::Contract(contract) => gemm::depthwise::configs(kernel, contract).unwrap_or_else(|| {
+                let reduction = self.reduction.as_ref().expect("a GEMM has a reduction form");
+                let specialized = WarpSpecializedGemm::new(kernel, contract)
+                    .filter(|_| uses_tma)
+                    .map(|tiles| tiles.preferred());
+                let tiles = MultistageGemm::new(kernel, contract, *target, mma);
+                gemm::multistage::configs(&tiles, reduction, specialized.unwrap_or_default())
+            }),
+        }
+    }
+
+    /// The variant for these values of the kernel's parameters.
+    pub fn choose(&self, params: &[i64]) -> Variant {
+        let (last, index64) = (self.configs.len() - 1, self.needs_index64(params));
+        self.variant(
+            self.configs.iter().position(|config| config.suits(params, index64)).unwrap_or(last),
+            index64,
+        )
+    }
+
+    fn needs_index64(&self, params: &[i64]) -> bool {
+        self.index_bound(&mut Saturating(|size: Size| size.get(params))) > MAX_INDEX32
+    }
+
+    /// A bound on the kernel's indices. Above [`MAX_INDEX32`] the kernel needs 64-bit indices.
+    pub fn index_bound<A: Arithmetic>(&self, math: &mut A) -> A::Number {
+        // A GEMM's reduction form spells out every index that its tiles use.
+        index_bound::index_bound(self.reduction.as_ref().unwrap_or(&self.kernel), math)
+    }
+
+    /// The variant that runs a configuration. Configurations that differ only in their limits share one.
+    pub fn variant(&self, config: usize, index64: bool) -> Variant {
+        let first = self.configs.iter().position(|other| other.strategy == self.configs[config].strategy);
+        Variant { config: first.unwrap_or(config), index64 }
+    }
+
+    /// Whether the variant takes long enough to compile that nothing is gained by batching it.
+    pub fn is_heavy(&self, variant: Variant) -> bool {
+        matches!(
+            self.configs[variant.config].strategy,
+            Strategy::Multistage(_) | Strategy::WarpSpecialized(_)
+        )
+    }
+
+    /// The definition of a `__global__` function called `name`, with `ops` in a comment above it.
+    pub fn source(&self, variant: Variant, name: &str, ops: &[impl AsRef<str>]) -> String {
+        let Config { strategy, geometry, .. } = &self.configs[variant.config];
+        let kernel = match (strategy, &self.reduction) {
+            (Strategy::Reduction(_), Some(reduction)) => reduction,
+            _ => &self.kernel,
+        };
+        let mut printer = Printer::new(kernel);
+        printer.comment(ops);
+        let pdl = self.target.supports_pdl();
+        printer.function(name, geometry, variant.index64, pdl, |printer| {
+            // A warp-specialised kernel runs its prologue before the PDL wait.
+            if pdl && !matches!(strategy, Strategy::WarpSpecialized(_)) {
+                printer.line("pdl_begin();");
+            }
+            print_body(printer, *strategy);
+        });
+        printer.finish()
+    }
+}
+
+fn print_body(printer: &mut Printer<'_>, strategy: Strategy) {
+    match (strategy, &printer.kernel.skeleton) {
+        (Strategy::Elementwise(elementwise), _) => elementwise::print(printer, elementwise),
+        (Strategy::Transpose(square), _) => transpose::print(printer, square),
+        (Strategy::Depthwise(strip), _) => gemm::depthwise::print(printer, strip),
+        (Strategy::Reduction(group), &Skeleton::Sweep(sweep)) => scan::print(printer, sweep, group),
+        (Strategy::Reduction(group), _) => reduce::print(printer, group),
+        (Strategy::Multistage(tile), Skeleton::Contract(contract)) => {
+            gemm::multistage::print(printer, contract, tile)
+        }
+        (Strategy::Multistage(tile), Skeleton::Attention(attention)) => {
+            attention::multistage::print(printer, attention, tile)
+        }
+        (Strategy::WarpSpecialized(block), Skeleton::Contract(contract)) => {
+            gemm::warp_specialized::print(printer, contract, block)
+        }
+        (Strategy::WarpSpecialized(block), Skeleton::Attention(attention)) => {
+            attention::warp_specialized::print(printer, attention, block)
+        }
+        (Strategy::Multistage(_) | Strategy::WarpSpecialized(_), _) => {
+            unreachable!("only GEMM and attention are tiled")
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::DType;
+    use crate::ir::{Access, Atom, Axis, Buffer, Index, Inst, Op, Param, Role, Size, Store, Type, Value};
+
+    /// A copy of as many `f32` as its parameter says.
+    fn copy(multiple_of: i64, alignment: usize) -> Candidates {
+        let index = Index { offset: Size::Fixed(0), terms: vec![(Atom::Axis(0), Size::Fixed(1))] };
+        let access = |buffer| Access { buffer, index: index.clone() };
+        let buffer = |written| Buffer { dtype: DType::F32, written, alignment, packable: false };
+        let kernel = Kernel {
+            axes: vec![Axis { extent: Size::Param(0), role: Role::Outer }],
+            buffers: vec![buffer(false), buffer(true)],
+            params: vec![Param { multiple_of }],
+            body: vec![Inst { op: Op::Load { source: access(0), guard: None }, ty: Type::Data(DType::F32) }],
+            stores: vec![Store { target: access(1), value: Value(0), per_row: false }],
+            skeleton: Skeleton::Map,
+        };
+        Candidates::new(&kernel, Target::Portable)
+    }
+
+    #[test]
+    fn vectors_are_as_wide_as_addresses_allow() {
+        for (multiple_of, alignment, width) in [(64, 16, 4), (1, 16, 4), (64, 8, 2), (64, 4, 1)] {
+            let candidates = copy(multiple_of, alignment);
+            let source = candidates.source(candidates.choose(&[1024]), "copy", &["copy"]);
+            assert!(source.contains(&format!("Fetched<f32, {width}>")), "{source}");
+        }
+    }
+
+    #[test]
+    fn indices_widen_before_they_overflow() {
+        let needs_index64 = |elements| copy(1, 16).choose(&[elements]).index64;
+        assert_eq!(
+            [0, 2_000_000_000, i32::MAX.into(), 1 << 40].map(needs_index64),
+            [false, false, true, true]
+        );
+    }
+
+    #[test]
+    fn names_from_a_model_stay_in_their_comment() {
+        let candidates = copy(1, 16);
+        let source = |ops: &[&str]| candidates.source(candidates.choose(&[1]), "copy", ops);
+        let (plain, odd) = (source(&["copy"]), source(&["a\nint b;\r", "\0\u{2028}", "c??/", "d\\"]));
+        assert_eq!(
+            odd.split_once('\n'),
+            Some(("// Fuses: a_int b__, __, c__/, d_.", plain.split_once('\n').unwrap().1))
+        );
+    }
+}

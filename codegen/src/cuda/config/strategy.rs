@@ -1,0 +1,88 @@
+//! The strategies and their parameters, as plain data. Each kind of kernel's folder chooses and prints its own.
+
+use crate::cuda::target::MmaKind;
+use crate::cuda::vector::Vector;
+use crate::ir::Window;
+
+/// How a kernel's work is divided among threads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Strategy {
+    /// Each thread takes a few points, or vectors of them.
+    Elementwise(Elementwise),
+    /// Each block transposes a square tile of some operands through shared memory.
+    Transpose(Transpose),
+    /// Each thread takes a strip of a depthwise conv's results.
+    Depthwise(DepthwiseStrip),
+    /// A group of threads reduces or scans each row.
+    Reduction(RowGroup),
+    /// Each block computes one tile of a GEMM or of attention, and loads its own operands.
+    Multistage(Tile),
+    /// Persistent blocks in which producer warps load operands with TMA and consumer warpgroups run `wgmma`.
+    WarpSpecialized(WarpSpecialized),
+}
+
+/// What one thread takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Elementwise {
+    pub vector: Option<Vector>,
+    pub unroll: i64,
+}
+
+/// The two axes that a block's square spans.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Transpose {
+    pub loaded: usize,
+    pub stored: usize,
+}
+
+/// The results that one thread computes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct DepthwiseStrip {
+    pub channels: Vector,
+    /// The window that slides along the strip.
+    pub window: Window,
+    pub length: i64,
+}
+
+/// The threads that share a row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct RowGroup {
+    /// The threads per row in one block.
+    pub threads: i64,
+    /// Neighbouring threads take neighbouring rows, and not neighbouring points of one.
+    pub strided: bool,
+    /// The blocks that share a row.
+    pub splits: i64,
+    /// Across the rows if the group is strided, and otherwise along them.
+    pub vector: Option<Vector>,
+    /// The maximum number of vectors per thread, if the loops are fully unrolled.
+    pub unroll: Option<i64>,
+}
+
+/// The part of a GEMM that one block computes, and the pipeline that loads its operands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Tile {
+    pub mma: MmaKind,
+    /// Each side is a power of two.
+    pub rows: i64,
+    pub columns: i64,
+    /// The grid of the block's warps: how many down, and how many across.
+    pub warps: [i64; 2],
+    /// The K extent of each pipeline stage. In attention, its keys.
+    pub step: i64,
+    pub stages: i64,
+    /// The split-K factor: the blocks that share the tile, each summing over a part of K.
+    pub splits: i64,
+}
+
+/// The shape of a warp-specialised block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct WarpSpecialized {
+    pub tile: Tile,
+    /// The sets of consumer warps, each with tiles of its own. Two run a ping-pong schedule.
+    pub consumers: i64,
+    /// The columns that a warp's epilogue stages at a time.
+    pub epilogue_columns: i64,
+    /// The occupancy.
+    pub blocks_per_sm: i64,
+}

@@ -1,0 +1,135 @@
+//! Rewrites a GEMM as a reduction with one row for each element of the result.
+//!
+//! That covers GEMV (a group of threads per output), convs with narrow groups (a thread per output) and long
+//! dot products (many blocks), with no kernel code of their own.
+
+use std::cmp::Reverse;
+
+use crate::DType;
+use crate::ir::{
+    Access, Atom, Axis, BinaryOp, Contract, Index, Inst, Kernel, Op, ReduceOp, Role, Size, Skeleton, Store,
+    Type, Value,
+};
+
+const FLOAT: Type = Type::Data(DType::F32);
+const BOOL: Type = Type::Data(DType::Bool);
+
+struct Rewriter {
+    body: Vec<Inst>,
+    /// The new number of each axis. Those of extent 1 are left out.
+    axes: Vec<Option<usize>>,
+    /// The new number of each value of the epilogue so far.
+    values: Vec<Value>,
+}
+
+pub(crate) fn lower(kernel: &Kernel, contract: &Contract) -> Kernel {
+    let is_summed = |axis: usize| kernel.axes[axis].role >= Role::Tap;
+    // Neighbouring rows are neighbours in the first result.
+    let pace = |axis: usize| {
+        let stride = kernel.stores.first().and_then(|store| store.target.index.stride(axis));
+        stride.and_then(Size::fixed).map_or(u64::MAX, i64::unsigned_abs)
+    };
+    let mut order: Vec<usize> = (0..kernel.axes.len()).collect();
+    order.retain(|&axis| kernel.axes[axis].extent != Size::Fixed(1));
+    order.sort_by_key(|&axis| (is_summed(axis), Reverse(pace(axis))));
+
+    let axes = (0..kernel.axes.len()).map(|axis| order.iter().position(|&other| other == axis)).collect();
+    let mut rewriter = Rewriter { body: Vec::new(), axes, values: Vec::new() };
+    let sum = rewriter.sum_of_products(kernel, contract);
+    for inst in &kernel.body {
+        let value = if inst.op == Op::Product { sum } else { rewriter.push(rewriter.op(&inst.op), inst.ty) };
+        rewriter.values.push(value);
+    }
+    let store = |store: &Store| Store {
+        target: rewriter.access(&store.target),
+        value: rewriter.values[store.value.0],
+        per_row: true,
+    };
+    let axis = |&axis: &usize| Axis {
+        extent: kernel.axes[axis].extent,
+        role: if is_summed(axis) { Role::Inner } else { Role::Outer },
+    };
+    Kernel {
+        axes: order.iter().map(axis).collect(),
+        buffers: kernel.buffers.clone(),
+        params: kernel.params.clone(),
+        stores: kernel.stores.iter().map(store).collect(),
+        body: rewriter.body,
+        skeleton: Skeleton::Row,
+    }
+}
+
+impl Rewriter {
+    fn push(&mut self, op: Op, ty: Type) -> Value {
+        self.body.push(Inst { op, ty });
+        Value(self.body.len() - 1)
+    }
+
+    /// An index as a value. The emitter prints a quotient by 1 as the index itself, whatever its sign.
+    fn bind(&mut self, index: Index) -> Atom {
+        Atom::Value(self.push(Op::Quotient(index, Size::Fixed(1)), Type::Index))
+    }
+
+    fn sum_of_products(&mut self, kernel: &Kernel, contract: &Contract) -> Value {
+        let (mut lhs, mut guard) = (self.access(&contract.lhs), None);
+        for window in &contract.windows {
+            let terms = [(window.row, window.stride), (window.tap, window.dilation)];
+            let terms = terms.map(|(axis, step)| (Atom::Axis(axis), Size::Fixed(step))).into();
+            let mut position = self.index(&Index { offset: Size::Fixed(0), terms });
+            match window.padding {
+                Size::Fixed(padding) => position.offset = Size::Fixed(-padding),
+                offset => {
+                    position.terms.push((self.bind(Index { offset, terms: Vec::new() }), Size::Fixed(-1)))
+                }
+            }
+            let inside = self.push(Op::Within(position.clone(), window.size), BOOL);
+            guard =
+                Some(guard.map_or(inside, |guard| self.push(Op::Binary(BinaryOp::And, guard, inside), BOOL)));
+            lhs.index.terms.push((self.bind(position), window.step));
+        }
+        let [lhs, rhs] = [(lhs, guard), (self.access(&contract.rhs), None)].map(|(source, guard)| {
+            let (stored, wanted) = (kernel.buffers[source.buffer].dtype, contract.precision.storage());
+            let element = self.push(Op::Load { source, guard }, FLOAT);
+            if [stored, DType::F32].contains(&wanted) {
+                element
+            } else {
+                self.push(Op::Cast(wanted, element), FLOAT)
+            }
+        });
+        let product = self.push(Op::Binary(BinaryOp::Mul, lhs, rhs), FLOAT);
+        self.push(Op::Reduce(ReduceOp::Sum, product), FLOAT)
+    }
+
+    fn index(&self, index: &Index) -> Index {
+        let term = |&(atom, stride): &(Atom, Size)| match atom {
+            Atom::Axis(axis) => Some((Atom::Axis(self.axes[axis]?), stride)),
+            Atom::Value(value) => Some((Atom::Value(self.values[value.0]), stride)),
+        };
+        let mut terms: Vec<_> = index.terms.iter().filter_map(term).collect();
+        terms.sort_by_key(|&(atom, _)| atom);
+        Index { offset: index.offset, terms }
+    }
+
+    fn access(&self, access: &Access) -> Access {
+        Access { buffer: access.buffer, index: self.index(&access.index) }
+    }
+
+    fn op(&self, op: &Op) -> Op {
+        let new = |value: Value| self.values[value.0];
+        match *op {
+            Op::Constant(_) | Op::Product => op.clone(),
+            Op::Load { ref source, guard } => Op::Load { source: self.access(source), guard: guard.map(new) },
+            Op::Position(ref index) => Op::Position(self.index(index)),
+            Op::Quotient(ref index, size) => Op::Quotient(self.index(index), size),
+            Op::Within(ref index, size) => Op::Within(self.index(index), size),
+            Op::Lookup { position, size, guard } => {
+                Op::Lookup { position: new(position), size, guard: guard.map(new) }
+            }
+            Op::Unary(op, a) => Op::Unary(op, new(a)),
+            Op::Binary(op, a, b) => Op::Binary(op, new(a), new(b)),
+            Op::Select(a, b, c) => Op::Select(new(a), new(b), new(c)),
+            Op::Cast(dtype, a) => Op::Cast(dtype, new(a)),
+            Op::Reduce(op, a) => Op::Reduce(op, new(a)),
+        }
+    }
+}

@@ -1,0 +1,140 @@
+// Loads tiles of a GEMM operand into shared memory, with `cp.async` or through registers.
+
+// What an M or N index, or a K index, contributes to an element's address. The element is at the sum of the
+// two offsets, and the sums of the slides are its positions in a conv's input. If either index is out of
+// bounds, or a position is in the padding, the element is zero and is never read.
+template <class Index, int WINDOWS> struct Coordinate {
+    bool exists;
+    Index offset;
+    Index slides[WINDOWS ? WINDOWS : 1];
+};
+
+enum class Fetch {
+    // Adjacent threads read adjacent elements along K,
+    AlongK,
+    // or along M or N,
+    AlongMN,
+    // or vectors along M or N, which stay MN-major in shared memory.
+    Transposed,
+};
+
+// `along_mn` and `along_k` each give the `Coordinate` of an index. One instruction can read GRAIN elements.
+template <Fetch FETCH_, int GRAIN_, int WINDOWS_, class T, class MN, class K, class Index>
+struct Operand {
+    static constexpr Fetch FETCH = FETCH_;
+    static constexpr int GRAIN = GRAIN_, WINDOWS = WINDOWS_;
+    using Element = T;
+
+    const T* base;
+    MN along_mn;
+    K along_k;
+    Index window_sizes[WINDOWS ? WINDOWS : 1];
+};
+
+template <Fetch FETCH, int GRAIN, class Index, class T, class MN, class K, class... Size>
+DEVICE auto make_operand(const T* base, MN along_mn, K along_k, Size... window_sizes) {
+    return Operand<FETCH, GRAIN, sizeof...(Size), T, MN, K, Index>{
+        base, along_mn, along_k, {Index(window_sizes)...}};
+}
+
+// An M or N coordinate, with its offset added to the operand's base.
+template <class At, class T> struct RowStart {
+    At coordinate;
+    const T* start;
+};
+
+template <class T, int COUNT> struct Array {
+    T items[COUNT];
+    DEVICE T& operator[](int i) { return items[i]; }
+};
+
+// Fills tiles of an operand. Each thread keeps to one 16-byte chunk of each panel, in a few rows. Its M or N
+// coordinates are computed apart from its K coordinates, so that those that stay fixed are computed once.
+template <class Format, int TILE_MN, int TILE_K, int THREADS, class Source> struct Loader {
+    static constexpr bool TRANSPOSED = Source::FETCH == Fetch::Transposed;
+    using Target = SmemTile<Format, TILE_MN, TILE_K, TRANSPOSED>;
+    static constexpr int CHUNK = Target::CHUNK, CHUNKS = Target::CHUNKS, GRAIN = Source::GRAIN;
+    static constexpr int SPACING = THREADS / CHUNKS < Target::ROWS ? THREADS / CHUNKS : Target::ROWS;
+    static constexpr int ROWS = Target::ROWS / SPACING, GRAINS = CHUNK / GRAIN;
+    static_assert(Target::ROWS % SPACING == 0);
+    using Stored = typename Source::Element;
+    // Whole chunks are contiguous, aligned and in the right format, which for `tf32` is `f32`, so they
+    // are copied asynchronously.
+    static constexpr bool COPIES = GRAINS == 1 && (is_same<Stored, Format> || sizeof(Stored) == 4);
+
+    Source source;
+    // The offset of this thread's first chunk in a tile.
+    u32 own = opaque(Target::offset(row(), chunk()));
+
+    static constexpr bool ACROSS = Source::FETCH == Fetch::AlongMN;
+    static DEVICE u32 row() { return ACROSS ? threadIdx.x % SPACING : threadIdx.x / CHUNKS; }
+    static DEVICE u32 chunk() { return ACROSS ? threadIdx.x / SPACING : threadIdx.x % CHUNKS; }
+
+    // The coordinates of this thread's rows, or of its grains along a row.
+    template <bool OF_ROWS, class Locate, class Index>
+    static DEVICE auto coordinates(Locate locate, Index first) {
+        constexpr int COUNT = OF_ROWS ? ROWS : Target::PANELS * GRAINS;
+        first += OF_ROWS ? row() : chunk() * CHUNK;
+        Array<decltype(locate(first)), COUNT> coordinates;
+#pragma unroll
+        for (int i = 0; i < COUNT; ++i) {
+            coordinates.items[i] =
+                locate(first + (OF_ROWS ? i * SPACING : i / GRAINS * CHUNKS * CHUNK + i % GRAINS * GRAIN));
+        }
+        return coordinates;
+    }
+
+    template <class Index> DEVICE auto mn_coordinates(Index first) const {
+        const auto locate = [&](Index position) {
+            const auto coordinate = source.along_mn(position);
+            const Stored* start = source.base + coordinate.offset;
+            return RowStart<decltype(source.along_mn(position)), Stored>{coordinate,
+                                                                         COPIES ? opaque(start) : start};
+        };
+        return coordinates<!TRANSPOSED>(locate, first);
+    }
+
+    template <class Index> DEVICE auto k_coordinates(Index first) const {
+        return coordinates<TRANSPOSED>(source.along_k, first);
+    }
+
+    template <class At> DEVICE bool is_present(const At& along_mn, const At& along_k) const {
+        bool present = along_mn.exists & along_k.exists;
+#pragma unroll
+        for (int i = 0; i < Source::WINDOWS; ++i) {
+            present &= within(along_mn.slides[i] + along_k.slides[i], source.window_sizes[i]);
+        }
+        return present;
+    }
+
+    template <class MN, class K>
+    DEVICE void fill(Target smem_tile, const MN& mn_coordinates, const K& k_coordinates) const {
+        if (SPACING * CHUNKS < THREADS && threadIdx.x >= SPACING * CHUNKS) return;
+#pragma unroll
+        for (int item = 0; item < ROWS * Target::PANELS; ++item) {
+            const int i = item / Target::PANELS, panel = item % Target::PANELS;
+            const u32 target = smem_tile.at(own, i * SPACING, panel * CHUNKS);
+            Pack<Format, CHUNK> pack;
+#pragma unroll
+            for (int grain = 0; grain < GRAINS; ++grain) {
+                const int j = panel * GRAINS + grain;
+                const auto& along_mn = mn_coordinates.items[TRANSPOSED ? j : i];
+                const auto& along_k = k_coordinates.items[TRANSPOSED ? i : j];
+                const bool present = is_present(along_mn.coordinate, along_k);
+                if constexpr (COPIES) {
+                    cp_async(target, along_mn.start + along_k.offset, present);
+                } else {
+                    const auto read = load<GRAIN>(along_mn.start + along_k.offset, present);
+#pragma unroll
+                    for (int k = 0; k < GRAIN; ++k) pack[grain * GRAIN + k] = convert(read[k]);
+                }
+            }
+            if constexpr (!COPIES) store_shared(target, pack);
+        }
+    }
+
+    template <class T> static DEVICE Format convert(T element) {
+        if constexpr (is_same<T, Format>) return element;
+        else return narrow<Format>(widen(element));
+    }
+};

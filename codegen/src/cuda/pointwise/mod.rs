@@ -1,0 +1,4 @@
+//! Kernels whose points are independent: elementwise, transpose and scatter.
+
+pub(crate) mod elementwise;
+pub(crate) mod transpose;
