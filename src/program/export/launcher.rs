@@ -215,7 +215,7 @@ impl Launcher<'_> {
             integer(map.offset)
         ));
         code.line(format_args!(
-            "        (Boxes){{{rank}, {{{axes}}}, {{{length}, {rows}, 1, 1, 1}}, {{{windows}}}}});"
+            "        (TmaDescriptor){{{rank}, {{{axes}}}, {{{length}, {rows}, 1, 1, 1}}, {{{windows}}}}});"
         ));
     }
 
