@@ -3,12 +3,15 @@
 use std::fmt;
 use std::sync::Arc;
 
+use crate::printable::printable;
+
 /// A result whose error is fusegraph's.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What went wrong, where, and if possible what to do about it.
 ///
-/// The text is for people and may change; programs should look at [`Error::kind`].
+/// The text is for people and may change; programs should look at [`Error::kind`]. Control characters in it
+/// are escaped, so it is safe to print whatever names a file holds.
 ///
 /// ```
 /// # use fusegraph::{DType, ErrorKind, Graph};
@@ -52,7 +55,7 @@ pub enum ErrorKind {
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
-        Self { kind, message: message.to_string().into() }
+        Self { kind, message: printable(message).into() }
     }
 
     /// The error of a run in which a kernel met an index out of range.

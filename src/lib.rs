@@ -26,10 +26,12 @@
 mod backend;
 mod device;
 mod error;
+mod files;
 mod fuse;
 mod graph;
 mod onnx;
 mod optimize;
+mod printable;
 mod program;
 mod schedule;
 mod tensor;

@@ -62,9 +62,7 @@ struct Inputs<'m> {
 
 impl<'m> Inputs<'m> {
     fn new(main: &'m proto::Graph, options: &'m Onnx) -> Result<Self> {
-        // Older exporters list the weights among the inputs too.
-        let weights: FxHashSet<_> = main.initializers.iter().map(|tensor| &tensor.name).collect();
-        let declared: Vec<_> = main.inputs.iter().filter(|input| !weights.contains(&input.name)).collect();
+        let declared = main.true_inputs();
         let inputs: Vec<_> = declared.iter().map(|input| &input.name).collect();
         if let Some(unknown) = options.examples.keys().find(|name| !inputs.contains(name)) {
             bail!(Input, "there is no input {unknown:?}; the inputs are {inputs:?}");

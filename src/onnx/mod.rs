@@ -13,20 +13,17 @@ mod import;
 mod ops;
 mod order;
 mod proto;
+mod read;
 mod skim;
 mod tensors;
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use prost::bytes::Bytes;
 
-use self::census::{Census, Part};
 use self::tensors::Files;
-use crate::device::FileMemory;
-use crate::error::{Result, ensure, error};
+use crate::error::Result;
 use crate::graph::Graph;
 use crate::tensor::Tensor;
 
@@ -42,6 +39,7 @@ use crate::tensor::Tensor;
 pub struct Onnx {
     dims: BTreeMap<String, usize>,
     examples: BTreeMap<String, Tensor>,
+    only_example: Option<Tensor>,
 }
 
 impl Onnx {
@@ -66,6 +64,12 @@ impl Onnx {
         self
     }
 
+    /// Offers an [`example`](Self::example) of the model's only input, whatever its name. A model that has
+    /// several inputs makes no use of it.
+    pub fn only_example(self, value: impl Into<Tensor>) -> Self {
+        Self { only_example: Some(value.into()), ..self }
+    }
+
     /// Loads a model from a file, and any external data from beside it.
     ///
     /// Large weights stay in their files until a program needs them, so the graph takes little memory. The
@@ -75,43 +79,34 @@ impl Onnx {
     /// [`Unsupported`](crate::ErrorKind::Unsupported), which lists all of it.
     pub fn load(&self, path: impl AsRef<Path>) -> Result<Graph> {
         let path = path.as_ref();
-        let unreadable = |why| error!(Io, "cannot read {}: {why}", path.display());
-        // A pipe can be read only once, from start to end.
-        let file = path.is_file().then(|| FileMemory::open(path)).transpose().map_err(unreadable)?;
-        let model = match &file {
-            Some(file) => skim::model(file),
-            None => {
-                let (mut pipe, mut bytes) =
-                    (File::open(path).map_err(unreadable)?.take(skim::MAX_BYTES), Vec::new());
-                pipe.read_to_end(&mut bytes).map_err(unreadable)?;
-                ensure!(
-                    pipe.limit() > 0,
-                    Unsupported,
-                    "{} gives 2 GiB or more, and is not a file",
-                    path.display()
-                );
-                decode(bytes.into())
-            }
-        };
-        let files = Files::new(path.parent(), file);
-        model.and_then(|model| self.import(model, &files)).map_err(|error| error.within(path.display()))
+        let (model, file) = read::from_path(path)?;
+        self.import(model, &Files::new(path.parent(), file)).map_err(|error| error.within(path.display()))
     }
 
     /// Loads a model that has no external data from its bytes.
     pub fn load_bytes(&self, bytes: &[u8]) -> Result<Graph> {
-        self.import(decode(Bytes::copy_from_slice(bytes))?, &Files::new(None, None))
+        self.import(read::from_bytes(Bytes::copy_from_slice(bytes))?, &Files::new(None, None))
+    }
+
+    /// The files that make up a model: `path`, and those of its external data. A pipe is not looked into.
+    pub fn files(path: impl AsRef<Path>) -> Result<Vec<PathBuf>> {
+        let path = path.as_ref();
+        let model = if path.is_file() { read::from_path(path)?.0 } else { proto::Model::default() };
+        let external = tensors::locations(&model).into_iter().map(|location| path.with_file_name(location));
+        Ok(std::iter::once(path.to_owned()).chain(external).collect())
     }
 
     fn import(&self, mut model: proto::Model, files: &Files<'_>) -> Result<Graph> {
         let _stage = tracing::info_span!("importing the model").entered();
         functions::inline(&mut model)?;
-        import::import(&model, files, self)
+        let mut options = self.clone();
+        if let (Some(value), Some(main)) = (&self.only_example, &model.graph)
+            && let [input] = main.true_inputs()[..]
+        {
+            options = options.example(&input.name, value.clone());
+        }
+        import::import(&model, files, &options)
     }
-}
-
-fn decode(bytes: Bytes) -> Result<proto::Model> {
-    let mut model = proto::Model::default();
-    Census::default().merge(&mut model, Part::Model, bytes).map(|()| model)
 }
 
 impl Graph {

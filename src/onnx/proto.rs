@@ -4,6 +4,7 @@
 
 use prost::Message;
 use prost::bytes::Bytes;
+use rustc_hash::FxHashSet;
 
 #[derive(Clone, Message)]
 pub struct Model {
@@ -61,6 +62,14 @@ pub struct Graph {
     pub outputs: Vec<Value>,
     #[prost(message, repeated, tag = 15)]
     pub sparse_initializers: Vec<SparseTensor>,
+}
+
+impl Graph {
+    /// The inputs that a run gives. Older exporters list the weights among the inputs too.
+    pub fn true_inputs(&self) -> Vec<&Value> {
+        let weights: FxHashSet<_> = self.initializers.iter().map(|tensor| &tensor.name).collect();
+        self.inputs.iter().filter(|input| !weights.contains(&input.name)).collect()
+    }
 }
 
 #[derive(Clone, Message)]
@@ -150,6 +159,13 @@ pub struct Tensor {
     pub external: Vec<Entry>,
     #[prost(bool, tag = 14)]
     pub is_external: bool,
+}
+
+impl Tensor {
+    /// The `location`, `offset` or `length` of its external data.
+    pub fn entry(&self, key: &str) -> Option<&String> {
+        self.external.iter().find(|entry| entry.key == key).map(|entry| &entry.value)
+    }
 }
 
 #[derive(Clone, Message)]

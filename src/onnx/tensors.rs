@@ -1,12 +1,13 @@
 //! Element types and tensors as a model stores them: raw, in typed fields, or in another file.
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Component, Path};
 
 use super::proto;
 use crate::device::{FileMemory, Memory};
 use crate::error::{Result, bail, ensure, error};
+use crate::files::FileKind;
 use crate::tensor::{DType, Tensor, byte_count};
 
 /// A tensor of this many bytes is left in its file until it is needed.
@@ -72,6 +73,10 @@ pub fn decode(stored: &proto::Tensor, files: &Files<'_>) -> Result<Tensor> {
     if let Some(raw) = stored.raw.as_ref().filter(|raw| !raw.is_empty()) {
         return Tensor::from_bytes(dtype, &shape, raw);
     }
+    if dtype == DType::Bool {
+        let truths: Vec<u8> = stored.integers.iter().map(|&field| u8::from(field != 0)).collect();
+        return Tensor::from_bytes(dtype, &shape, &truths);
+    }
     let (fields, width): (&[u8], _) = match dtype {
         DType::F32 => (bytemuck::cast_slice(&stored.floats), 4),
         DType::F64 => (bytemuck::cast_slice(&stored.doubles), 8),
@@ -85,6 +90,28 @@ pub fn decode(stored: &proto::Tensor, files: &Files<'_>) -> Result<Tensor> {
     Tensor::from_bytes(dtype, &shape, &bytes)
 }
 
+/// The locations of all of a model's external data: that of subgraphs, attributes and functions too.
+pub fn locations(model: &proto::Model) -> BTreeSet<&String> {
+    let mut tensors: Vec<&proto::Tensor> = Vec::new();
+    let mut attributes: Vec<&proto::Attribute> = Vec::new();
+    for function in &model.functions {
+        attributes.extend(function.nodes.iter().flat_map(|node| &node.attributes).chain(&function.defaults));
+    }
+    let mut graphs = Vec::from_iter(&model.graph);
+    while !(graphs.is_empty() && attributes.is_empty()) {
+        for graph in graphs.drain(..) {
+            tensors.extend(&graph.initializers);
+            attributes.extend(graph.nodes.iter().flat_map(|node| &node.attributes));
+        }
+        for attribute in attributes.drain(..) {
+            tensors.extend(attribute.tensor.as_deref());
+            graphs.extend(attribute.graph.as_deref());
+        }
+    }
+    let external = tensors.into_iter().filter(|tensor| tensor.is_external);
+    external.filter_map(|tensor| tensor.entry("location")).filter(|&location| location != OWN_FILE).collect()
+}
+
 impl<'a> Files<'a> {
     pub fn new(folder: Option<&'a Path>, own: Option<FileMemory>) -> Self {
         Self { folder, open: RefCell::new(own.map(|file| (OWN_FILE.into(), file)).into_iter().collect()) }
@@ -92,15 +119,20 @@ impl<'a> Files<'a> {
 
     /// Where a tensor's `length` bytes of external data start, and whether their file may stay open.
     fn find(&self, stored: &proto::Tensor, length: u64) -> Result<(FileMemory, bool)> {
-        let entry =
-            |key: &str| stored.external.iter().find(|entry| entry.key == key).map(|entry| &entry.value);
         let number = |key: &str, default: u64| {
-            let parsed = entry(key).map_or(Ok(default), |text| text.parse());
+            let parsed = stored.entry(key).map_or(Ok(default), |text| text.parse());
             parsed.map_err(|_| error!(Format, "the {key} of its external data is not a number"))
         };
-        let Some(location) = entry("location") else { bail!(Format, "its external data has no location") };
+        let Some(location) = stored.entry("location") else {
+            bail!(Format, "its external data has no location")
+        };
         let (offset, declared) = (number("offset", 0)?, number("length", length)?);
-        ensure!(declared == length, Format, "it takes {length} bytes, but its data has {declared}");
+        // As in ONNX Runtime, a length of 0 is one that is not given.
+        ensure!(
+            declared == length || declared == 0,
+            Format,
+            "it takes {length} bytes, but its data has {declared}"
+        );
 
         let mut open = self.open.borrow_mut();
         let file = open.get(location).cloned().map_or_else(|| self.open(Path::new(location)), Ok)?;
@@ -108,7 +140,12 @@ impl<'a> Files<'a> {
             open.insert(location.clone(), file.clone());
         }
         let is_there = offset.checked_add(length).is_some_and(|end| end <= file.remaining());
-        ensure!(is_there, Format, "{location:?} ends before its {length} bytes at offset {offset} do");
+        ensure!(
+            is_there,
+            Format,
+            "{location:?} has {} bytes, and so ends before the {length} at offset {offset} do",
+            file.remaining()
+        );
         Ok((file.skip(offset), open.contains_key(location)))
     }
 
@@ -127,6 +164,10 @@ impl<'a> Files<'a> {
             Format,
             "its external data {path:?} is not a file"
         );
+        // Weights can be any bytes, so a small tensor would be read from the text of these.
+        if let Some(kind @ (FileKind::LfsPointer | FileKind::Html)) = FileKind::of_file(&path) {
+            bail!(Format, "its external data {path:?} holds no weights: {kind}");
+        }
         FileMemory::open(&path).map_err(unreadable)
     }
 }

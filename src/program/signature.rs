@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use super::run::States;
 use super::values::{Given, Inputs, check_filled, names};
 use crate::device::Device;
-use crate::error::{Result, bail, ensure, error};
+use crate::error::{Error, Result, bail, ensure, error};
 use crate::graph::{Constant, Constraint, Dag, Port, State, is_countable};
 use crate::tensor::{Bounds, Dim, DimForm, Location, Shape, Sizes, Tensor};
 
@@ -74,14 +74,12 @@ impl Signature {
             };
             ensure!(ordered[number].replace(value).is_none(), Input, "the input {name:?} is given twice");
         }
-        let values = self.ports.iter().zip(ordered).map(|(port, value)| {
-            let Port { name, dtype, shape, .. } = port;
-            prepare(
-                port,
-                value.ok_or_else(|| error!(Input, "the input {name:?}, {dtype}{shape}, is missing"))?,
-                device,
-            )
-        });
+        if ordered.iter().any(Option::is_none) {
+            let unfilled = self.ports.iter().zip(&ordered).filter(|(_, value)| value.is_none());
+            return Err(missing(&unfilled.map(|(port, _)| port).collect::<Vec<_>>()));
+        }
+        let given = self.ports.iter().zip(ordered.into_iter().flatten());
+        let values = given.map(|(port, value)| prepare(port, value, device));
         let values = values.collect::<Result<SmallVec<_>>>()?;
         self.ports.iter().zip(&values).try_for_each(|(port, value)| check_pinned(port, value))?;
         let sizes = self.sizes(&values)?;
@@ -161,6 +159,15 @@ impl Signature {
         }
         Ok(())
     }
+}
+
+/// The error of a run that lacks these inputs.
+fn missing(ports: &[&Port]) -> Error {
+    if let [Port { name, dtype, shape, .. }] = ports {
+        return error!(Input, "the input {name:?}, {dtype}{shape}, is missing");
+    }
+    let lines = ports.iter().map(|Port { name, dtype, shape, .. }| format!("\n  {name:?}, {dtype}{shape}"));
+    error!(Input, "{} inputs are missing:{}", ports.len(), lines.collect::<String>())
 }
 
 fn require_name(bounds: &Bounds, name: &str) -> Result<()> {

@@ -14,7 +14,6 @@ pub(crate) use dim::DimForm;
 pub use element::Element;
 pub(crate) use element::{Number, Sealed, with_element};
 pub use files::Tensors;
-pub(crate) use files::replace as replace_file;
 pub use fusegraph_codegen::DType;
 pub use shape::Shape;
 pub(crate) use shape::{Bounds, Sizes};

@@ -1,14 +1,13 @@
 //! Exports, built with the C compiler alone and run on a GPU or the simulator. `toolkit` tries nvcc and CMake.
 
+mod again;
+
 use std::fs;
 use std::path::Path;
 use std::process::Command;
 
 use fusegraph::ndarray::{Array1, Array2, Array4, array};
-use fusegraph::{
-    Attention, Conv, DType, Device, ErrorKind, Export, Graph, Inputs, Options, Precision, Program, Scan,
-    Tensor,
-};
+use fusegraph::{Attention, Conv, DType, Device, Export, Graph, Options, Precision, Program, Scan, Tensor};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -196,47 +195,4 @@ fn exports_build_with_the_toolkit_and_link_together() {
     let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/export/toolkit"));
     command.args([rows.path(), products.path()]);
     assert!(gpusim_harness::simulate(&mut command, "sm_90").status().unwrap().success());
-}
-
-#[test]
-fn only_an_earlier_export_is_replaced_and_only_by_a_whole_one() {
-    let graph = Graph::new();
-    graph.output("y", graph.constant(array![5.0_f32, 6.0]).take(0, graph.input("at", DType::I64, [64]) * 2));
-    let (program, folder) = (compile(&graph, Options::new()), tempfile::tempdir().unwrap());
-    let zeros = Array1::<i64>::zeros(64);
-    let good = || Export::new().test([("at", &zeros)]);
-    let listing = || {
-        let files = fs::read_dir(&folder).unwrap().map(|file| file.unwrap().path());
-        files
-            .map(|path| (path.clone(), fs::read(path).unwrap()))
-            .collect::<std::collections::BTreeMap<_, _>>()
-    };
-    for name in ["CMakeLists.txt", "manifest.json", "model_plan.h"] {
-        fs::write(folder.path().join(name), "mine").unwrap();
-        let (before, error) = (listing(), program.export(&folder, good()).unwrap_err());
-        assert!(
-            error.to_string().contains(&format!("{name} is in the way")) && listing() == before,
-            "{error}"
-        );
-        fs::rename(folder.path().join(name), folder.path().join("notes")).unwrap();
-    }
-
-    program.export(&folder, good()).unwrap();
-    let first = listing();
-    for (bad, kind, complaint) in [
-        (Export::new(), ErrorKind::IndexOutOfRange, "needs inputs of yours"),
-        (Export::new().test(Inputs::new()), ErrorKind::Input, "is missing"),
-        (good().prefix("../up"), ErrorKind::Input, "prefix"),
-        (good().prefix("1st"), ErrorKind::Input, "prefix"),
-        (good().prefix(""), ErrorKind::Input, "prefix"),
-    ] {
-        let error = program.export(&folder, bad).unwrap_err();
-        assert!(error.kind() == kind && error.to_string().contains(complaint), "{error:?}");
-    }
-    assert!(listing() == first);
-    program.export(&folder, good()).unwrap();
-    assert!(listing() == first && first.contains_key(&folder.path().join("notes")));
-    for prefix in ["other", "model", "other"] {
-        program.export(&folder, good().prefix(prefix)).unwrap();
-    }
 }

@@ -1,6 +1,6 @@
 //! Files as exporters write them, damaged ones, and the refusal of what cannot run.
 
-use fusegraph::{Device, ErrorKind, Graph, Options};
+use fusegraph::{Device, ErrorKind, Graph, Onnx, Options};
 
 use crate::counting;
 use crate::expect::Case;
@@ -48,7 +48,7 @@ fn typed_fields_in_place_of_raw_data() {
         .initializer(stored("bf16", 16, &[1]).integer(5, 0x4040))
         .initializer(stored("i8", 3, &[2]).integers(5, &[-128, 7]))
         .initializer(stored("u32", 12, &[1]).integer(11, 4_000_000_000))
-        .initializer(stored("bool", BOOL, &[2]).integers(5, &[0, 1]))
+        .initializer(stored("bool", BOOL, &[3]).integers(5, &[0, 1, 256]))
         .initializer(stored("empty", F32, &[0, 3]));
     let case = Case::new(model.outputs("f32").load(13));
     let answers: [(&str, &[f64]); 7] = [
@@ -58,7 +58,7 @@ fn typed_fields_in_place_of_raw_data() {
         ("bf16", &[3.0]),
         ("i8", &[-128.0, 7.0]),
         ("u32", &[4e9]),
-        ("bool", &[0.0, 1.0]),
+        ("bool", &[0.0, 1.0, 1.0]),
     ];
     for (name, values) in answers {
         assert_eq!(case.graph.node(name).dtype().to_string(), name);
@@ -86,10 +86,17 @@ fn external_data_is_read_from_the_model_s_folder_only() {
     };
 
     let good = [("location", "./weights"), ("offset", "1"), ("length", "8")];
-    assert_eq!(
-        load(2, &good).unwrap().run(()).unwrap().get("w").unwrap().to_vec::<f32>().unwrap(),
-        [3.0, 4.0]
-    );
+    for entries in [good, [good[0], good[1], ("length", "0")]] {
+        let outputs = load(2, &entries).unwrap().run(()).unwrap();
+        assert_eq!(outputs.get("w").unwrap().to_vec::<f32>().unwrap(), [3.0, 4.0]);
+    }
+    // These are longer than the tensor, which could be read from their text.
+    for (text, kind) in
+        [("version https://git-lfs.github.com/spec/v1", "Git LFS"), ("<!doctype html>", "HTML")]
+    {
+        std::fs::write(snapshot.join("text"), text).unwrap();
+        assert_fails(load(2, &[("location", "text")]), ErrorKind::Format, kind);
+    }
     let absolute = blobs.join("data");
     for outside in ["../blobs/data", "a/../../blobs/data", absolute.to_str().unwrap()] {
         assert_fails(load(2, &[("location", outside)]), ErrorKind::Format, "outside the model's folder");
@@ -99,6 +106,29 @@ fn external_data_is_read_from_the_model_s_folder_only() {
     assert_fails(load(2, &[("location", "absent")]), ErrorKind::Io, "absent");
     assert_fails(load(0, &[("location", ".")]), ErrorKind::Format, "not a file");
     assert_fails(Graph::from_onnx_bytes(&bytes(2, &good)), ErrorKind::Input, "by its path");
+}
+
+#[test]
+fn a_model_s_files_are_listed_wherever_it_names_them() {
+    let tensor = |location| external(location, &[1], &[("location", location)]);
+    let constant = |location| {
+        node("c = Constant").bytes(5, Message::default().bytes(1, "value").bytes(5, tensor(location)))
+    };
+    let branch = Model::default().initializer(tensor("branch")).initializer(tensor("main"));
+    let model = Model::default().initializer(tensor("main")).floats("large", &[20_000], &[0.0; 20_000]);
+    let model = model.node(constant("constant")).node(branching("y = If c", &branch, &Model::default()));
+    let function = Message::default().bytes(7, constant("function"));
+    let folder = tempfile::tempdir().unwrap();
+    let files = ["model.onnx", "branch", "constant", "function", "main"].map(|name| folder.path().join(name));
+    std::fs::write(&files[0], Message(model.bytes(17)).bytes(25, function)).unwrap();
+    assert_eq!(Onnx::files(&files[0]).unwrap(), files);
+}
+
+#[test]
+fn an_error_shows_control_characters_escaped() {
+    let model = Model::default().input("x", F32, "\x1b[2J\u{9b}\u{202e}é").outputs("x");
+    let error = model.load(13).run(()).unwrap_err();
+    assert_eq!(error.to_string(), r#"the input "x", f32[\u001b[2J\u009b\u202eé], is missing"#);
 }
 
 #[test]
@@ -161,8 +191,9 @@ fn a_broken_model_is_an_error_that_names_the_cause() {
     let load = |model: Model| Graph::from_onnx_bytes(&model.bytes(13));
     let with_nodes = |lines: &str| load(base.clone().nodes(lines));
     let with_tensor = |tensor: Message| load(base.clone().initializer(tensor));
-    assert_fails(Graph::from_onnx_bytes(b""), ErrorKind::Format, "no graph");
-    assert_fails(Graph::from_onnx_bytes(b"version https"), ErrorKind::Format, "not an ONNX model");
+    assert_fails(Graph::from_onnx_bytes(b""), ErrorKind::Format, "it is empty");
+    assert_fails(Graph::from_onnx_bytes(b"\x08\x08"), ErrorKind::Format, "no graph");
+    assert_fails(Graph::from_onnx_bytes(b"version https://git-lfs"), ErrorKind::Format, "Git LFS pointer");
     assert_fails(Graph::from_onnx("absent.onnx"), ErrorKind::Io, "absent.onnx");
     assert_fails(with_nodes("y = Relu ghost"), ErrorKind::Format, "\"ghost\"");
     assert_fails(with_nodes("y = Relu z \n z = Relu y"), ErrorKind::Format, "cycle");

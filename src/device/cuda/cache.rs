@@ -5,16 +5,18 @@
 //! costs only a compilation.
 
 use std::fs::{self, File};
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::SystemTime;
-use std::{env, io, thread};
+use std::{env, thread};
 
 use sha2::{Digest, Sha256};
 
 use super::nvrtc::OPTIONS;
 use super::{Binary, Gpu, Nvrtc};
-use crate::error::Result;
+use crate::error::{Result, error};
+use crate::files::replace;
 
 const EXTENSION: &str = "kernels";
 const CHOICE_EXTENSION: &str = "choice";
@@ -90,7 +92,7 @@ pub(crate) fn choose_cached(
         return Ok(choice);
     }
     let choice = choose()?;
-    if let Err(why) = replace(&path, choice.to_string().as_bytes()) {
+    if let Err(why) = store(&path, choice.to_string().as_bytes()) {
         tracing::debug!("could not write to the kernel cache: {why}");
     }
     Ok(choice)
@@ -138,33 +140,31 @@ fn touch(path: &Path) {
     let _ = File::options().write(true).open(path).and_then(|file| file.set_modified(SystemTime::now()));
 }
 
-fn write(path: &Path, name: &str, binary: &Binary) -> io::Result<()> {
+fn write(path: &Path, name: &str, binary: &Binary) -> Result<()> {
     let mut parts = Vec::new();
     for part in [&binary.cubin, &binary.ptx, &binary.log] {
         parts.extend((part.len() as u64).to_le_bytes());
         parts.extend_from_slice(part);
     }
-    replace(path, &[&checksum(name, &parts)[..], &parts].concat())
+    store(path, &[&checksum(name, &parts)[..], &parts].concat())
 }
 
-fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    static WRITES: AtomicUsize = AtomicUsize::new(0);
-    let writer = format!("{}-{}", std::process::id(), WRITES.fetch_add(1, Ordering::Relaxed));
-    let partial = path.with_extension(format!("{writer}.{EXTENSION}"));
-    path.parent().map(fs::create_dir_all).transpose()?;
-    fs::write(&partial, bytes)
-        .and_then(|()| fs::rename(&partial, path))
-        .inspect_err(|_| drop(fs::remove_file(&partial)))
+fn store(path: &Path, bytes: &[u8]) -> Result<()> {
+    let unwritable = |why| error!(Io, "{why}");
+    path.parent().map(fs::create_dir_all).transpose().map_err(unwritable)?;
+    replace(path, |file| file.write_all(bytes).map_err(unwritable))
 }
 
-/// Removes entries, and what writers that died left behind, but no file of another kind.
+/// Whether a file is an entry, or the `.ENTRY.XXXXXX` that a killed writer leaves without `O_TMPFILE`.
+fn is_entry(name: &str) -> bool {
+    let unfinished = name.strip_prefix('.').and_then(|name| Some(name.rsplit_once('.')?.0));
+    matches!(unfinished.unwrap_or(name).rsplit_once('.'), Some((_, EXTENSION | CHOICE_EXTENSION)))
+}
+
+/// Removes entries, but no file of another kind.
 fn evict(folder: &Path, most_bytes: u64) {
     let files = folder.read_dir().into_iter().flatten().flatten();
-    let entries = files.filter(|file| {
-        file.path()
-            .extension()
-            .is_some_and(|extension| extension == EXTENSION || extension == CHOICE_EXTENSION)
-    });
+    let entries = files.filter(|file| file.file_name().to_str().is_some_and(is_entry));
     let describe = |file: fs::DirEntry| {
         let metadata = file.metadata().ok()?;
         Some((metadata.modified().ok()?, metadata.len(), file.path()))
@@ -190,13 +190,14 @@ mod tests {
     #[test]
     fn eviction_keeps_the_latest_entries_and_other_files() {
         let folder = tempfile::tempdir().unwrap();
-        let names = ["notes.txt", "old.kernels", "newer.kernels", "newest.kernels"];
+        let names =
+            ["notes.txt", "old.kernels", ".unfinished.kernels.aB3dE6", "newer.kernels", "newest.kernels"];
         for (age, name) in names.iter().enumerate() {
             let file = File::create(folder.path().join(name)).unwrap();
             file.set_len(100).unwrap();
             file.set_modified(SystemTime::UNIX_EPOCH + Duration::from_secs(age as u64)).unwrap();
         }
         evict(folder.path(), 250);
-        assert_eq!(names.map(|name| folder.path().join(name).exists()), [true, false, true, true]);
+        assert_eq!(names.map(|name| folder.path().join(name).exists()), [true, false, false, true, true]);
     }
 }

@@ -1,11 +1,16 @@
 //! An explanation as a web page. This gathers the data; `page.js` lays it out and draws it.
 
+use std::io::Write;
+use std::path::Path;
+
 use fusegraph_codegen::cuda::{Candidates, Target};
 use rustc_hash::FxHashMap;
 use serde_json::{Value, json};
 
 use super::text::{bytes, flops, speed};
 use super::{Explanation, KernelInfo};
+use crate::error::{Result, ensure, error};
+use crate::files::{FileKind, replace};
 
 impl Explanation {
     /// One web page that needs no other file. It draws the kernels with their ops and streams and the
@@ -38,6 +43,18 @@ impl Explanation {
         let data = data.to_string().replace('<', "\\u003c");
         let (style, script) = (include_str!("page.css"), include_str!("page.js"));
         format!(include_str!("page.html"), style = style, data = data, script = script)
+    }
+
+    /// Writes [the page](Self::to_html) to a file, atomically. A file that is there is replaced only if it
+    /// is an HTML page or empty, so a slip of the path cannot destroy a model.
+    pub fn save_html(&self, path: impl AsRef<Path>) -> Result<()> {
+        let path = path.as_ref();
+        replace(path, |file| {
+            let is_free =
+                !path.exists() || matches!(FileKind::of_file(path), Some(FileKind::Html | FileKind::Empty));
+            ensure!(is_free, Io, "it is not an HTML page, so it is not replaced by one: choose another name");
+            file.write_all(self.to_html().as_bytes()).map_err(|why| error!(Io, "{why}"))
+        })
     }
 
     /// The CUDA C++ of the variant that suits the sizes. Printing it needs no NVRTC.

@@ -4,6 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use super::{Explanation, KernelInfo, Totals};
+use crate::printable::printable;
 
 /// A number to three figures, with a decimal prefix before its unit.
 fn scaled(mut number: f64, unit: &str) -> String {
@@ -35,9 +36,9 @@ pub(super) fn speed(time: Duration, bytes: u64, flops: u64) -> [String; 3] {
     [format!("{:.3} ms", seconds * 1e3), rate(bytes, "B/s"), rate(flops, "FLOP/s")]
 }
 
-/// Names come from model files, and must not steer a terminal.
-fn printable(text: &str) -> String {
-    text.replace(char::is_control, "\u{fffd}")
+/// Names come from model files, and must neither steer a terminal nor break a table.
+fn one_line(text: &str) -> String {
+    printable(text).replace('\n', "\\n")
 }
 
 impl KernelInfo {
@@ -110,7 +111,7 @@ impl Explanation {
                 row.extend(speed(time, kernel.bytes, kernel.flops));
             }
             let remark = if total.is_some() { &kernel.extents } else { &kernel.cut };
-            row.push(printable(&format!("{}  ({remark})", kernel.work())));
+            row.push(one_line(&format!("{}  ({remark})", kernel.work())));
             row
         });
         std::iter::once(headings.into_iter().map(String::from).collect()).chain(rows).collect()
@@ -119,7 +120,7 @@ impl Explanation {
 
 impl fmt::Display for KernelInfo {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {}", self.name, printable(&self.work()))
+        write!(f, "{}: {}", self.name, one_line(&self.work()))
     }
 }
 
@@ -141,7 +142,7 @@ impl fmt::Display for Explanation {
             writeln!(f)?;
             self.summary()
                 .iter()
-                .try_for_each(|(label, text)| writeln!(f, "{label:15}{}", printable(text)))?;
+                .try_for_each(|(label, text)| writeln!(f, "{label:15}{}", one_line(text)))?;
         }
         write!(f, "{} for {}", counted(self.kernels.len(), "kernel"), self.target)
     }

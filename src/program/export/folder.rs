@@ -1,34 +1,43 @@
-//! Puts an export's files in the user's folder: only once all are complete, and over none but an earlier export's.
+//! Puts an export's files in the user's folder: only once all are complete, and only if no work is lost.
 
 use std::fs;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use serde_json::Value;
-use tempfile::TempDir;
+use sha2::{Digest, Sha256};
 
-use super::manifest::FORMAT;
-use super::prefixed;
-use crate::error::{Error, Result, ensure, error};
-
-const MANIFEST: &str = "manifest.json";
+use super::earlier::{Earlier, Objection, file_checksum, hexadecimal, own_checksum};
+use super::{FILES, manifest, prefixed};
+use crate::error::{Error, Result, bail, error};
+use crate::files::Replacement;
 
 pub(super) struct Folder<'a> {
     path: &'a Path,
     prefix: &'a str,
-    /// Where the files are written, inside `path`, so that a rename moves them.
-    staging: TempDir,
-    written: Vec<String>,
-    /// The files that an earlier export's manifest lists.
-    replaceable: Vec<String>,
+    force: bool,
+    earlier: Earlier,
+    written: Vec<Written>,
 }
 
 /// A file in the making, with the path that it will have.
-pub(super) struct File(fs::File, PathBuf);
+pub(super) struct File {
+    contents: Replacement,
+    hash: Sha256,
+    path: PathBuf,
+}
+
+/// A file that is complete, and not yet in place.
+struct Written {
+    name: String,
+    checksum: String,
+    contents: Replacement,
+}
 
 impl File {
     pub fn put(&mut self, bytes: &[u8]) -> Result<()> {
-        self.0.write_all(bytes).map_err(unwritable(&self.1))
+        self.hash.update(bytes);
+        self.contents.write_all(bytes).map_err(unwritable(&self.path))
     }
 }
 
@@ -37,52 +46,93 @@ fn unwritable(path: &Path) -> impl Fn(io::Error) -> Error {
 }
 
 impl<'a> Folder<'a> {
-    pub fn new(path: &'a Path, prefix: &'a str) -> Result<Self> {
-        let earlier = fs::read(path.join(MANIFEST)).ok().and_then(|text| serde_json::from_slice(&text).ok());
-        let earlier = earlier.filter(|manifest: &Value| manifest["format"] == FORMAT);
-        let lists = earlier.iter().flat_map(|manifest| ["files", "earlier_files"].map(|key| &manifest[key]));
-        let names = lists.filter_map(Value::as_array).flatten().filter_map(Value::as_str);
-        let replaceable = names.map(str::to_owned).collect();
-        let staging =
-            fs::create_dir_all(path).and_then(|()| TempDir::new_in(path)).map_err(unwritable(path))?;
-        let folder = Self { path, prefix, staging, written: Vec::new(), replaceable };
+    pub fn new(path: &'a Path, prefix: &'a str, force: bool) -> Result<Self> {
+        fs::create_dir_all(path).map_err(unwritable(path))?;
+        let folder = Self { path, prefix, force, earlier: Earlier::read(path), written: Vec::new() };
         // The names that a user's own folder is likely to have are refused before the slow work.
-        [MANIFEST, "CMakeLists.txt"].into_iter().try_for_each(|name| folder.target(name).map(drop))?;
+        for name in [manifest::NAME, "CMakeLists.txt"] {
+            if folder.has(name) && !folder.earlier.files().any(|listed| listed == name) {
+                return Err(folder.in_the_way(name));
+            }
+        }
         Ok(folder)
     }
 
-    fn target(&self, name: &str) -> Result<PathBuf> {
+    fn has(&self, name: &str) -> bool {
+        self.path.join(name).symlink_metadata().is_ok()
+    }
+
+    fn in_the_way(&self, name: &str) -> Error {
         let path = self.path.join(name);
-        ensure!(
-            path.symlink_metadata().is_err() || self.replaceable.iter().any(|listed| listed == name),
+        error!(
             Io,
             "{} is in the way, and is not from an earlier export: choose another folder",
             path.display()
-        );
-        Ok(path)
+        )
     }
 
     /// `name` is the file's name under the default prefix.
     pub fn write(&mut self, name: &str, fill: impl FnOnce(&mut File) -> Result<()>) -> Result<()> {
+        debug_assert!(FILES.contains(&name), "`Export::files` lacks {name}");
         let name = prefixed(name, self.prefix);
-        let target = self.target(&name)?;
-        let file = fs::File::create(self.staging.path().join(&name)).map_err(unwritable(&target))?;
-        self.written.push(name);
-        fill(&mut File(file, target))
+        let path = self.path.join(&name);
+        let contents = Replacement::of(&path).map_err(unwritable(&path))?;
+        let mut file = File { contents, hash: Sha256::new(), path };
+        fill(&mut file)?;
+        file.contents.sync().map_err(unwritable(&file.path))?;
+        self.written.push(Written { name, checksum: hexadecimal(file.hash), contents: file.contents });
+        Ok(())
     }
 
-    /// Adds the manifest, with the list of files, and moves them all into place.
+    /// Adds the manifest, with the files and their checksums, and moves them all into place.
     pub fn finish(mut self, mut manifest: Value) -> Result<()> {
-        manifest["files"] = self.written.iter().map(String::as_str).chain([MANIFEST]).collect();
-        let stays = |name: &&String| {
-            *name != MANIFEST && !self.written.contains(name) && self.path.join(name).exists()
-        };
-        manifest["earlier_files"] = self.replaceable.iter().filter(stays).map(String::as_str).collect();
-        self.write(MANIFEST, |file| file.put(format!("{manifest:#}\n").as_bytes()))?;
-        // The manifest goes first, so that what an interruption leaves can be exported over.
-        self.written.iter().rev().try_for_each(|name| {
-            let target = self.path.join(name);
-            fs::rename(self.staging.path().join(name), &target).map_err(unwritable(&target))
+        let files: Vec<&str> = self.written.iter().map(|file| &*file.name).chain([manifest::NAME]).collect();
+        let staying: Vec<&str> =
+            self.earlier.files().filter(|name| !files.contains(name) && self.has(name)).collect();
+        let new = self.written.iter().map(|file| (&*file.name, &*file.checksum));
+        let old = staying.iter().filter_map(|&name| Some((name, self.earlier.checksum(name)?)));
+        manifest["sha256"] = new.chain(old).collect();
+        (manifest["files"], manifest["earlier_files"]) = (files.into(), staying.into());
+        manifest["checksum"] = own_checksum(&manifest).into();
+        self.write(manifest::NAME, |file| file.put(format!("{manifest:#}\n").as_bytes()))?;
+
+        self.check_nothing_is_lost()?;
+        // The manifest goes last. After an interruption, each file then either matches the old manifest
+        // or is what the same export writes again.
+        self.written.into_iter().try_for_each(|Written { name, contents, .. }| {
+            contents.commit().map_err(unwritable(&self.path.join(name)))
         })
+    }
+
+    /// It comes last, to see edits made during the export, and to pass files that would stay as they are.
+    fn check_nothing_is_lost(&self) -> Result<()> {
+        let mut complaints = String::new();
+        for Written { name, checksum, .. } in self.written.iter().filter(|file| self.has(&file.name)) {
+            let found = file_checksum(&self.path.join(name));
+            if found.as_ref() == Some(checksum) {
+                continue;
+            }
+            let why = match self.earlier.objection(name, found.as_deref(), self.prefix) {
+                None => continue,
+                Some(Objection::Foreign) => return Err(self.in_the_way(name)),
+                Some(Objection::Edited) => "has been edited".to_owned(),
+                Some(Objection::MaybeEdited) => {
+                    "may have been edited: the manifest has no checksum of it".to_owned()
+                }
+                Some(Objection::OtherPrefix) => {
+                    format!("belongs to the export with the prefix {:?}", self.earlier.prefix())
+                }
+            };
+            complaints += &format!("\n  {name} {why}");
+        }
+        if !complaints.is_empty() && !self.force {
+            bail!(
+                Io,
+                "exporting to {} would lose these files. Choose another folder, or replace them with --force \
+                 (`Export::force`):{complaints}",
+                self.path.display()
+            );
+        }
+        Ok(())
     }
 }

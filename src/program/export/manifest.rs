@@ -8,6 +8,7 @@ use super::{Contents, Exposed};
 use crate::Precision;
 use crate::backend::cuda::plan::Function;
 
+pub(super) const NAME: &str = "manifest.json";
 pub(super) const FORMAT: &str = "fusegraph export";
 /// Keys may be added under one version, but none may go or change its meaning.
 const VERSION: u32 = 1;

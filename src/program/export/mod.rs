@@ -1,9 +1,11 @@
 //! Export: a program's kernels as a folder of CUDA and C that needs nothing of fusegraph's.
 //!
 //! The files in `c/` are the same for every graph, but for the prefix and a few `@PLACES@`. `launcher`
-//! fills those from the launch plan, `cases` makes the self-test's data, and `folder` puts it all in place.
+//! fills those from the launch plan, `cases` makes the self-test's data, and `folder` puts it all in place,
+//! over what `earlier` allows.
 
 mod cases;
+mod earlier;
 mod folder;
 mod launcher;
 mod manifest;
@@ -28,23 +30,44 @@ use crate::schedule::{Concurrency, schedule};
 
 const LONGEST_PREFIX: usize = 64;
 
+/// Every file that an export can have, under the default prefix.
+const FILES: [&str; 13] = [
+    "model_test.bin",
+    "model_kernels.cu",
+    "model_kernels.ptx",
+    "model_launcher.h",
+    "model_launcher.c",
+    "model_plan.h",
+    "model_test.c",
+    "cuda_driver_subset.h",
+    "CMakeLists.txt",
+    "model_kernels.cubin",
+    "model_weights.bin",
+    "model_states.bin",
+    manifest::NAME,
+];
+
 /// How [`Program::export`] writes a folder.
 #[derive(Clone)]
 #[must_use]
 pub struct Export<'a> {
     prefix: String,
     tests: Vec<Inputs<'a>>,
+    force: bool,
 }
 
 impl Default for Export<'_> {
     fn default() -> Self {
-        Self { prefix: "model".into(), tests: Vec::new() }
+        Self { prefix: "model".into(), tests: Vec::new(), force: false }
     }
 }
 
 impl std::fmt::Debug for Export<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Export").field("prefix", &self.prefix).finish_non_exhaustive()
+        f.debug_struct("Export")
+            .field("prefix", &self.prefix)
+            .field("force", &self.force)
+            .finish_non_exhaustive()
     }
 }
 
@@ -65,6 +88,17 @@ impl<'a> Export<'a> {
         self.tests.push(inputs.into());
         self
     }
+
+    /// Whether to replace an earlier export's files even if they have been edited, or are those of another
+    /// prefix. Files that no export wrote are never replaced.
+    pub fn force(self, force: bool) -> Self {
+        Self { force, ..self }
+    }
+
+    /// The names of the files that it may write in its folder.
+    pub fn files(&self) -> Vec<String> {
+        FILES.iter().map(|name| prefixed(name, &self.prefix)).collect()
+    }
 }
 
 impl Program {
@@ -73,7 +107,9 @@ impl Program {
     ///
     /// They are for the first of [`Options::targets`](crate::Options::targets), or else for the program's
     /// GPU, or else for sm_80. They take every size within [`Options::dim_range`](crate::Options::dim_range).
-    /// The folder is made if need be, and no file in it is replaced but those of an earlier export.
+    ///
+    /// The folder is made if need be. An earlier export with the same prefix is replaced. If one of its files
+    /// has been edited, nothing is written and the error names it: see [`Export::force`].
     ///
     /// ```no_run
     /// # use fusegraph::{DType, Device, Export, Graph, Options};
@@ -85,7 +121,7 @@ impl Program {
     /// # Ok::<(), fusegraph::Error>(())
     /// ```
     pub fn export(&self, folder: impl AsRef<Path>, export: Export<'_>) -> Result<()> {
-        let Export { prefix, tests } = export;
+        let Export { prefix, tests, force } = export;
         let is_word = prefix.starts_with(|first: char| first.is_ascii_alphabetic())
             && prefix.chars().all(|letter| letter.is_ascii_alphanumeric() || letter == '_');
         ensure!(
@@ -93,7 +129,7 @@ impl Program {
             Input,
             "the prefix {prefix:?} must be a letter and then letters, digits or `_`, {LONGEST_PREFIX} at most"
         );
-        let mut folder = Folder::new(folder.as_ref(), &prefix)?;
+        let mut folder = Folder::new(folder.as_ref(), &prefix, force)?;
         folder.write("model_test.bin", |file| cases::write(self, tests, file))?;
 
         let architecture = self.0.source.architecture(self.device());
@@ -115,10 +151,6 @@ impl Program {
             ("model_plan.h", launcher.plan()),
             ("model_test.c", prefixed(include_str!("c/test.c"), &prefix)),
             ("cuda_driver_subset.h", include_str!("c/cuda_driver_subset.h").to_owned()),
-            (
-                "CMakeLists.txt",
-                prefixed(include_str!("c/CMakeLists.txt"), &prefix).replace("@ARCHITECTURE@", target),
-            ),
         ];
         for (name, text) in texts {
             folder.write(name, |file| file.put(text.as_bytes()))?;
@@ -130,6 +162,8 @@ impl Program {
             let put = |file: &mut folder::File, state: &State| file.put(state.initial.to_host()?.bytes()?);
             folder.write("model_states.bin", |file| states.iter().try_for_each(|state| put(file, state)))?;
         }
+        let cmake = prefixed(include_str!("c/CMakeLists.txt"), &prefix).replace("@ARCHITECTURE@", target);
+        folder.write("CMakeLists.txt", |file| file.put(cmake.as_bytes()))?;
         folder.finish(manifest::of(&contents, target, self.0.source.options.precision))
     }
 }

@@ -5,7 +5,8 @@
 
 use std::io::{self, Read, Write};
 
-use crate::error::{Result, bail, ensure, error};
+use crate::error::{Error, Result, bail, ensure, error};
+use crate::files::FileKind;
 use crate::tensor::{DType, Tensor};
 
 /// The newest version of the format that is read, and the one that is written.
@@ -84,17 +85,28 @@ pub(super) fn write(file: &mut impl Write, index: &[u8], tensors: &[Tensor]) -> 
     file.write_all(&checksum.finalize().to_le_bytes()).map_err(failed)
 }
 
+/// The error for a file that starts as no saved program does.
+fn foreign(start: &[u8]) -> Error {
+    match FileKind::of_bytes(start) {
+        Some(FileKind::SavedProgram) => {
+            error!(Format, "the file has been altered, as by a transfer in text mode")
+        }
+        Some(kind) => error!(Format, "not a saved program: {kind}"),
+        None => error!(Format, "not a saved program: it does not start as one does"),
+    }
+}
+
 /// Checks a whole file, and gives its index and the part that holds the tensors. All three are bytes.
 pub(super) fn read(file: &Tensor) -> Result<(Tensor, Tensor)> {
     let (length, part) = (file.byte_len(), |start, bytes| file.part(start, DType::U8, &[bytes]));
     let start = part(0, length.min(HEADER_BYTES))?.to_vec::<u8>()?;
     let is_marked = start.iter().zip(MAGIC).all(|(&found, wanted)| found == wanted);
-    let foreign = "it is not a saved program: it does not start as one does";
+    if !is_marked && start.first_chunk().and_then(fields).is_none() {
+        return Err(foreign(&start));
+    }
     let Some(start) = start.first_chunk() else {
-        ensure!(is_marked, Format, "{foreign}");
         bail!(Format, "the file is truncated: it has {length} bytes, less than a header");
     };
-    ensure!(is_marked || fields(start).is_some(), Format, "{foreign}");
     let Some((version, file_bytes, index_bytes)) = fields(start).filter(|_| is_marked) else {
         bail!(Format, "the file has been altered: its header does not match its checksum")
     };

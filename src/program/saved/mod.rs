@@ -13,7 +13,6 @@ mod file;
 mod schema;
 
 use std::borrow::Cow;
-use std::io::Write;
 use std::path::Path;
 
 pub use file::ProgramFile;
@@ -22,7 +21,8 @@ use super::compile::primitives;
 use super::{Options, Program};
 use crate::device::{Device, DeviceKind};
 use crate::error::{Result, error};
-use crate::tensor::{Tensor, replace_file};
+use crate::files::replace;
+use crate::tensor::Tensor;
 
 /// The bytes of a saved program, built into the executable and aligned so that weights are used in place.
 ///
@@ -60,12 +60,8 @@ impl Program {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        let (path, (index, tensors)) = (path.as_ref(), self.contents()?);
-        let saved = replace_file(path, |file| {
-            container::write(file, &index, &tensors)?;
-            file.flush().and_then(|()| file.get_ref().sync_all()).map_err(|why| error!(Io, "{why}"))
-        });
-        saved.map_err(|error| error.within(path.display()))
+        let (index, tensors) = self.contents()?;
+        replace(path.as_ref(), |file| container::write(file, &index, &tensors))
     }
 
     /// The bytes that [`save`](Self::save) writes.

@@ -7,13 +7,14 @@ mod npy;
 mod npz;
 mod safetensors;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
-use std::io::{self, BufReader, BufWriter, Read};
-use std::path::Path;
+use std::io::{self, BufReader, Read};
+use std::path::{Path, PathBuf};
 
 use super::{DType, Tensor, byte_count};
-use crate::error::{Error, Result, bail, ensure, error};
+use crate::error::{Error, ErrorKind, Result, bail, ensure, error};
+use crate::files::{FileKind, replace};
 
 /// The most axes of a tensor in a file, which is NumPy's limit.
 const MAX_AXES: usize = 64;
@@ -33,26 +34,44 @@ pub struct Tensors(BTreeMap<String, Tensor>);
 
 impl Tensors {
     /// Reads an `.npz` file, a `.safetensors` file, or the `.json` index of a sharded one.
+    ///
+    /// An npz file's arrays of strings and of Python objects are left out, with a warning through `tracing`.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let read = || match extension(path).as_str() {
-            "npz" => npz::read(path),
-            "safetensors" => safetensors::read(path),
-            "json" => safetensors::read_shards(path),
-            _ => bail!(Input, "named tensors are read from .npz, .safetensors or .safetensors.index.json"),
-        };
-        read().map_err(|error| error.within(path.display()))
+        match extension(path).as_str() {
+            "npz" => npz::read(path).map_err(|error| unreadable(path, FileKind::Zip, error)),
+            "safetensors" => {
+                safetensors::read(path).map_err(|error| unreadable(path, FileKind::Safetensors, error))
+            }
+            "json" => safetensors::read_shards(path).map_err(|error| unreadable(path, FileKind::Text, error)),
+            _ => bail!(
+                Input,
+                "{}: named tensors are read from .npz, .safetensors or .safetensors.index.json",
+                path.display()
+            ),
+        }
+    }
+
+    /// The files that [`load`](Self::load) reads: `path` and, if that is an index, its shards.
+    pub fn files(path: impl AsRef<Path>) -> Result<Vec<PathBuf>> {
+        let path = path.as_ref();
+        let mut files = BTreeSet::from([path.to_owned()]);
+        if extension(path) == "json" {
+            let shards =
+                safetensors::shards(path).map_err(|error| unreadable(path, FileKind::Text, error))?;
+            files.extend(shards.into_values());
+        }
+        Ok(files.into_iter().collect())
     }
 
     /// Writes an `.npz` or a `.safetensors` file. On failure, a file that was there stays as it was.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
-        let write = || match extension(path).as_str() {
+        match extension(path).as_str() {
             "npz" => replace(path, |file| npz::write(self, file)),
             "safetensors" => replace(path, |file| safetensors::write(self, file)),
-            _ => bail!(Input, "named tensors are written to .npz or .safetensors"),
-        };
-        write().map_err(|error| error.within(path.display()))
+            _ => bail!(Input, "{}: named tensors are written to .npz or .safetensors", path.display()),
+        }
     }
 
     /// The tensor of this name.
@@ -77,19 +96,18 @@ impl<N: Into<String>> FromIterator<(N, Tensor)> for Tensors {
 }
 
 impl Tensor {
-    /// Reads an npy file.
+    /// Reads an npy file. Of several arrays in one file it reads the first, as NumPy does, with a warning.
     ///
     /// NumPy has no bfloat16 of its own. As in `ml_dtypes`, the raw two-byte type `V2` stands for it.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let read = open(path).and_then(|(mut file, length)| npy::read(&mut file, length));
-        read.map_err(|error| error.within(path.display()))
+        let read = open(path).and_then(|(mut file, length)| npy::read_file(&mut file, length));
+        read.map_err(|error| unreadable(path, FileKind::Npy, error))
     }
 
     /// Writes an npy file. On failure, a file that was there stays as it was.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        let path = path.as_ref();
-        replace(path, |file| npy::write(self, file)).map_err(|error| error.within(path.display()))
+        replace(path.as_ref(), |file| npy::write(self, file))
     }
 }
 
@@ -106,22 +124,18 @@ fn open(path: &Path) -> Result<(BufReader<File>, u64)> {
     Ok((BufReader::new(file), length))
 }
 
-/// Writes a file beside `path`, and renames it once it is complete.
-pub(crate) fn replace(path: &Path, write: impl FnOnce(&mut BufWriter<&File>) -> Result<()>) -> Result<()> {
-    // A symbolic link stays, and the file that it names is replaced.
-    let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path));
-    let path = path.map_err(|why| error!(Io, "{why}"))?;
-    let old = fs::metadata(&path).ok();
-    ensure!(old.as_ref().is_none_or(fs::Metadata::is_file), Io, "it is not a regular file");
-    let folder = path.parent().unwrap_or(&path);
-    // Unlike `NamedTempFile::new`, this gives the permissions of any other new file.
-    let new = tempfile::Builder::new().make_in(folder, |path| File::create_new(path));
-    let new = new.map_err(|why| error!(Io, "{why}"))?;
-    let mut writer = BufWriter::new(new.as_file());
-    write(&mut writer)?;
-    let file = writer.into_inner().map_err(|failure| io_error(failure.into_error()))?;
-    old.map_or(Ok(()), |old| file.set_permissions(old.permissions())).map_err(io_error)?;
-    new.persist(&path).map(drop).map_err(|failure| io_error(failure.error))
+/// Puts an error down to `path`. If the file is not of the kind `wanted`, it says what the file is instead.
+fn unreadable(path: &Path, wanted: FileKind, error: Error) -> Error {
+    let format = match wanted {
+        FileKind::Npy => "an npy file",
+        FileKind::Zip => "an npz file",
+        FileKind::Safetensors => "a safetensors file",
+        _ => "an index of shards",
+    };
+    match FileKind::of_file(path).filter(|&kind| kind != wanted && error.kind() == ErrorKind::Format) {
+        Some(kind) => error!(Format, "{}: not {format}: {kind}", path.display()),
+        None => error.within(path.display()),
+    }
 }
 
 /// What the operating system reports is an I/O error. The rest comes from decoding what it gave.

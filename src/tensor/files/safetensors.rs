@@ -8,8 +8,9 @@ use std::path::{Component, Path, PathBuf};
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 
-use super::{Tensors, check_rank, io_error, open, read_elements};
+use super::{Tensors, check_rank, io_error, open, read_elements, unreadable};
 use crate::error::{Error, Result, bail, ensure, error};
+use crate::files::FileKind;
 use crate::tensor::DType;
 
 /// The format's own limit on the header's length. An index of shards is held to it too.
@@ -55,31 +56,40 @@ pub(super) fn read(path: &Path) -> Result<Tensors> {
     entries.into_iter().map(read_entry).collect()
 }
 
-/// Reads the tensors that an index lists, each from the file beside it that the index names.
-pub(super) fn read_shards(index: &Path) -> Result<Tensors> {
+/// The path of the shard that an index gives for each tensor.
+pub(super) fn shards(index: &Path) -> Result<BTreeMap<String, PathBuf>> {
     #[derive(serde::Deserialize)]
     struct Index {
-        /// As paths, the spellings of a file's name are equal, so it is read once.
         weight_map: BTreeMap<String, PathBuf>,
     }
     let (file, length) = open(index)?;
     ensure!(length <= MAX_HEADER, Unsupported, "it has more than {MAX_HEADER} bytes");
     let Index { weight_map } = serde_json::from_reader(file)
         .map_err(|why| error!(Format, "it has no \"weight_map\" from names to files: {why}"))?;
-    let mut shards = BTreeMap::new();
+    let locate = |(name, file): (String, PathBuf)| {
+        // With one spelling for each shard, it is read once.
+        let parts = file.components().filter(|part| *part != Component::CurDir);
+        let stays_inside = parts.clone().all(|part| matches!(part, Component::Normal(_)));
+        ensure!(stays_inside, Format, "the shard {file:?} is outside the index's folder");
+        Ok((name, index.with_file_name(parts.collect::<PathBuf>())))
+    };
+    weight_map.into_iter().map(locate).collect()
+}
+
+/// Reads the tensors that an index lists, each from its shard.
+pub(super) fn read_shards(index: &Path) -> Result<Tensors> {
+    let mut loaded = BTreeMap::new();
     let find = |(name, file): (String, PathBuf)| {
-        if !shards.contains_key(&file) {
-            let stays_inside = file.components().all(|part| matches!(part, Component::Normal(_)));
-            ensure!(stays_inside, Format, "the shard {file:?} is outside the index's folder");
-            let shard = read(&index.with_file_name(&file)).map_err(|error| error.within(file.display()))?;
-            shards.insert(file.clone(), shard);
+        if !loaded.contains_key(&file) {
+            let shard = read(&file).map_err(|error| unreadable(&file, FileKind::Safetensors, error))?;
+            loaded.insert(file.clone(), shard);
         }
-        let tensor = shards[&file]
+        let tensor = loaded[&file]
             .get(&name)
             .map_err(|_| error!(Format, "{} does not hold {name:?}", file.display()))?;
         Ok((name, tensor.clone()))
     };
-    weight_map.into_iter().map(find).collect()
+    shards(index)?.into_iter().map(find).collect()
 }
 
 pub(super) fn write(tensors: &Tensors, file: &mut impl Write) -> Result<()> {

@@ -1,5 +1,8 @@
 //! Tensor files: what is written comes back, other writers' variants are read, and damage is an error.
 
+mod numpy;
+mod writes;
+
 use std::fs;
 use std::io::{Cursor, Write};
 use std::path::PathBuf;
@@ -163,6 +166,16 @@ fn shards_are_read_through_their_index() -> Result<()> {
     };
     let tensors = load("b.safetensors")?;
     assert_eq!((tensors.get("a")?.item::<i32>()?, tensors.get("b")?.item::<i32>()?), (1, 2));
+    assert_eq!(all_contents(&load("./b.safetensors")?), all_contents(&tensors));
+    let files =
+        ["a.safetensors", "b.safetensors", "model.safetensors.index.json"].map(|name| folder.path(name));
+    assert_eq!(Tensors::files(&files[2])?, files);
+    folder.with("pointer", "version https://git-lfs.github.com/spec/v1\n");
+    assert_fails(
+        load("pointer"),
+        ErrorKind::Format,
+        "pointer: not a safetensors file: it is a Git LFS pointer",
+    );
     assert_fails(load("a.safetensors"), ErrorKind::Format, "does not hold \"b\"");
     assert_fails(load("c.safetensors"), ErrorKind::Io, "c.safetensors");
     assert_fails(load("../b.safetensors"), ErrorKind::Format, "outside");
@@ -180,7 +193,6 @@ fn headers_that_do_not_fit_their_data_are_refused() {
         ("'<f4'", "(1,)", "do not match"),
         ("'<f4'", "(-2,)", "header"),
         ("'<c8'", "(1,)", "\"<c8\""),
-        ("'|O'", "(1,)", "\"|O\""),
         ("[('a', '<f4')]", "(2,)", "header"),
     ] {
         let file = npy(descr, "False", shape, &[0; 8]);
@@ -263,17 +275,6 @@ fn damage_anywhere_is_a_format_error_or_harmless() -> Result<()> {
 }
 
 #[test]
-fn a_failed_write_leaves_the_old_file_and_nothing_else() {
-    let folder = Folder::new();
-    for (file, name) in [("x.npz", "z\0"), ("x.safetensors", "__metadata__")] {
-        let tensors = Tensors::from_iter([("A", Tensor::scalar(1_u8)), (name, Tensor::scalar(2_u8))]);
-        assert_fails(tensors.save(folder.with(file, "old")), ErrorKind::Input, "name");
-        assert_eq!(fs::read_to_string(folder.path(file)).unwrap(), "old");
-    }
-    assert_eq!(fs::read_dir(folder.path("")).unwrap().count(), 2);
-}
-
-#[test]
 fn paths_that_are_not_tensor_files_are_named() {
     let folder = Folder::new();
     assert_fails(Tensors::load(folder.path("absent.npz")), ErrorKind::Io, "absent.npz");
@@ -281,19 +282,4 @@ fn paths_that_are_not_tensor_files_are_named() {
     assert_fails(Tensor::load(folder.path("")), ErrorKind::Io, "not a regular file");
     assert_fails(Tensor::scalar(1_u8).save(folder.path("")), ErrorKind::Io, "not a regular file");
     assert_fails(Tensors::default().save(folder.path("absent/x.npz")), ErrorKind::Io, "absent");
-}
-
-#[cfg(unix)]
-#[test]
-fn saving_through_a_link_keeps_the_link_and_the_permissions() -> Result<()> {
-    use std::os::unix::fs::{PermissionsExt, symlink};
-    let folder = Folder::new();
-    let (file, link) = (folder.with("file.npy", ""), folder.path("link.npy"));
-    fs::set_permissions(&file, fs::Permissions::from_mode(0o640)).unwrap();
-    symlink(&file, &link).unwrap();
-    Tensor::scalar(3_u8).save(&link)?;
-    assert_eq!(Tensor::load(&file)?.item::<u8>()?, 3);
-    assert!(link.is_symlink());
-    assert_eq!(fs::metadata(&file).unwrap().permissions().mode() & 0o777, 0o640);
-    Ok(())
 }
