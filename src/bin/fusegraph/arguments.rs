@@ -1,5 +1,6 @@
 //! The command line. Clap turns these doc comments into the help text.
 
+use std::ffi::OsStr;
 use std::num::NonZeroUsize;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
@@ -22,7 +23,7 @@ pub enum Command {
     Run {
         #[command(flatten)]
         model: Model,
-        /// Write the outputs to this .npz or .safetensors file, in place of a summary of each
+        /// Write the outputs to this .npz or .safetensors file, or the only one to an .npy file, in place of a summary of each
         #[arg(long, short, value_name = "FILE", value_parser = PathBufValueParser::new().try_map(output))]
         output: Option<PathBuf>,
     },
@@ -50,7 +51,7 @@ pub enum Command {
         /// Print JSON
         #[arg(long)]
         json: bool,
-        /// Write a web page that draws the kernels and shows their source
+        /// Write a web page that draws the kernels and shows their source; - is standard output
         #[arg(long, value_name = "FILE", conflicts_with = "json")]
         html: Option<PathBuf>,
     },
@@ -83,6 +84,9 @@ pub enum Command {
         /// The folder to write
         #[arg(long, short, value_name = "DIR")]
         output: PathBuf,
+        /// Replace an earlier export's files even if they have been edited, or are another prefix's
+        #[arg(long)]
+        force: bool,
     },
     /// List the devices that can run models
     Devices,
@@ -94,7 +98,7 @@ pub struct Model {
     /// An ONNX file, or a saved program, whose name ends in .fgp
     #[arg(value_name = "MODEL")]
     pub path: PathBuf,
-    /// An .npz or .safetensors file of inputs by name, or one input as NAME=FILE.npy; may be repeated
+    /// An .npz or .safetensors file of inputs by name, one input as NAME=FILE.npy, or the only input as FILE.npy; may be repeated
     #[arg(long = "input", short, value_name = "FILE")]
     #[arg(value_parser = PathBufValueParser::new().try_map(input))]
     pub inputs: Vec<InputFile>,
@@ -154,10 +158,19 @@ pub enum Extent {
 #[derive(Clone)]
 pub enum InputFile {
     One(String, PathBuf),
+    /// The model's only input.
+    Unnamed(PathBuf),
     Many(PathBuf),
 }
 
-fn has_extension(path: &Path, extensions: &[&str]) -> bool {
+impl InputFile {
+    fn path(&self) -> &Path {
+        let (Self::One(_, path) | Self::Unnamed(path) | Self::Many(path)) = self;
+        path
+    }
+}
+
+pub fn has_extension(path: &Path, extensions: &[&str]) -> bool {
     path.extension().is_some_and(|found| extensions.iter().any(|known| found.eq_ignore_ascii_case(known)))
 }
 
@@ -165,18 +178,28 @@ fn input(path: PathBuf) -> Result<InputFile, &'static str> {
     if has_extension(&path, &["npz", "safetensors", "json"]) {
         return Ok(InputFile::Many(path));
     }
-    // Both a name and a path may hold `=`, so the split that gives a file wins.
-    let text = path.to_string_lossy();
-    let mut splits = text.match_indices('=').map(|(at, _)| (&text[..at], Path::new(&text[at + 1..])));
-    let split = splits.clone().find(|(_, file)| file.exists()).or_else(|| splits.next());
-    let (name, file) = split.ok_or("expected FILE.npz, FILE.safetensors or NAME=FILE.npy")?;
-    Ok(InputFile::One(name.into(), file.into()))
+    // Both a name and a path may hold `=`, so the first reading that gives a file wins.
+    let named = splits(path.as_os_str()).map(|(name, file)| InputFile::One(name.into(), file.into()));
+    let unnamed = has_extension(&path, &["npy"]).then(|| InputFile::Unnamed(path.clone()));
+    let readings: Vec<InputFile> = named.chain(unnamed).collect();
+    let reading = readings.iter().find(|reading| reading.path().exists()).or(readings.first());
+    reading.cloned().ok_or("expected FILE.npz, FILE.safetensors, FILE.npy or NAME=FILE.npy")
+}
+
+/// Each way to read `text` as `NAME=FILE`. The file's name need not be Unicode.
+fn splits(text: &OsStr) -> impl Iterator<Item = (&str, &OsStr)> {
+    let bytes = text.as_encoded_bytes();
+    (0..bytes.len()).filter(|&at| bytes[at] == b'=').filter_map(|at| {
+        // SAFETY: an `OsStr`'s encoded bytes may be split right after valid UTF-8, which `=` is.
+        let file = unsafe { OsStr::from_encoded_bytes_unchecked(&bytes[at + 1..]) };
+        Some((str::from_utf8(&bytes[..at]).ok()?, file))
+    })
 }
 
 fn output(path: PathBuf) -> Result<PathBuf, &'static str> {
-    has_extension(&path, &["npz", "safetensors"])
+    has_extension(&path, &["npz", "safetensors", "npy"])
         .then_some(path)
-        .ok_or("expected FILE.npz or FILE.safetensors")
+        .ok_or("expected FILE.npz, FILE.safetensors or FILE.npy")
 }
 
 fn saved(path: PathBuf) -> Result<PathBuf, &'static str> {

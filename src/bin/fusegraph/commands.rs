@@ -5,56 +5,26 @@ use std::path::Path;
 use std::process::ExitCode;
 use std::time::Instant;
 
-use fusegraph::{DType, Device, Export, Tensor, Tensors};
+use fusegraph::{Device, Export};
 use serde_json::json;
 
 use crate::arguments::Model;
 use crate::job::Job;
-use crate::{Result, inputs, json, print};
+use crate::{Result, inputs, json, outputs, print};
 
 /// The runs that `bench` makes before it starts timing, the first included.
 const WARM_UP_RUNS: usize = 3;
 
-/// How many of an output's elements its summary shows.
-const SHOWN_ELEMENTS: usize = 8;
-
 pub fn run(model: &Model, output: Option<&Path>) -> Result<ExitCode> {
+    outputs::check_unread(model, output)?;
     let job = Job::load(model)?;
-    let outputs = job.run(&job.program(None)?)?;
+    output.map(|path| outputs::check_holds(path, job.graph())).transpose()?;
+    let results = job.run(&job.program(None)?)?;
     match output {
-        Some(path) => Tensors::from_iter(outputs).save(path)?,
-        None => outputs.iter().try_for_each(|(name, tensor)| print(summary(name, tensor)?))?,
+        Some(path) => outputs::save(results, path)?,
+        None => results.iter().try_for_each(|(name, tensor)| print(outputs::summary(name, tensor)?))?,
     }
     Ok(ExitCode::SUCCESS)
-}
-
-/// A tensor's type, shape and first elements, and if those are not all, its range and mean.
-fn summary(name: &str, tensor: &Tensor) -> Result<String> {
-    let (dtype, count) = (tensor.dtype(), tensor.elements());
-    let shown = match dtype {
-        DType::Bool => first_elements::<bool>(tensor),
-        DType::U64 => first_elements::<u64>(tensor),
-        DType::F64 => first_elements::<f64>(tensor),
-        _ if dtype.is_float() => first_elements::<f32>(tensor),
-        _ => first_elements::<i64>(tensor),
-    }?;
-    let start = format!("{name:?}: {dtype}{:?} = [{shown}", tensor.shape());
-    if count <= SHOWN_ELEMENTS {
-        return Ok(format!("{start}]"));
-    }
-    let wide = tensor.cast(DType::F64)?;
-    let numbers = wide.as_slice::<f64>()?.iter().copied().filter(|number| !number.is_nan());
-    let nans = count - numbers.clone().count();
-    let (min, max) = (numbers.clone().fold(f64::NAN, f64::min), numbers.clone().fold(f64::NAN, f64::max));
-    let mean = numbers.sum::<f64>() / (count - nans) as f64;
-    let nans = if nans == 0 { String::new() } else { format!(", {nans} NaN") };
-    Ok(format!("{start}, ...]\n  min {min:.4e}, max {max:.4e}, mean {mean:.4e}{nans}"))
-}
-
-fn first_elements<T: fusegraph::Element>(tensor: &Tensor) -> Result<String> {
-    let tensor = tensor.cast(T::DTYPE)?;
-    let shown = tensor.as_slice::<T>()?.iter().take(SHOWN_ELEMENTS);
-    Ok(shown.map(|element| format!("{element:?}")).collect::<Vec<_>>().join(", "))
 }
 
 pub fn bench(model: &Model, runs: NonZeroUsize, profile: bool, json: bool) -> Result<ExitCode> {
@@ -97,12 +67,14 @@ fn timed<T>(work: impl FnOnce() -> Result<T>) -> Result<(T, f64)> {
 }
 
 pub fn explain(model: &Model, target: Option<String>, json: bool, html: Option<&Path>) -> Result<ExitCode> {
+    let file = html.filter(|&path| path != Path::new("-"));
+    outputs::check_unread(model, file)?;
     let job = Job::load(model)?;
     let program = job.program(target)?;
     let explanation = program.explain().at(inputs::sizes(&job.inputs, &program))?;
-    match html {
-        Some(path) => std::fs::write(path, explanation.to_html())
-            .map_err(|why| format!("cannot write {}: {why}", path.display()))?,
+    match file {
+        Some(path) => explanation.save_html(path)?,
+        None if html.is_some() => print(explanation.to_html())?,
         None if json => print(format_args!("{:#}", json::explanation(&explanation)))?,
         None => print(explanation)?,
     }
@@ -110,6 +82,7 @@ pub fn explain(model: &Model, target: Option<String>, json: bool, html: Option<&
 }
 
 pub fn compile(model: &Model, targets: Vec<String>, output: &Path) -> Result<ExitCode> {
+    outputs::check_unread(model, [output])?;
     let job = Job::load(model)?;
     // Saving starts from the graph, so but for tuning any device will do. The reference takes no preparing.
     let device =
@@ -118,11 +91,12 @@ pub fn compile(model: &Model, targets: Vec<String>, output: &Path) -> Result<Exi
     Ok(ExitCode::SUCCESS)
 }
 
-pub fn export(model: &Model, target: String, prefix: String, folder: &Path) -> Result<ExitCode> {
+pub fn export(model: &Model, target: String, prefix: &str, force: bool, folder: &Path) -> Result<ExitCode> {
+    outputs::check_unread(model, Export::new().prefix(prefix).files().iter().map(|name| folder.join(name)))?;
     let job = Job::load(model)?;
     // As with `compile`, the device plays no part.
     let program = job.graph().compile(&Device::reference(), job.options.clone().targets([target]))?;
-    let export = Export::new().prefix(prefix);
+    let export = Export::new().prefix(prefix).force(force);
     program.export(folder, if model.inputs.is_empty() { export } else { export.test(job.inputs()) })?;
     Ok(ExitCode::SUCCESS)
 }

@@ -5,44 +5,77 @@ use std::collections::BTreeMap;
 use fusegraph::{DType, Graph, Program, Tensor, Tensors};
 
 use crate::arguments::{Extent, InputFile};
+use crate::numbers::{self, Number};
 use crate::{Result, log};
 
-pub fn read(files: &[InputFile]) -> Result<Tensors> {
-    let mut inputs = BTreeMap::new();
-    for file in files {
-        let tensors = match file {
-            InputFile::One(name, path) => Tensors::from_iter([(name, Tensor::load(path)?)]),
-            InputFile::Many(path) => Tensors::load(path)?,
-        };
-        for (name, tensor) in tensors.iter() {
-            if inputs.insert(name.to_owned(), tensor.clone()).is_some() {
-                return Err(format!("the input {name:?} is given twice").into());
-            }
-        }
-    }
-    Ok(inputs.into_iter().collect())
+/// The tensors in the files that the command line names.
+#[derive(Default)]
+pub struct Given {
+    pub named: BTreeMap<String, Tensor>,
+    /// One that is for the model's only input.
+    pub unnamed: Option<Tensor>,
 }
 
-/// The inputs in the types that the graph declares. Unknown names stay, for the run to refuse.
-pub fn convert(inputs: &Tensors, graph: &Graph) -> Result<Tensors> {
-    let ports = graph.inputs();
-    let types: BTreeMap<_, _> = ports.iter().map(|port| (port.name(), port.dtype())).collect();
-    let converted = inputs.iter().map(|(name, tensor)| match types.get(name) {
-        Some(&dtype) if dtype != tensor.dtype() => Ok((name, cast(name, tensor, dtype)?)),
-        _ => Ok((name, tensor.clone())),
-    });
-    converted.collect()
+impl Given {
+    pub fn read(files: &[InputFile]) -> Result<Self> {
+        let mut given = Self::default();
+        for file in files {
+            match file {
+                InputFile::One(name, path) => given.add(name, Tensor::load(path)?)?,
+                InputFile::Many(path) => Tensors::load(path)?
+                    .iter()
+                    .try_for_each(|(name, tensor)| given.add(name, tensor.clone()))?,
+                InputFile::Unnamed(path) if given.unnamed.is_none() => {
+                    given.unnamed = Some(Tensor::load(path)?)
+                }
+                InputFile::Unnamed(_) => {
+                    return Err("several inputs are given with no name: give each as NAME=FILE.npy".into());
+                }
+            }
+        }
+        Ok(given)
+    }
+
+    fn add(&mut self, name: &str, tensor: Tensor) -> Result<()> {
+        match self.named.insert(name.to_owned(), tensor) {
+            Some(_) => Err(format!("the input {name:?} is given twice").into()),
+            None => Ok(()),
+        }
+    }
+
+    /// The inputs by name, in the types that the graph declares. Unknown names stay, for the run to refuse.
+    pub fn convert(mut self, graph: &Graph) -> Result<Tensors> {
+        let ports = graph.inputs();
+        if let Some(tensor) = self.unnamed.take() {
+            let names: Vec<_> = ports.iter().map(|port| port.name()).collect();
+            let [name] = names[..] else {
+                let complaint =
+                    format!("an input is given with no name, but the model's inputs are {names:?}");
+                return Err(format!("{complaint}: give it as NAME=FILE.npy").into());
+            };
+            self.add(name, tensor)?;
+        }
+        let types: BTreeMap<_, _> = ports.iter().map(|port| (port.name(), port.dtype())).collect();
+        let converted = self.named.iter().map(|(name, tensor)| match types.get(name.as_str()) {
+            Some(&dtype) if dtype != tensor.dtype() => Ok((name, cast(name, tensor, dtype)?)),
+            _ => Ok((name, tensor.clone())),
+        });
+        converted.collect()
+    }
 }
 
 /// `tensor` as a `dtype`, if that loses nothing but what rounding to a float does.
 fn cast(name: &str, tensor: &Tensor, dtype: DType) -> Result<Tensor> {
     let (cast, given) = (tensor.cast(dtype)?, tensor.dtype());
-    let (before, after) = (tensor.cast(DType::F64)?, cast.cast(DType::F64)?);
-    let is_lost = |(before, after): &(&f64, &f64)| {
-        if dtype.is_float() { before.is_finite() && !after.is_finite() } else { before != after }
+    let is_lost = |(before, after): &(Number, Number)| {
+        if dtype.is_float() {
+            before.float().is_finite() && !after.float().is_finite()
+        } else {
+            before.integer() != after.integer()
+        }
     };
-    if let Some((lost, _)) = before.as_slice()?.iter().zip(after.as_slice()?).find(is_lost) {
-        return Err(format!("the input {name:?} must be {dtype}, but is {given} and holds {lost:?}").into());
+    if let Some((lost, _)) = numbers::of(tensor)?.zip(numbers::of(&cast)?).find(is_lost) {
+        return Err(format!("the input {name:?} must be {dtype}, but is {given} and holds {lost}").into());
     }
     log(format_args!("note: converted the input {name:?} from {given} to {dtype}"));
     Ok(cast)

@@ -2,8 +2,9 @@
 
 use fusegraph::{Device, Graph, Inputs, Onnx, Options, Precision, Program, ProgramFile, Tensor, Tensors};
 
+use crate::Result;
 use crate::arguments::{Extent, Model};
-use crate::{Result, inputs};
+use crate::inputs::{self, Given};
 
 pub struct Job {
     source: Source,
@@ -23,7 +24,7 @@ enum Source {
 
 impl Job {
     pub fn load(model: &Model) -> Result<Self> {
-        let (device, given) = (model.device.0.clone().transpose()?, inputs::read(&model.inputs)?);
+        let (device, given) = (model.device.0.clone().transpose()?, Given::read(&model.inputs)?);
         let (source, options, precision, dims) = if model.is_saved() {
             let file = ProgramFile::open(&model.path)?;
             let (options, precision) = (narrowed(&file, &model.dims)?, file.precision());
@@ -42,7 +43,7 @@ impl Job {
             dims: [dims, model.dims.clone()].concat(),
             device,
         };
-        Ok(Self { inputs: inputs::convert(&given, job.graph())?, ..job })
+        Ok(Self { inputs: given.convert(job.graph())?, ..job })
     }
 
     /// As [`Self::load`], but with seeded inputs if no file of them is named.
@@ -81,12 +82,14 @@ impl Job {
     }
 }
 
-fn import(model: &Model, examples: &Tensors) -> Result<Graph> {
+fn import(model: &Model, examples: &Given) -> Result<Graph> {
     let importer = model.dims.iter().fold(Onnx::new(), |onnx, (name, extent)| match extent {
         Extent::Fixed(size) => onnx.dim(name, *size),
         Extent::Within(_) => onnx,
     });
-    let importer = examples.iter().fold(importer, |onnx, (name, tensor)| onnx.example(name, tensor.clone()));
+    let importer =
+        examples.named.iter().fold(importer, |onnx, (name, tensor)| onnx.example(name, tensor.clone()));
+    let importer = examples.unnamed.iter().cloned().fold(importer, Onnx::only_example);
     Ok(importer.load(&model.path)?)
 }
 

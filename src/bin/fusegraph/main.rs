@@ -1,12 +1,17 @@
 //! The `fusegraph` command: runs, times, explains, verifies and compiles ONNX models and saved programs.
 //!
-//! Results go to standard output and everything else to standard error. It uses only the public API.
+//! Results go to standard output and everything else to standard error, both with control characters
+//! escaped. It uses only the public API.
 
 mod arguments;
 mod commands;
 mod inputs;
 mod job;
 mod json;
+mod numbers;
+mod outputs;
+#[path = "../../printable.rs"]
+mod printable;
 mod report;
 
 use std::fmt::Display;
@@ -16,6 +21,7 @@ use std::process::ExitCode;
 use arguments::Command;
 use clap::Parser;
 use fusegraph::ErrorKind;
+use printable::printable;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
@@ -32,8 +38,8 @@ fn main() -> ExitCode {
         }
         Command::Verify { model } => commands::verify(&model),
         Command::Compile { model, target, output } => commands::compile(&model, target, &output),
-        Command::Export { model, target, prefix, output } => {
-            commands::export(&model, target, prefix, &output)
+        Command::Export { model, target, prefix, output, force } => {
+            commands::export(&model, target, &prefix, force, &output)
         }
         Command::Devices => commands::devices(),
     });
@@ -48,7 +54,7 @@ fn main() -> ExitCode {
 
 /// Writes a line of results. A reader that has left, as `head` does, is no error.
 fn print(line: impl Display) -> Result<()> {
-    match writeln!(io::stdout(), "{line}") {
+    match writeln!(io::stdout(), "{}", printable(line)) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
             Err(format!("cannot write to standard output: {error}").into())
         }
@@ -58,5 +64,5 @@ fn print(line: impl Display) -> Result<()> {
 
 /// Writes a line to standard error. If that fails, there is nowhere left to say so.
 fn log(line: impl Display) {
-    let _ = writeln!(io::stderr(), "{line}");
+    let _ = writeln!(io::stderr(), "{}", printable(line));
 }

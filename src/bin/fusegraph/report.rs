@@ -2,7 +2,7 @@
 //! its warnings and a line of progress on a terminal.
 
 use std::fmt;
-use std::io::{self, IsTerminal};
+use std::io::{self, IsTerminal, Write};
 use std::sync::Mutex;
 use std::time::Duration;
 
@@ -16,7 +16,7 @@ use tracing_subscriber::layer::Context;
 use tracing_subscriber::prelude::*;
 use tracing_subscriber::{Layer, registry};
 
-use crate::Result;
+use crate::{Result, printable};
 
 const LOG: &str = "FUSEGRAPH_LOG";
 const REDRAW: Duration = Duration::from_millis(100);
@@ -26,7 +26,7 @@ pub fn start() -> Result<()> {
         let filter: Targets = filter.to_string_lossy().parse().map_err(|why| format!("{LOG}: {why}"))?;
         let log =
             tracing_subscriber::fmt::layer().with_span_events(FmtSpan::CLOSE).log_internal_errors(false);
-        registry().with(log.with_writer(io::stderr)).with(filter).try_init()?;
+        registry().with(log.with_writer(|| LogWriter)).with(filter).try_init()?;
     } else {
         let progress = io::stderr().is_terminal().then(Progress::default);
         let level = if progress.is_some() { Level::INFO } else { Level::WARN };
@@ -37,6 +37,19 @@ pub fn start() -> Result<()> {
             .try_init()?;
     }
     Ok(())
+}
+
+/// Standard error, with control characters escaped. The log writes a whole event at a time.
+struct LogWriter;
+
+impl Write for LogWriter {
+    fn write(&mut self, event: &[u8]) -> io::Result<usize> {
+        io::stderr().write_all(printable(String::from_utf8_lossy(event)).as_bytes()).map(|()| event.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        io::stderr().flush()
+    }
 }
 
 struct Warnings;
@@ -70,7 +83,9 @@ impl<S: Subscriber> Layer<S> for Progress {
 
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
         if let Ok(Some((_, line))) = self.0.lock().as_deref() {
-            event.record(&mut |_: &Field, news: &dyn fmt::Debug| line.set_message(format!(": {news:?}")));
+            event.record(&mut |_: &Field, news: &dyn fmt::Debug| {
+                line.set_message(printable(format_args!(": {news:?}")))
+            });
         }
     }
 

@@ -2,7 +2,11 @@
 
 #![cfg(feature = "cli")]
 
+mod files;
+mod writes;
+
 use std::fs;
+use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 use fusegraph::{Tensor, Tensors};
@@ -54,8 +58,12 @@ impl Folder {
         folder
     }
 
+    fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
     fn write(&self, name: &str, bytes: &[u8]) {
-        fs::write(self.0.path().join(name), bytes).unwrap();
+        fs::write(self.path(name), bytes).unwrap();
     }
 
     fn give(&self, x: Tensor, at: Tensor) {
@@ -114,7 +122,7 @@ fn run_writes_the_outputs_or_sums_them_up() {
             folder.run(&format!("run model.onnx --input input.npz --output {file} {flags}")).output(),
             ""
         );
-        let outputs = Tensors::load(folder.0.path().join(file)).unwrap();
+        let outputs = Tensors::load(folder.path(file)).unwrap();
         assert_eq!(outputs.get("y").unwrap().to_vec::<f32>().unwrap(), [2.0, 0.0, 0.5]);
     }
     assert_eq!(folder.run("run model.onnx --input input.npz").output(), SUMMARY);
@@ -130,8 +138,8 @@ fn run_writes_the_outputs_or_sums_them_up() {
 #[test]
 fn inputs_come_from_npy_files_by_name() {
     let folder = Folder::new();
-    vector([-1.0_f32, 0.5, 2.0]).save(folder.0.path().join("x=1.npy")).unwrap();
-    vector([2, 0, 1]).save(folder.0.path().join("at.npy")).unwrap();
+    vector([-1.0_f32, 0.5, 2.0]).save(folder.path("x=1.npy")).unwrap();
+    vector([2, 0, 1]).save(folder.path("at.npy")).unwrap();
     assert_eq!(folder.run("run model.onnx --input x=x=1.npy --input at=at.npy").output(), SUMMARY);
     folder.run("run model.onnx --input at=at.npy").assert_fails(1, "\"x\", f32[n], is missing");
     folder.run("run model.onnx --input input.npz --input at=at.npy").assert_fails(1, "given twice");
@@ -176,7 +184,7 @@ fn each_kind_of_failure_has_its_exit_status() {
         ("run model.onnx --device abacus", 2, "abacus"),
         ("run model.onnx --precision f8", 2, "bf16"),
         ("run model.onnx --dim n", 2, "batch=8"),
-        ("run model.onnx --input x.npy", 2, "NAME=FILE.npy"),
+        ("run model.onnx --input x.txt", 2, "NAME=FILE.npy"),
         ("run model.onnx --output y.txt", 2, "FILE.npz"),
         ("bench model.onnx --runs 0", 2, "--runs"),
         ("run strange.onnx", 3, "Frobnicate"),
@@ -232,7 +240,7 @@ fn explain_takes_its_sizes_from_the_inputs_and_writes_a_page() {
     assert_eq!((&report["sizes"]["n"], &report["memory"]["peak"]), (&3.into(), &36.into()));
 
     assert_eq!(folder.run("explain model.onnx --html page.html").output(), "");
-    assert!(fs::read_to_string(folder.0.path().join("page.html")).unwrap().contains("Gather node"));
+    assert!(fs::read_to_string(folder.path("page.html")).unwrap().contains("Gather node"));
     folder.run("explain model.onnx --html absent/page.html").assert_fails(1, "absent/page.html");
     folder.run("explain model.onnx --html page.html --json").assert_fails(2, "--json");
 }
@@ -244,7 +252,7 @@ fn export_tests_itself_on_the_inputs_given() {
     let done =
         run("export model.onnx --target sm_86 --dim n=2..9 --prefix pick -i input.npz --output new/out");
     assert_eq!(done.output(), "");
-    let read = |name| fs::read(folder.0.path().join("new/out").join(name)).unwrap();
+    let read = |name| fs::read(folder.path("new/out").join(name)).unwrap();
     let manifest: Value = serde_json::from_slice(&read("manifest.json")).unwrap();
     assert_eq!((&manifest["target"], &manifest["sizes"][0]["max"]), (&"sm_86".into(), &9.into()));
     assert!(read("pick_test.bin").ends_with([2.0_f32, 0.0, 0.5].map(f32::to_le_bytes).as_flattened()));
@@ -272,7 +280,7 @@ fn verify_names_the_first_kernel_that_differs() {
     let nodes: [(_, &[_], _); 2] = [("MatMul", &["x", "w"], "dot"), ("Neg", &["dot"], "y")];
     folder.write("dot.onnx", &model(&[("x", FLOAT), ("w", FLOAT)], &nodes));
     let inputs = Tensors::from_iter([("x", vector([1e6_f32, 1.0])), ("w", vector([1.0_f32, 1.0]))]);
-    inputs.save(folder.0.path().join("large.npz")).unwrap();
+    inputs.save(folder.path("large.npz")).unwrap();
     let mut command = folder.command("verify dot.onnx --input large.npz --device cuda --precision f16");
     let done = Done::of(gpusim_harness::provide_cuda(&mut command));
     assert_eq!(done.status, 1, "{}{}", done.output, done.log);
