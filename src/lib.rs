@@ -27,6 +27,7 @@ mod backend;
 mod device;
 mod error;
 mod files;
+mod fork;
 mod fuse;
 mod graph;
 mod onnx;

@@ -2,12 +2,10 @@
 //! in the form that its program keeps them in.
 
 use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom};
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
-
-use parking_lot::Mutex;
 
 use crate::error::{Result, ensure, error};
 
@@ -19,7 +17,7 @@ pub(crate) struct FileMemory {
 }
 
 struct Source {
-    file: Mutex<File>,
+    file: File,
     path: PathBuf,
     version: Version,
 }
@@ -35,7 +33,7 @@ impl FileMemory {
     /// The start of a regular file.
     pub fn open(path: &Path) -> io::Result<Self> {
         let file = File::open(path)?;
-        let source = Source { version: version(&file)?, file: Mutex::new(file), path: path.into() };
+        let source = Source { version: version(&file)?, file, path: path.into() };
         Ok(Self { source: Arc::new(source), start: 0 })
     }
 
@@ -52,13 +50,29 @@ impl FileMemory {
     /// Copies out the bytes from `offset` on.
     pub fn read(&self, offset: u64, target: &mut [u8]) -> Result<()> {
         let Source { file, path, version: opened } = &*self.source;
-        let mut file = file.lock();
-        let read = file.seek(SeekFrom::Start(self.start + offset)).and_then(|_| file.read_exact(target));
+        let read = read_at(file, self.start + offset, target);
         ensure!(
-            version(&file).is_ok_and(|now| now == *opened),
+            version(file).is_ok_and(|now| now == *opened),
             Io,
             "{path:?} has been written to since the model was loaded from it: load the model again"
         );
         read.map_err(|why| error!(Io, "cannot read {path:?}: {why}"))
     }
+}
+
+/// Reads without the file's own offset, which threads and forked processes share.
+#[cfg(unix)]
+fn read_at(file: &File, offset: u64, target: &mut [u8]) -> io::Result<()> {
+    std::os::unix::fs::FileExt::read_exact_at(file, target, offset)
+}
+
+#[cfg(windows)]
+fn read_at(file: &File, mut offset: u64, mut target: &mut [u8]) -> io::Result<()> {
+    while !target.is_empty() {
+        match std::os::windows::fs::FileExt::seek_read(file, target, offset)? {
+            0 => return Err(io::ErrorKind::UnexpectedEof.into()),
+            count => (offset, target) = (offset + count as u64, &mut target[count..]),
+        }
+    }
+    Ok(())
 }

@@ -2,10 +2,10 @@
 //! asking the system for it.
 
 use memmap2::MmapMut;
-use parking_lot::Mutex;
 
 use super::ledger::{Charge, Ledger};
 use crate::error::{Result, error};
+use crate::fork::Mutex;
 
 /// Blocks from this size on are mapped, so that they go back to the system when freed.
 const LARGE: usize = 256 << 10;

@@ -4,15 +4,16 @@
 //! the caller works too and never waits for a helper that has not begun. Each thread starts on its own
 //! run of the tasks, which keeps its data in its cache from one kernel to the next, and then takes what
 //! the others have left. While one caller has the helpers, any other does its work alone.
+//! A forked child has none of its parent's threads, and starts a pool of its own.
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::LazyLock;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
+use std::sync::{Mutex, TryLockError};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
+use crate::fork;
 
 /// The most threads that work on one job.
 pub(crate) const MOST: usize = 256;
@@ -25,28 +26,38 @@ type Task<'a> = &'a (dyn Fn(usize, usize) + Sync);
 
 /// The threads that this process can keep busy, given its affinity and its CPU quota.
 pub(crate) fn available() -> usize {
-    static AVAILABLE: LazyLock<usize> =
-        LazyLock::new(|| thread::available_parallelism().map_or(1, usize::from));
-    *AVAILABLE
+    Pool::get().available
 }
 
 /// Calls `task(index, thread)` for each index below `count`, and returns when all calls have.
 /// `thread` is below `threads`, and differs between calls that overlap.
 pub(crate) fn run(threads: usize, count: usize, task: Task<'_>) {
     let threads = threads.min(count).min(MOST);
-    match (threads > 1).then(|| HELPERS.try_lock()).flatten() {
-        Some(mut helpers) => share(&mut helpers, Job { task, count, threads }),
+    let pool = Pool::get();
+    let helpers = (threads > 1).then(|| match pool.helpers.try_lock() {
+        Ok(helpers) => Some(helpers),
+        Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+        Err(TryLockError::WouldBlock) => None,
+    });
+    match helpers.flatten() {
+        Some(mut helpers) => {
+            share(&mut helpers, Job { pool, task, count, threads, panic: Default::default() })
+        }
         None => (0..count).for_each(|index| task(index, 0)),
     }
 }
 
 struct Job<'a> {
+    pool: &'static Pool,
     task: Task<'a>,
     count: usize,
     threads: usize,
+    /// A task's panic, on its way to the caller.
+    panic: fork::Mutex<Option<Box<dyn std::any::Any + Send>>>,
 }
 
 /// What a thread is told, on cache lines of its own.
+#[derive(Default)]
 #[repr(align(128))]
 struct Seat {
     /// `IDLE`, then `INVITED` by the caller, then `WORKING` or `IDLE` again, by whoever comes first.
@@ -62,22 +73,35 @@ const IDLE: usize = 0;
 const INVITED: usize = 1;
 const WORKING: usize = 2;
 
-/// Seat 0 is the caller's.
-static SEATS: [Seat; MOST] = [const {
-    Seat {
-        state: AtomicUsize::new(IDLE),
-        asleep: AtomicBool::new(false),
-        job: AtomicPtr::new(std::ptr::null_mut()),
-        caller_core: AtomicUsize::new(usize::MAX),
-        next: AtomicUsize::new(0),
+struct Pool {
+    /// The process that has the threads, by its [`fork::generation`].
+    generation: usize,
+    available: usize,
+    /// Seat 0 is the caller's.
+    seats: Vec<Seat>,
+    /// The threads of the seats from 1 on. Whoever holds the lock is the caller.
+    helpers: Mutex<Vec<Thread>>,
+}
+
+impl Pool {
+    /// This process's pool. One that was inherited may be in the middle of a job, and is left as it is.
+    fn get() -> &'static Self {
+        static POOL: AtomicPtr<Pool> = AtomicPtr::new(std::ptr::null_mut());
+        let (found, generation) = (POOL.load(Acquire), fork::generation());
+        // SAFETY: a pool that has been published is never freed.
+        if let Some(pool) = unsafe { found.as_ref() }.filter(|pool| pool.generation == generation) {
+            return pool;
+        }
+        let available = thread::available_parallelism().map_or(1, usize::from);
+        let seats = std::iter::repeat_with(Seat::default).take(MOST).collect();
+        let new = Box::into_raw(Box::new(Self { generation, available, seats, helpers: Mutex::default() }));
+        if POOL.compare_exchange(found, new, AcqRel, Acquire).is_err() {
+            // SAFETY: another thread was first, so this one's pool was never published.
+            drop(unsafe { Box::from_raw(new) });
+        }
+        Self::get()
     }
-}; MOST];
-
-/// The threads of the seats from 1 on. Whoever holds the lock is the caller.
-static HELPERS: Mutex<Vec<Thread>> = Mutex::new(Vec::new());
-
-/// A task's panic, on its way to the caller.
-static PANIC: Mutex<Option<Box<dyn std::any::Any + Send>>> = Mutex::new(None);
+}
 
 impl Job<'_> {
     fn first_task(&self, thread: usize) -> usize {
@@ -87,7 +111,7 @@ impl Job<'_> {
     fn work(&self, thread: usize) {
         let work = || {
             for owner in (thread..self.threads).chain(0..thread) {
-                let (next, end) = (&SEATS[owner].next, self.first_task(owner + 1));
+                let (next, end) = (&self.pool.seats[owner].next, self.first_task(owner + 1));
                 while next.load(Relaxed) < end {
                     let index = next.fetch_add(1, Relaxed);
                     if index < end {
@@ -97,22 +121,23 @@ impl Job<'_> {
             }
         };
         if let Err(panic) = catch_unwind(AssertUnwindSafe(work)) {
-            *PANIC.lock() = Some(panic);
+            *self.panic.lock() = Some(panic);
         }
     }
 }
 
 fn share(helpers: &mut Vec<Thread>, job: Job<'_>) {
     while helpers.len() + 1 < job.threads {
-        let seat = helpers.len() + 1;
+        let (pool, seat) = (job.pool, helpers.len() + 1);
         // If the system has no more threads to give, those that there are take over the tasks.
-        let Ok(helper) = thread::Builder::new().name(format!("fusegraph-{seat}")).spawn(move || help(seat))
+        let Ok(helper) =
+            thread::Builder::new().name(format!("fusegraph-{seat}")).spawn(move || help(pool, seat))
         else {
             break;
         };
         helpers.push(helper.thread().clone());
     }
-    let seats = &SEATS[..job.threads];
+    let seats = &job.pool.seats[..job.threads];
     seats.iter().enumerate().for_each(|(thread, seat)| seat.next.store(job.first_task(thread), Relaxed));
     for (seat, helper) in seats[1..].iter().zip(helpers) {
         seat.job.store(std::ptr::from_ref(&job).cast_mut().cast(), Relaxed);
@@ -130,13 +155,13 @@ fn share(helpers: &mut Vec<Thread>, job: Job<'_>) {
             }
         }
     }
-    if let Some(panic) = PANIC.lock().take() {
+    if let Some(panic) = job.panic.into_inner() {
         resume_unwind(panic);
     }
 }
 
-fn help(thread: usize) {
-    let seat = &SEATS[thread];
+fn help(pool: &Pool, thread: usize) {
+    let seat = &pool.seats[thread];
     let is_invited = || seat.state.load(SeqCst) == INVITED;
     loop {
         if !spin_until(is_invited) {
@@ -146,7 +171,7 @@ fn help(thread: usize) {
             }
             seat.asleep.store(false, SeqCst);
         }
-        if thread < available() {
+        if thread < pool.available {
             placement::leave(seat.caller_core.load(Relaxed));
         }
         if seat.state.compare_exchange(INVITED, WORKING, Acquire, Relaxed).is_ok() {

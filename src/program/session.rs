@@ -1,16 +1,15 @@
 //! `Session`: one line of runs with its own state, and runs that go on in the background.
 
 use std::path::Path;
-use std::sync::{Arc, OnceLock, mpsc};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, mpsc};
 use std::thread::{self, JoinHandle};
-
-use parking_lot::{Mutex, MutexGuard};
 
 use super::run::States;
 use super::values::Given;
 use super::{Buffers, Inputs, Outputs, Program};
 use crate::device::InFlight;
 use crate::error::{Result, ensure, error};
+use crate::fork;
 use crate::tensor::{Tensor, Tensors};
 
 /// Runs a [`Program`] again and again, keeping its [state](crate::Graph::state) on the device.
@@ -33,20 +32,29 @@ use crate::tensor::{Tensor, Tensors};
 pub struct Session {
     program: Program,
     states: Arc<Mutex<States>>,
-    /// The thread that does submitted runs and its queue, once there has been one.
-    worker: Option<(JoinHandle<()>, mpsc::Sender<Job>)>,
+    /// Once a run has been submitted.
+    worker: Option<Worker>,
     last: Option<Pending>,
 }
 
 // A thread that was left to itself might still be calling the driver while the process shuts that down.
 impl Drop for Session {
     fn drop(&mut self) {
-        if let Some((thread, queue)) = self.worker.take() {
+        if let Some(Worker { thread, queue, .. }) = self.take_worker() {
             drop(queue);
             // If it panicked, those who waited for its runs have been told.
             _ = thread.join();
         }
     }
+}
+
+/// The thread that does submitted runs.
+#[derive(Debug)]
+struct Worker {
+    thread: JoinHandle<()>,
+    queue: mpsc::Sender<Job>,
+    /// The process that has the thread, by its [`fork::generation`].
+    generation: usize,
 }
 
 struct Job {
@@ -78,6 +86,10 @@ impl Drop for Job {
     }
 }
 
+fn locked(states: &Mutex<States>) -> MutexGuard<'_, States> {
+    states.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 impl Program {
     /// A session whose states have their initial values.
     pub fn session(&self) -> Result<Session> {
@@ -91,7 +103,7 @@ impl Session {
     /// The states, once all submitted runs have ended.
     fn settled(&self) -> MutexGuard<'_, States> {
         self.last.iter().for_each(|last| _ = last.0.wait());
-        self.states.lock()
+        locked(&self.states)
     }
 
     /// Runs the program, and then gives each assigned state its new value.
@@ -121,25 +133,31 @@ impl Session {
             .map(|(name, value)| Ok((name.to_owned(), value.owned(name, device)?)));
         let (inputs, pending) = (inputs.collect::<Result<_>>()?, Pending(Arc::default()));
         let job = Job { inputs, pending: pending.clone(), _in_flight: InFlight::new(device) };
-        let (thread, queue) = self.worker.take().map_or_else(|| self.start_thread(), Ok)?;
+        let worker = self.take_worker().map_or_else(|| self.start_worker(), Ok)?;
         // A job that cannot be sent is dropped, which ends it with an error.
-        self.worker = queue.send(job).is_ok().then_some((thread, queue));
+        self.worker = worker.queue.send(job).is_ok().then_some(worker);
         Ok(self.last.insert(pending).clone())
     }
 
-    fn start_thread(&self) -> Result<(JoinHandle<()>, mpsc::Sender<Job>)> {
+    /// The worker, if this process has its thread. A forked child must touch neither that nor its queue.
+    fn take_worker(&mut self) -> Option<Worker> {
+        std::mem::forget(self.worker.take_if(|worker| worker.generation != fork::generation()));
+        self.worker.take()
+    }
+
+    fn start_worker(&self) -> Result<Worker> {
         let ((queue, jobs), program, states) =
             (mpsc::channel::<Job>(), self.program.clone(), self.states.clone());
         let work = move || {
             for job in jobs {
                 let inputs =
                     Inputs(job.inputs.iter().map(|(name, value)| (name.as_str(), value.clone())).collect());
-                job.pending.0.get_or_init(|| program.0.run(inputs, None, &mut states.lock()));
+                job.pending.0.get_or_init(|| program.0.run(inputs, None, &mut locked(&states)));
             }
         };
         let thread = thread::Builder::new().name("fusegraph-session".into()).spawn(work);
         thread
-            .map(|thread| (thread, queue))
+            .map(|thread| Worker { thread, queue, generation: fork::generation() })
             .map_err(|why| error!(OutOfMemory, "could not start a thread: {why}"))
     }
 

@@ -8,10 +8,11 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::ops::{Add, Div, Mul, Neg, Rem, Sub};
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
-use parking_lot::Mutex;
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxBuildHasher, FxHashSet};
+
+use crate::fork::Mutex;
 
 /// Expressions with more atoms than this, written out in full, are undefined. That bounds the time
 /// and the stack that any walk over one takes.
@@ -286,7 +287,8 @@ impl Dim {
     }
 
     fn from_terms(terms: impl IntoIterator<Item = Term>) -> Self {
-        static POLYNOMIALS: LazyLock<Mutex<FxHashSet<&'static Polynomial>>> = LazyLock::new(Mutex::default);
+        static POLYNOMIALS: Mutex<FxHashSet<&'static Polynomial>> =
+            Mutex::new(FxHashSet::with_hasher(FxBuildHasher));
 
         let mut sums = BTreeMap::<Vec<Atom>, i64>::new();
         for (atoms, factor) in terms {

@@ -1,6 +1,6 @@
 //! The sizes of the processor's caches.
 
-use std::sync::LazyLock;
+use crate::fork::Lazy;
 
 /// In bytes.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -16,7 +16,7 @@ impl Caches {
     const USUAL: Self = Self { second: 512 << 10, last: 32 << 20 };
 
     pub fn get() -> Self {
-        static CACHES: LazyLock<Caches> = LazyLock::new(|| {
+        static CACHES: Lazy<Caches> = Lazy::new(|| {
             let describe = |index: usize| {
                 let read = |name: &str| {
                     std::fs::read_to_string(format!("/sys/devices/system/cpu/cpu0/cache/index{index}/{name}"))
