@@ -6,7 +6,6 @@ use std::fmt;
 use std::panic::Location;
 use std::sync::Arc;
 
-use parking_lot::{Mutex, MutexGuard};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::dag::{Constraint, Dag, NodeData, NodeId, Origin, Origins, Place, Port};
@@ -14,6 +13,7 @@ use super::limits::Limits;
 use super::op::{Constant, Op};
 use super::{Node, Operand};
 use crate::error::{Error, Result, ensure, error};
+use crate::fork::{Mutex, MutexGuard};
 use crate::tensor::{DType, Dim, Element, Number, Shape, Tensor};
 
 /// A lazy graph of ops. Nothing is computed until [`run`](Self::run) or [`compile`](Self::compile).
@@ -49,6 +49,10 @@ pub(crate) struct Store {
     pub assignments: FxHashMap<usize, NodeId>,
     /// The nodes that gradients stop at.
     pub detached: FxHashSet<NodeId>,
+    /// The literals that were written as plain numbers, before any rounding.
+    pub bare_numbers: FxHashMap<NodeId, Number>,
+    /// The values made of those that have been built again in another type.
+    pub retyped: FxHashSet<NodeId>,
     error: Option<Error>,
     /// The nodes that stand for what could not be built.
     stand_ins: FxHashMap<(DType, Shape), NodeId>,
@@ -163,7 +167,8 @@ impl Graph {
         });
     }
 
-    /// A tensor, an array or a number as a node. A bare float is `F32` and a bare integer `I64`.
+    /// A tensor, an array or a number as a node. A bare float is `F32` and a bare integer `I64`, until it
+    /// meets a node of another type. A bare float that is cast to `F64` keeps all its digits.
     #[track_caller]
     pub fn constant<'g>(&'g self, value: impl Operand<'g>) -> Node<'g> {
         self.op("constant", || self.operand(value, None))

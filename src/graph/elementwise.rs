@@ -77,7 +77,7 @@ macro_rules! binary_methods {
         #[track_caller]
         pub fn $name(self, other: impl Operand<'g>) -> Self {
             self.graph.op(stringify!($name), || {
-                let ($a, $b) = (self, self.alike(other)?);
+                let ($a, $b) = (self, other);
                 $build
             })
         }
@@ -96,10 +96,16 @@ impl<'g> Node<'g> {
     }
 
     pub(crate) fn binary(self, op: BinaryOp, other: impl Operand<'g>) -> Result<Self> {
-        let (dtype, other) = (self.dtype(), self.alike(other)?);
-        let (fits, wanted) = binary_takes(op, dtype);
+        let operands @ [first, _] = self.operands_of(op, other)?;
+        let (fits, wanted) = binary_takes(op, first.dtype());
         ensure!(fits, Graph, "it takes {wanted}, not {self:?}");
-        self.graph.map(Map::Binary(op), [self, other], if op.compares() { DType::Bool } else { dtype })
+        self.graph.map(Map::Binary(op), operands, if op.compares() { DType::Bool } else { first.dtype() })
+    }
+
+    /// As [`Self::binary`], with this node as the second operand.
+    fn reversed(self, op: BinaryOp, other: impl Operand<'g>) -> Result<Self> {
+        let [second, first] = self.operands_of(op, other)?;
+        first.binary(op, second)
     }
 
     unary_methods! {
@@ -169,9 +175,9 @@ impl<'g> Node<'g> {
         /// Where `self <= other`.
         less_equal: |a, b| a.binary(BinaryOp::LessEqual, b),
         /// Where `self > other`.
-        greater: |a, b| b.binary(BinaryOp::Less, a),
+        greater: |a, b| a.reversed(BinaryOp::Less, b),
         /// Where `self >= other`.
-        greater_equal: |a, b| b.binary(BinaryOp::LessEqual, a),
+        greater_equal: |a, b| a.reversed(BinaryOp::LessEqual, b),
     }
 
     /// Where the value is NaN.
@@ -202,13 +208,10 @@ impl<'g> Node<'g> {
                     typeless @ (Source::Number(..) | Source::Size(_)),
                     typed @ (Source::Node(_) | Source::Tensor(_)),
                 ) => {
-                    let typed = self.graph.operand(typed, None)?;
-                    (typed.alike(typeless)?, typed)
+                    let [typed, typeless] = self.graph.operand(typed, None)?.unified(typeless)?;
+                    (typeless, typed)
                 }
-                (first, second) => {
-                    let first = self.graph.operand(first, None)?;
-                    (first, first.alike(second)?)
-                }
+                (first, second) => self.graph.operand(first, None)?.unified(second)?.into(),
             };
             self.graph.map(Map::Select, [self, if_true, if_false], if_true.dtype())
         })
@@ -219,10 +222,13 @@ impl<'g> Node<'g> {
     #[track_caller]
     pub fn cast(self, dtype: DType) -> Self {
         if dtype == self.dtype() {
-            self
-        } else {
-            self.graph.op("cast", || self.graph.map(Map::Cast, [self], dtype))
+            return self;
         }
+        self.graph.op("cast", || {
+            let is_widened = (self.dtype(), dtype) == (DType::F32, DType::F64);
+            let node = if is_widened { self.retyped(dtype)? } else { self };
+            if node.dtype() == dtype { Ok(node) } else { self.graph.map(Map::Cast, [node], dtype) }
+        })
     }
 }
 
@@ -242,7 +248,7 @@ macro_rules! operators {
 
             #[track_caller]
             fn $method(self, node: Node<'g>) -> Node<'g> {
-                node.graph.op(stringify!($method), || node.alike(self)?.binary(BinaryOp::$op, node))
+                node.graph.op(stringify!($method), || node.reversed(BinaryOp::$op, self))
             }
         })*
     )*};

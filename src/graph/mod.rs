@@ -4,6 +4,7 @@
 //! first error with the user's line and puts all the nodes made meanwhile down to that one op.
 
 mod assemble;
+mod bare;
 mod builder;
 mod composite;
 mod dag;

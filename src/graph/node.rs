@@ -13,7 +13,9 @@ use crate::tensor::{DType, Dim, Element, Number, Shape, Tensor};
 /// A value in a [`Graph`]. Its methods and operators add ops, and broadcast as NumPy does.
 ///
 /// Axes may be negative, counting from the last. Operands must have equal types: convert with
-/// [`cast`](Self::cast). Plain numbers and sizes take the type of the node that they meet.
+/// [`cast`](Self::cast). Plain numbers and sizes take the type of the node that they meet, and so does a value
+/// that is made of plain numbers alone, such as `condition.select(0.1, 0.2)`. Arithmetic on integers takes no float:
+/// write `pixels.cast(DType::F32) / 255.0`.
 ///
 /// ```
 /// # use fusegraph::{DType, Graph, ndarray::array};
@@ -96,17 +98,6 @@ impl<'g> Node<'g> {
         }
         Ok(list)
     }
-
-    /// `other` as a node of this one's type.
-    pub(crate) fn alike(self, other: impl Operand<'g>) -> Result<Self> {
-        let other = self.graph.operand(other, Some(self.dtype()))?;
-        ensure!(
-            self.dtype() == other.dtype(),
-            Graph,
-            "{self:?} and {other:?} differ in type: cast one of them"
-        );
-        Ok(other)
-    }
 }
 
 impl fmt::Debug for Node<'_> {
@@ -175,7 +166,11 @@ impl Graph {
     pub(crate) fn operand<'g>(&'g self, value: impl Operand<'g>, dtype: Option<DType>) -> Result<Node<'g>> {
         match value.source() {
             Source::Node(node) => self.own(node),
-            Source::Number(number, own) => self.literal(number, dtype.unwrap_or(own)),
+            Source::Number(number, own) => {
+                let node = self.literal(number, dtype.unwrap_or(own))?;
+                self.store().bare_numbers.insert(node.id, number);
+                Ok(node)
+            }
             Source::Tensor(tensor) => self.tensor(&tensor),
             Source::Size(size) => match size.known() {
                 Some(size) => self.operand(size, dtype),

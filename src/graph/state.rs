@@ -2,9 +2,10 @@
 
 use super::dag::{NodeId, State};
 use super::op::{Constant, Op};
+use super::train::{is_mask, weights};
 use super::{Graph, Node, Operand};
 use crate::error::{bail, ensure};
-use crate::tensor::Tensor;
+use crate::tensor::{Dim, Tensor};
 
 impl Graph {
     /// A value that a [`Session`](crate::Session) keeps between runs, starting as `initial`. It is
@@ -32,6 +33,9 @@ impl Graph {
 
     /// Gives a state a new value when the run ends. Within the run, the state keeps its old value.
     ///
+    /// A state's shape is fixed, and `value` must broadcast to it. For a cache that grows, make a state of the
+    /// full capacity and scatter into it.
+    ///
     /// If `value` is a [`scatter`](Node::scatter) into the state and nothing else reads the state, as
     /// in a KV cache, only the elements that change are written.
     #[track_caller]
@@ -41,14 +45,14 @@ impl Graph {
                 Op::Input(input) if self.store().dag.state(input).is_some() => input,
                 _ => bail!(Graph, "{state:?} is not a state: make one with `Graph::state`"),
             };
-            let value = state.alike(value)?.expand(state.shape());
+            let name = self.store().dag.inputs[input].name.clone();
+            let value = self.fitted(state.alike(value)?, state, &name)?;
             let mut store = self.store();
             ensure!(
                 store.dag[value.id].scopes.is_empty(),
                 Graph,
                 "a value in a scan's body cannot be assigned"
             );
-            let name = store.dag.inputs[input].name.clone();
             ensure!(
                 store.assignments.insert(input, value.id).is_none(),
                 Graph,
@@ -59,18 +63,43 @@ impl Graph {
         });
     }
 
-    /// Turns the named float constants whose names `choose` accepts, such as the weights of an
-    /// imported model, into states of the same names. Returns them in the order of their names.
+    /// `value` broadcast to the shape of a state, with none of its elements left out.
+    fn fitted<'g>(&'g self, value: Node<'g>, state: Node<'g>, name: &str) -> crate::Result<Node<'g>> {
+        let (given, shape) = (value.shape(), state.shape());
+        let complaint = || {
+            format!(
+                "the state {name:?} is {state:?} and cannot hold {value:?}: a state's shape is fixed, so make it as \
+                 large as it will get, and scatter into it"
+            )
+        };
+        ensure!(given.len() <= shape.len(), Graph, "{}", complaint());
+        for (&size, &wanted) in
+            given.iter().rev().zip(shape.iter().rev()).filter(|(size, _)| **size != Dim::ONE)
+        {
+            self.require_equal(size, wanted, complaint)?;
+        }
+        if !given.is_empty() {
+            self.require(given.elements(), shape.elements(), complaint)?;
+        }
+        Ok(value.expand(shape))
+    }
+
+    /// Turns the weights whose names `choose` accepts into states of the same names. Returns them in the order
+    /// of their names.
+    ///
+    /// A weight is a named float constant that can be learnt. `choose` is not offered exponents, epsilons,
+    /// bounds, masks, a batch norm's running statistics, or the single numbers in an imported model's formulas.
     #[track_caller]
     pub fn make_trainable(&self, mut choose: impl FnMut(&str) -> bool) -> Vec<Node<'_>> {
         let mut named: Vec<(_, NodeId)> =
             self.store().names.iter().map(|(name, &id)| (name.clone(), id)).collect();
         named.sort_unstable();
         let converted = self.attempt("make_trainable", || {
-            let mut states = Vec::new();
+            let (mut states, weights) = (Vec::new(), weights(&self.store().dag));
             for (name, id) in named {
                 if let Op::Constant(Constant(tensor)) = self.at(id).primitive()
-                    && tensor.dtype().is_float()
+                    && weights.contains(&id)
+                    && !is_mask(&tensor)?
                     && choose(&name)
                 {
                     let input = self.add_state(&name, tensor.to_host()?)?;

@@ -62,6 +62,11 @@ impl Graph {
         for node in variables.iter().chain([&output]) {
             ensure!(self.own(*node)?.dtype().is_float(), Graph, "only floats have gradients, not {node:?}");
         }
+        ensure!(
+            !variables.iter().any(|node| self.store().retyped.contains(&node.id)),
+            Graph,
+            "a plain number that has been used as another type has no gradient: make it with `Graph::full`"
+        );
         let mut pass = Backward::new(self, variables.iter().map(|node| node.id).collect());
         let first = variables.iter().map(|node| node.id).min().unwrap_or(output.id);
         pass.activate(first, output.id);

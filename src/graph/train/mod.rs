@@ -3,9 +3,11 @@
 mod layers;
 mod loss;
 mod optimizer;
+mod weights;
 
 pub use layers::Layers;
 pub use optimizer::Optimizer;
+pub(super) use weights::{is_mask, weights};
 
 use super::Node;
 use crate::tensor::{DType, Tensor};
