@@ -58,11 +58,6 @@ impl Error {
         Self { kind, message: printable(message).into() }
     }
 
-    /// The error of a run in which a kernel met an index out of range.
-    pub(crate) fn index_out_of_range() -> Self {
-        Self::new(ErrorKind::IndexOutOfRange, "an index of a gather, scatter or embedding is out of range")
-    }
-
     /// The same error, said to have happened in `place`.
     pub(crate) fn within(self, place: impl fmt::Display) -> Self {
         Self::new(self.kind, format_args!("{place}: {}", self.message))

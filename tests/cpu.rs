@@ -418,10 +418,25 @@ fn winograd_is_close_and_can_be_turned_off() {
         ([1, 300, 7, 7], 120, 1),
     ] {
         let case = conv_case(&input, &[filters, input[1], 3, 3], Conv::new().pad(padding));
-        case.check_with(Options::new(), 1e-4);
+        case.check_with(Options::new(), 2e-5);
         let [on, off] =
             [true, false].map(|on| doubles(&case.run(Device::cpu(), Options::new().winograd(on))[0]));
         assert_ne!(on, off);
+    }
+}
+
+#[test]
+fn tiles_that_winograd_cannot_take_get_the_same_epilogue() {
+    for side in [7, 22] {
+        let mut x = noise([2, 40, side, side], 1).to_vec::<f32>().unwrap();
+        (x[3], x[5 * side + 4], x[41 * side * side - 1]) = (f32::NAN, 1e3, f32::INFINITY);
+        let inputs = [Tensor::from_vec(x, [2, 40, side, side]).unwrap(), noise([2, 72, side, side], 2)];
+        let case = Case::new(inputs, |[x, residual]| {
+            let conv = |seed| x.conv(noise([72, 40, 3, 3], seed), Conv::new().pad(1)) + noise([72, 1, 1], 4);
+            let [gamma, beta, mean] = [5, 6, 7].map(|seed| noise([72], seed));
+            vec![(conv(3).batch_norm(gamma, beta, mean, 2.0, 0.0) + residual).relu(), (conv(8) * 0.01).tanh()]
+        });
+        case.check_with(Options::new(), 2e-5);
     }
 }
 

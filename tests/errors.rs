@@ -1,7 +1,9 @@
 //! Bad graphs and bad inputs get errors that name the cause.
 
-use fusegraph::ndarray::array;
-use fusegraph::{Conv, DType, Device, ErrorKind, Graph, Inputs, Node, Options, Result, Scan, Tensor};
+use fusegraph::ndarray::{Array2, array};
+use fusegraph::{
+    Conv, DType, Device, ErrorKind, Graph, Inputs, Node, Options, Program, Result, Scan, Tensor,
+};
 
 #[track_caller]
 fn assert_error<T: std::fmt::Debug>(result: Result<T>, kind: ErrorKind, words: &str) {
@@ -23,10 +25,14 @@ fn the_first_error_points_at_the_users_line() {
 #[test]
 fn bad_ops_are_refused() {
     type Op = fn(Node<'_>) -> Node<'_>;
-    let cases: [(Op, &str); 14] = [
+    let cases: [(Op, &str); 18] = [
         (|x| x + x.cast(DType::I32), "differ in type"),
         (|x| x.cast(DType::I32).exp(), "takes floats"),
         (|x| x.cast(DType::U8) + 300, "300 is not a value of type u8"),
+        (|x| x.cast(DType::U8) / 255.0, "255.0 is a float: cast the node"),
+        (|x| 1.0 - x.cast(DType::U8), "1.0 is a float: cast the node"),
+        (|x| x.cast(DType::I32).pow(-1.0), "-1.0 is a float: cast the node"),
+        (|x| x.cast(DType::I64) * x.greater(0).select(0.5, 1.0), "differ in type"),
         (|x| x.reshape((5, -1)), "cannot reshape [2, 3, 4] to [5, -1]"),
         (|x| x.reshape((0, -1)), "cannot reshape"),
         (|x| x.sum(3), "has no axis 3"),
@@ -43,6 +49,71 @@ fn bad_ops_are_refused() {
         let graph = Graph::new();
         graph.output("y", op(graph.input("x", DType::F32, (2, 3, 4))));
         assert_error(graph.check(), ErrorKind::Graph, words);
+    }
+}
+
+#[test]
+fn an_assignment_that_would_drop_data_is_refused() {
+    let assigning = |rows: usize, value: &dyn for<'g> Fn(Node<'g>) -> Node<'g>| {
+        let graph = Graph::new();
+        let state = graph.state("cache", Array2::<f32>::zeros((rows, 2)));
+        graph.assign(state, value(state));
+        graph
+    };
+    let message = "the state \"cache\" is f32[0, 2] and cannot hold f32[1, 2]: a state's shape is fixed";
+    fn grown(state: Node<'_>) -> Node<'_> {
+        state.graph().concat(0, [state, state.graph().input("x", DType::F32, (1, 2))])
+    }
+    assert_error(assigning(0, &grown).check(), ErrorKind::Graph, message);
+    assert_error(assigning(1, &grown).check(), ErrorKind::Graph, "shape is fixed");
+    assert_error(assigning(0, &|state| state.sum(0)).check(), ErrorKind::Graph, "shape is fixed");
+    assigning(3, &|state| state.sum(0)).check().unwrap();
+
+    let named = assigning(0, &|state| state.graph().input("x", DType::F32, (state.graph().dim("n"), 2)));
+    let mut session = named.compile(&Device::cpu(), Options::new()).unwrap().session().unwrap();
+    assert_error(session.run([("x", &array![[1.0_f32, 2.0]])]), ErrorKind::Input, "shape is fixed");
+}
+
+#[test]
+fn a_number_that_took_another_type_has_no_silent_gradient() {
+    let graph = Graph::new();
+    let number = graph.constant(2.0);
+    _ = graph.grad(graph.input("x", DType::F64, ()) * number, number);
+    assert_error(graph.check(), ErrorKind::Graph, "has no gradient");
+}
+
+#[test]
+fn an_index_error_names_the_op_its_line_and_the_index() {
+    let graph = Graph::new();
+    let (table, ids) =
+        (graph.input("table", DType::F32, (graph.dim("n"), 2)), graph.input("ids", DType::I64, [3]));
+    let id = |number: i64| ids.slice(0, number..=number);
+    let (rows, first_line) = (id(0).embedding(table), line!());
+    let sum = rows + table.take(1, id(1)).sum(0);
+    graph.output("y", table.scatter(0, id(2).reshape((1, 1)), sum));
+
+    gpusim_harness::ensure_cuda();
+    let (cpu, gpu) = (Device::cpu(), Device::cuda(0).unwrap());
+    let compile = |device: &Device| graph.compile(device, Options::new()).unwrap();
+    let with_code = graph.compile(&gpu, Options::new().targets(["sm_75", "sm_80"])).unwrap();
+    let saved = Program::load_bytes(with_code.to_bytes().unwrap(), &gpu).unwrap();
+    for program in [compile(&cpu), compile(&Device::reference()), compile(&gpu), saved] {
+        let run = |ids: [i64; 3]| {
+            program
+                .run(Inputs::new().with("table", (&[0.0_f32; 10][..], [5, 2])).with("ids", (&ids[..], [3])))
+        };
+        for (ids, op, line, index, size) in [
+            ([5, 0, 0], "embedding", 0, 5, 5),
+            ([4, -3, 0], "take", 1, -3, 2),
+            ([0, 1, 1 << 40], "scatter", 2, 1_i64 << 40, 5),
+        ] {
+            let error = run(ids).unwrap_err();
+            let (message, start) = (error.to_string(), format!("{op} at {}:{}:", file!(), first_line + line));
+            let end = format!(": the index {index} is out of range for an axis of size {size}");
+            let is_named = error.kind() == ErrorKind::IndexOutOfRange && message.starts_with(&start);
+            assert!(is_named && message.ends_with(&end), "on {}: {error:?}", program.device());
+            run([0; 3]).unwrap();
+        }
     }
 }
 

@@ -39,7 +39,7 @@ fn conv_norm_relu_is_one_kernel() {
 }
 
 #[test]
-fn explain_names_the_ops_that_were_folded() {
+fn explain_names_the_ops_that_were_fused() {
     let graph = Graph::new();
     graph.output(
         "y",
@@ -151,6 +151,37 @@ fn self_attention_is_three_kernels() {
     let mixed = query.attention(key, value, Attention::new().causal(true)).transpose(1, 2).reshape(x.shape());
     graph.output("y", mixed.matmul(noise([32, 32], 4)) + x);
     assert_kernels(&graph, &["contract", "attention", "contract"]);
+}
+
+#[test]
+fn scales_on_queries_and_keys_cost_no_kernel() {
+    type Projections = for<'g> fn(Node<'g>) -> [Node<'g>; 3];
+    let projections: [Projections; 3] = [
+        |x| [1, 2, 3].map(|seed| x.matmul(noise([32, 32], seed)).reshape((2, -1, 4, 8)).transpose(1, 2)),
+        |x| {
+            let all = x.matmul(noise([32, 96], 1)) + noise([96], 2);
+            [32, 0, 64].map(|first| all.slice(2, first..first + 32).reshape((2, -1, 4, 8)).transpose(1, 2))
+        },
+        |x| {
+            let all = x.matmul(noise([32, 96], 1)).reshape((2, -1, 3, 4, 8)).permute([2, 0, 3, 1, 4]);
+            [0, 1, 2].map(|part| all.slice(0, part..=part).squeeze(0))
+        },
+    ];
+    for project in projections {
+        let graph = Graph::new();
+        let [query, key, value] = project(input(&graph, "x", (2, graph.dim("length"), 32)));
+        graph.output("y", (query * 0.6).matmul(key.transpose(2, 3) / 1.7).softmax(-1).matmul(value));
+        assert_kernels(&graph, &["contract", "attention"]);
+    }
+}
+
+#[test]
+fn masked_attention_is_one_kernel() {
+    let graph = Graph::new();
+    let x = input(&graph, "x", (2, graph.dim("length"), 8));
+    let mask = input(&graph, "mask", (x.dim(1), 1)).greater(0);
+    graph.output("y", x.attention(x, x, Attention::new().mask(mask)));
+    assert_kernels(&graph, &["attention"]);
 }
 
 #[test]

@@ -4,11 +4,12 @@ pub(crate) mod cpu;
 pub(crate) mod cuda;
 pub(crate) mod reference;
 
+use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use crate::device::Memory;
-use crate::error::Result;
+use crate::error::{Error, Result, error};
 use crate::tensor::{Location, Sizes};
 
 /// A compiled program, which any number of threads may run at once.
@@ -30,6 +31,12 @@ pub(crate) trait Executable: Send + Sync {
     fn compilations(&self) -> usize {
         0
     }
+}
+
+/// The error of a run in which the op `origin` met an index that its axis does not have.
+fn index_out_of_range(origin: Option<impl fmt::Display>, index: i64, size: i64) -> Error {
+    let error = error!(IndexOutOfRange, "the index {index} is out of range for an axis of size {size}");
+    origin.into_iter().fold(error, Error::within)
 }
 
 /// The time that each of a plan's launches has taken, summed over the steps of its loops.

@@ -41,7 +41,7 @@ impl Layouts {
                 _ if channels_last[id.index()] => {
                     [0].into_iter().chain(2..node.shape.len()).chain([1]).collect()
                 }
-                (Op::Attention { .. }, &[user]) => match &dag[user].op {
+                (Op::Attention(_), &[user]) => match &dag[user].op {
                     Op::View(View::Permute(order)) if order.last() == Some(&(order.len() - 1)) => {
                         order.clone()
                     }

@@ -13,7 +13,7 @@ use super::partition::Source;
 use super::product::Product;
 use super::space::Mapping;
 use super::storage::{Direct, Region, Storage};
-use super::work::{Argument, Home};
+use super::work::{Argument, Home, Lookup};
 use crate::graph::{Dag, Map, NodeId, Op, Origin, View};
 use crate::tensor::{DType, Dim, Number};
 
@@ -25,6 +25,7 @@ pub(super) struct Lowered {
     pub arguments: Vec<Argument>,
     pub origins: Vec<Arc<Origin>>,
     pub stored: Vec<NodeId>,
+    pub lookups: Vec<Lookup>,
     /// The groups whose results it reads.
     pub producers: Vec<usize>,
 }
@@ -37,6 +38,8 @@ struct Lowering<'a, 'd> {
     lowered: Lowered,
     members: FxHashMap<NodeId, Value>,
     inlined: FxHashMap<(NodeId, Vec<Position>, Inside), Value>,
+    /// The site of each lookup, by its position, its size and its guard.
+    sites: FxHashMap<(Value, Dim, Option<Value>), usize>,
     slots: FxHashMap<(Argument, bool, bool), usize>,
 }
 
@@ -63,10 +66,17 @@ pub(super) fn lower<'d>(
         skeleton: Skeleton::Map,
     };
     let (body, stored) = (Body::new(group.space.clone()), Vec::new());
-    let lowered =
-        Lowered { kernel, body, arguments: Vec::new(), origins: Vec::new(), stored, producers: Vec::new() };
-    let (members, inlined, slots) = Default::default();
-    let mut lowering = Lowering { dag, storage, sources, group, lowered, members, inlined, slots };
+    let lowered = Lowered {
+        kernel,
+        body,
+        arguments: Vec::new(),
+        origins: Vec::new(),
+        stored,
+        lookups: Vec::new(),
+        producers: Vec::new(),
+    };
+    let (members, inlined, sites, slots) = Default::default();
+    let mut lowering = Lowering { dag, storage, sources, group, lowered, members, inlined, sites, slots };
 
     lowering.lowered.kernel.skeleton = match &group.kind {
         Kind::Attention(product) => lowering.attention(product),
@@ -119,7 +129,7 @@ impl Lowering<'_, '_> {
         let score = self.value(self.dag[*id].operands[3], &at, Inside::Always);
         let (at, region) = (self.body().positions(mapping), self.storage.region(*id));
         let output = self.target(*id, &region, &at);
-        let zero_nan_rows = self.dag[*id].op == Op::Attention { zero_nan_rows: true };
+        let Op::Attention(zeroed) = self.dag[*id].op else { unreachable!("the group is of attention") };
         self.note(*id);
         Skeleton::Attention(Attention {
             query,
@@ -127,7 +137,7 @@ impl Lowering<'_, '_> {
             value,
             output,
             score,
-            zero_nan_rows,
+            zeroed,
             precision: product.precision,
         })
     }
@@ -139,7 +149,7 @@ impl Lowering<'_, '_> {
         let value = self.value(node.operands[node.operands.len() - 1], &at, Inside::Always);
         let skeleton = match node.op {
             Op::Scatter(axis, combiner) => {
-                at[axis] = self.lookup(node.operands[1], &at, node.shape[axis], Inside::Always);
+                at[axis] = self.lookup(*id, &at, node.shape[axis], Inside::Always);
                 Skeleton::Scatter(combiner)
             }
             Op::TopK { axis, largest } => Skeleton::Sweep(Sweep::TopK { count: node.shape[axis], largest }),
@@ -240,7 +250,7 @@ impl Lowering<'_, '_> {
             }
             Op::Gather(axis) => {
                 let (data, mut source) = (node.operands[0], at.to_vec());
-                source[axis] = self.lookup(node.operands[1], at, self.dag[data].shape[axis], guard);
+                source[axis] = self.lookup(id, at, self.dag[data].shape[axis], guard);
                 return self.value(data, &source, guard);
             }
             ref other => unreachable!("{other:?} is never inlined"),
@@ -274,12 +284,15 @@ impl Lowering<'_, '_> {
         self.emit(ir::Op::Constant(Number::Integer(0).to_scalar(dtype)), dtype)
     }
 
-    /// The element of `positions` at `at`, as a checked position below `size`.
-    fn lookup(&mut self, positions: NodeId, at: &[Position], size: Dim, guard: Inside) -> Position {
-        let position = self.value(positions, at, guard);
-        variable(Atom::Value(
-            self.body().emit(ir::Op::Lookup { position, size, guard: condition(guard) }, Type::Index),
-        ))
+    /// The element at `at` of a gather's or a scatter's positions, as a checked position below `size`.
+    fn lookup(&mut self, id: NodeId, at: &[Position], size: Dim, guard: Inside) -> Position {
+        let (position, guard) = (self.value(self.dag[id].operands[1], at, guard), condition(guard));
+        let lookups = &mut self.lowered.lookups;
+        let site = *self.sites.entry((position, size, guard)).or_insert_with(|| {
+            lookups.push(Lookup { origin: self.dag[id].origins.first().cloned(), size });
+            lookups.len() - 1
+        });
+        variable(Atom::Value(self.body().emit(ir::Op::Lookup { position, size, guard, site }, Type::Index)))
     }
 
     fn read(&mut self, id: NodeId) -> Region {

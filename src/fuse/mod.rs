@@ -54,6 +54,7 @@ pub(crate) fn fuse(dag: &Dag, precision: Precision, fuse: bool) -> Work {
         lowered.producers.iter().for_each(|&producer| cuts[producer] = group.reason);
         lowered.origins.sort_by_key(|origin| (origin.rank, Arc::as_ptr(origin)));
         lowered.origins.dedup_by(|a, b| Arc::ptr_eq(a, b));
+        let lookups = std::mem::take(&mut lowered.lookups);
         let stored = || lowered.stored.iter().map(|&id| &dag[id]);
         let notes = Notes {
             ops: lowered.origins.iter().map(|origin| origin.op.clone()).collect(),
@@ -61,6 +62,7 @@ pub(crate) fn fuse(dag: &Dag, precision: Precision, fuse: bool) -> Work {
             results: stored().map(|node| format!("{}{}", node.dtype, node.shape)).collect(),
             originals: stored().filter_map(|node| node.original).collect(),
             cut: cuts[number],
+            lookups,
         };
         let rank = lowered.stored.iter().min().map_or(0, |id| id.index());
         let (kernel, params) = finish::finish(lowered.kernel, lowered.body);

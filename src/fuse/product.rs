@@ -40,7 +40,7 @@ pub(super) fn prepare<'d>(
     let mapping = match &dag[id].op {
         Op::MatMul => builder.matmul(),
         Op::Conv(convolution) => builder.conv(convolution),
-        Op::Attention { .. } => builder.attention(),
+        Op::Attention(_) => builder.attention(),
         _ => return None,
     };
     Some((builder.product, builder.body.space, mapping))

@@ -75,6 +75,16 @@ pub(crate) struct Notes {
     pub originals: Vec<NodeId>,
     /// Why fusion went no further.
     pub cut: &'static str,
+    /// By their sites in the kernel.
+    pub lookups: Vec<Lookup>,
+}
+
+/// A place where an index from the user's data is checked.
+#[derive(Clone)]
+pub(crate) struct Lookup {
+    pub origin: Option<Arc<Origin>>,
+    /// Of the axis that is indexed.
+    pub size: Dim,
 }
 
 /// A pointer into a buffer, which the loops around the launch may move.

@@ -1,6 +1,6 @@
 //! The primitive ops. Everything else is built from these.
 
-use fusegraph_codegen::ir::{BinaryOp, ReduceOp, Scalar, UnaryOp};
+use fusegraph_codegen::ir::{BinaryOp, ReduceOp, Scalar, UnaryOp, ZeroedRows};
 use smallvec::SmallVec;
 
 use crate::tensor::{Dim, Tensor};
@@ -67,9 +67,7 @@ pub(crate) enum Op {
     Result(usize),
     /// Made by the optimiser only. `[query, transposed key, value, score]`, where `score` is an
     /// elementwise function of this node's own `Product`: `softmax(score) · value`.
-    Attention {
-        zero_nan_rows: bool,
-    },
+    Attention(ZeroedRows),
     /// Made by the optimiser only. The raw scores of one `Attention`, told apart by the number.
     Product(usize),
 }

@@ -1,26 +1,28 @@
 //! Finds attention among the primitives, whoever spelled it: a matmul, elementwise work on its
 //! scores, a softmax along the last axis, and a second matmul, with nothing else reading any of it.
 
-use fusegraph_codegen::ir::{BinaryOp, ReduceOp, UnaryOp};
+use fusegraph_codegen::ir::{BinaryOp, ReduceOp, UnaryOp, ZeroedRows};
 use rustc_hash::FxHashMap;
 
 use super::rewrite::{Rewriter, rewrite};
-use super::simplify::{expanded, float_literal, reshaped, unexpanded};
+use super::simplify::{float_literal, reshaped};
 use crate::error::Result;
 use crate::graph::{Dag, Map, Node, NodeId, Op, Origins, View, with_origins};
-use crate::tensor::{DType, Dim, Shape};
+use crate::tensor::{DType, Shape};
 
 /// The most features in a query or a value, which a kernel holds in registers.
 const MAX_FEATURES: i64 = 256;
 /// The most nodes that are searched on each side of the softmax, and under a query or a key.
 const MAX_SEARCH: usize = 48;
+/// The smallest scale that moves from the keys to the queries.
+const MIN_SCALE: f64 = 1.0 / 256.0;
 
 struct Found {
     /// The first matmul, and then each node of the scores that depends on it, in order.
     scores: Vec<NodeId>,
     /// The nodes from the softmax on, but for the second matmul.
     softmax: Vec<NodeId>,
-    zero_nan_rows: bool,
+    zeroed: ZeroedRows,
 }
 
 pub(super) fn recognise_attention(dag: &Dag) -> Result<Dag> {
@@ -39,7 +41,7 @@ fn find(rewriter: &Rewriter<'_>, second: NodeId) -> Option<Found> {
         _ => false,
     };
 
-    let (mut id, mut softmax, mut zero_nan_rows) = (probabilities, Vec::new(), false);
+    let (mut id, mut softmax, mut zeroed) = (probabilities, Vec::new(), ZeroedRows::None);
     loop {
         (softmax.len() < MAX_SEARCH).then(|| softmax.push(id))?;
         id = match operands(id, Op::Map(Map::Select)) {
@@ -48,7 +50,7 @@ fn find(rewriter: &Rewriter<'_>, second: NodeId) -> Option<Found> {
                     && float_literal(rewriter.get(zero)) == Some(0.0) =>
             {
                 softmax.push(is_nan);
-                zero_nan_rows = true;
+                zeroed = ZeroedRows::Nan;
                 kept
             }
             _ if is_transparent(id) => dag[id].operands[0],
@@ -58,13 +60,24 @@ fn find(rewriter: &Rewriter<'_>, second: NodeId) -> Option<Found> {
     let &[exp, sum] = binary(id, BinaryOp::Div)? else { return None };
     let shifted = operands(exp, Op::Map(Map::Unary(UnaryOp::Exp)))?[0];
     let &[score, max] = binary(shifted, BinaryOp::Sub)? else { return None };
-    for (spread, op, of) in [(sum, ReduceOp::Sum, exp), (max, ReduceOp::Max, score)] {
-        let reduced = operands(spread, Op::View(View::Expand))?[0];
+    // The floors with which `Node::attention` gives zeros to a query that sees no key.
+    let mut floors = 0;
+    for (spread, op, of, floor) in [(sum, ReduceOp::Sum, exp, 0.5), (max, ReduceOp::Max, score, f32::MIN)] {
+        let mut reduced = operands(spread, Op::View(View::Expand))?[0];
+        if let Some(&[raw, bound]) = binary(reduced, BinaryOp::Max) {
+            (float_literal(rewriter.get(bound)) == Some(floor.into())).then(|| softmax.push(reduced))?;
+            (reduced, floors) = (raw, floors + 1);
+        }
         let last = [dag[of].shape.len() - 1].into_iter().collect();
         (operands(reduced, Op::Reduce(op, last))? == [of]).then_some(())?;
         softmax.extend([spread, reduced]);
     }
     softmax.extend([exp, shifted]);
+    match floors {
+        0 => {}
+        2 if zeroed == ZeroedRows::None => zeroed = ZeroedRows::Masked,
+        _ => return None,
+    }
 
     // Back from the scores, through what keeps each element at its row-major place.
     let (mut searched, mut next) = (vec![score], 0);
@@ -95,11 +108,7 @@ fn find(rewriter: &Rewriter<'_>, second: NodeId) -> Option<Found> {
     let fits =
         |id: NodeId| matrix(id).and_then(|[_, features]| features.known()).is_some_and(|n| n <= MAX_FEATURES);
     let is_supported = fits(dag[first].operands[0]) && fits(second) && dag[first].dtype == dag[second].dtype;
-    (is_private && is_supported && scores.last() == Some(&score)).then_some(Found {
-        scores,
-        softmax,
-        zero_nan_rows,
-    })
+    (is_private && is_supported && scores.last() == Some(&score)).then_some(Found { scores, softmax, zeroed })
 }
 
 fn build<'g>(rewriter: &Rewriter<'g>, second: NodeId, found: &Found) -> Result<Node<'g>> {
@@ -107,16 +116,17 @@ fn build<'g>(rewriter: &Rewriter<'g>, second: NodeId, found: &Found) -> Result<N
     let (result, matrices) = (&dag[second], &dag[dag[second].operands[0]].shape);
     let mut product =
         graph.push(Op::Product(second.index()), &[], dag[first].dtype, dag[first].shape.clone())?;
-    let mut operands = Vec::new();
+    // Exporters scale the queries and the keys. With both scales on the queries, the keys stay a view.
+    let (mut operands, mut scale) = (Vec::new(), 1.0);
     for operand in rewriter.operands(first) {
-        // Exporters scale the queries and the keys. Scaling the scores instead leaves both as views.
-        let (operand, scale) = unscaled(operand)?;
-        if let Some((op, factor)) = scale {
-            product = product.binary(op, expanded(factor, &product.shape())?)?;
-        }
+        let (operand, factor) = unscaled(operand)?;
         let batch = matrices.len() - 2;
         let shape: Shape = [&matrices[..batch], &operand.shape()[operand.rank() - 2..]].concat().into();
         operands.push(if operand.shape() == shape { operand } else { reshaped(operand, &shape)? });
+        scale *= factor;
+    }
+    if scale != 1.0 {
+        operands[0] = operands[0].binary(BinaryOp::Mul, scale)?;
     }
     let mut copies = FxHashMap::from_iter([(first, product)]);
     for &id in &found.scores[1..] {
@@ -131,12 +141,16 @@ fn build<'g>(rewriter: &Rewriter<'g>, second: NodeId, found: &Found) -> Result<N
     operands.extend([rewriter.get(result.operands[1]), reshaped(product, matrices)?]);
     let origins: Origins =
         [first, second].iter().chain(&found.softmax).flat_map(|&id| dag[id].origins.clone()).collect();
-    let op = Op::Attention { zero_nan_rows: found.zero_nan_rows };
-    with_origins(origins, || graph.push(op, &operands, result.dtype, result.shape.clone()))
+    with_origins(origins, || {
+        graph.push(Op::Attention(found.zeroed), &operands, result.dtype, result.shape.clone())
+    })
 }
 
-/// `node` without a scalar factor or divisor that it has under some views, and that scalar.
-fn unscaled(node: Node<'_>) -> Result<(Node<'_>, Option<(BinaryOp, Node<'_>)>)> {
+/// `node` without a constant scale that it has under some views, and that scale, or 1.
+///
+/// Only a scale that shrinks a little is taken. On the other operand it leaves each term of a score as it was, to
+/// within rounding, and makes nothing overflow. No scale may move to the scores, which would then overflow first.
+fn unscaled(node: Node<'_>) -> Result<(Node<'_>, f64)> {
     let (mut views, mut base) = (Vec::new(), node);
     while let Op::View(view @ (View::Reshape | View::Permute(_) | View::Expand | View::Slice { .. })) =
         base.primitive()
@@ -145,14 +159,16 @@ fn unscaled(node: Node<'_>) -> Result<(Node<'_>, Option<(BinaryOp, Node<'_>)>)> 
         views.push((view, base.shape()));
         base = base.operand(0);
     }
-    let Op::Map(Map::Binary(op @ (BinaryOp::Mul | BinaryOp::Div))) = base.primitive() else {
-        return Ok((node, None));
+    let number = |side: usize| float_literal(base.operand(side));
+    let found = match base.primitive() {
+        Op::Map(Map::Binary(BinaryOp::Mul)) => (0..2).find_map(|side| Some((1 - side, number(side)?))),
+        Op::Map(Map::Binary(BinaryOp::Div)) => number(1).map(|divisor| (0, divisor.recip())),
+        _ => None,
     };
-    let is_scalar = |side: &usize| unexpanded(base.operand(*side)).shape().elements() == Dim::ONE;
-    let Some(side) = [1, 0].into_iter().take(if op == BinaryOp::Mul { 2 } else { 1 }).find(is_scalar) else {
-        return Ok((node, None));
+    let Some((side, scale)) = found.filter(|(_, scale)| (MIN_SCALE..=1.0).contains(&scale.abs())) else {
+        return Ok((node, 1.0));
     };
     let plain =
-        views.into_iter().try_rfold(base.operand(1 - side), |node, (view, shape)| node.view(view, shape))?;
-    Ok((plain, Some((op, reshaped(unexpanded(base.operand(side)), &Shape::default())?))))
+        views.into_iter().try_rfold(base.operand(side), |node, (view, shape)| node.view(view, shape))?;
+    Ok((plain, scale))
 }

@@ -1,8 +1,8 @@
 //! The optimiser: one list of passes from a graph to a simpler one with the same outputs.
 
 mod attention;
-mod channels;
 mod fold;
+mod query_scale;
 mod rewrite;
 mod siblings;
 mod simplify;
@@ -42,11 +42,12 @@ fn run_passes(
         ("simplify", &simplify::simplify),
         ("share", &simplify::share),
     ];
-    let merge: [Pass<'_>; 4] = [
-        ("fold channel scales", &channels::fold_channel_scales),
+    let merge: [Pass<'_>; 5] = [
         ("recognise attention", recognise),
         ("share", &simplify::share),
         ("merge matmuls", &siblings::merge_matmuls),
+        ("share", &simplify::share),
+        ("hoist query scales", &query_scale::hoist_query_scales),
     ];
     let has_products =
         dag.ids().any(|id| matches!(dag[id].op, crate::graph::Op::MatMul | crate::graph::Op::Conv(_)));

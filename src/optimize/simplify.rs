@@ -109,7 +109,12 @@ pub(super) fn float_literal(mut node: Node<'_>) -> Option<f64> {
     while matches!(node.primitive(), Op::View(View::Expand | View::Reshape)) {
         node = node.operand(0);
     }
-    match node.primitive() {
+    float_of(&node.primitive())
+}
+
+/// The value of a float literal.
+pub(super) fn float_of(op: &Op) -> Option<f64> {
+    match op {
         Op::Literal(scalar) if scalar.dtype == DType::F32 => Some(f32::from_bits(scalar.bits as u32).into()),
         Op::Literal(scalar) if scalar.dtype == DType::F64 => Some(f64::from_bits(scalar.bits)),
         _ => None,

@@ -61,8 +61,8 @@ impl Options {
         Self { fuse, ..self }
     }
 
-    /// With `false`, the CPU never uses Winograd's algorithm for convs. It is faster, but rounds
-    /// differently and may turn an infinity into NaNs nearby.
+    /// With `false`, the CPU never uses Winograd's algorithm for convs. By default it does wherever the
+    /// results are as accurate as a direct conv's. It is faster, but its weights take up to five times the memory.
     pub fn winograd(self, winograd: bool) -> Self {
         Self { winograd, ..self }
     }

@@ -5,7 +5,7 @@ use fusegraph::{ErrorKind, Graph, Onnx};
 use crate::counting;
 use crate::expect::{Case, tensor};
 use crate::files::assert_fails;
-use crate::writer::{BOOL, F32, I64, Model, stored};
+use crate::writer::{BOOL, F32, I64, Message, Model, node, stored};
 
 /// Checks the `y` that `lines` make of an `x` that counts from 0, first with the sizes of
 /// `x` written as numbers and then with its last one named.
@@ -150,7 +150,9 @@ fn each_coordinate_of_a_tuple_must_be_in_range() {
     let model = Model::default().input("x", F32, "3 2").input("at", I64, "2").nodes("y = GatherND x at");
     let graph = model.outputs("y").load(13);
     let run = |at: [i64; 2]| graph.run([("x", counting(&[3, 2])), ("at", tensor(&[2], at))]);
-    assert_eq!(run([0, 2]).unwrap_err().kind(), ErrorKind::IndexOutOfRange);
+    let error = run([0, 2]).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::IndexOutOfRange);
+    assert_eq!(error.to_string(), "GatherND node \"y\": the index 2 is out of range for an axis of size 2");
     assert_eq!(run([1, -1]).unwrap().get("y").unwrap().item::<f32>().unwrap(), 3.0);
 }
 
@@ -185,4 +187,64 @@ fn attributes_that_contradict_the_inputs_are_refused() {
         let error = error.unwrap_err().to_string();
         assert!(error.contains(words), "{line}: {error}");
     }
+}
+
+#[test]
+fn only_weights_are_offered_for_training() {
+    let constant = |name: &str, values: &[f32]| {
+        let tensor = stored("", F32, &[values.len() as i64]).bytes(9, bytemuck::cast_slice(values));
+        node(&format!("{name} = Constant")).bytes(5, Message::default().bytes(1, "value").bytes(5, tensor))
+    };
+    let pairs = ["gamma", "beta", "mean", "variance", "scales"].into_iter();
+    let model = pairs
+        .fold(Model::default(), |model, name| model.floats(name, &[2], &[1.0; 2]))
+        .floats("onnx::MatMul_1", &[2, 1], &[1.0, 2.0])
+        .floats("bias", &[1], &[0.5])
+        .floats("mask", &[2], &[0.0, f32::MIN])
+        .floats("half", &[], &[0.5])
+        .floats("epsilon", &[1], &[1e-5])
+        .floats("ceiling", &[1], &[6.0])
+        .node(constant("exponent", &[2.0]))
+        .node(constant("table", &[3.0, 4.0]))
+        .input("x", F32, "n 2")
+        .nodes(
+            "a = BatchNormalization x gamma beta mean variance \n b = Resize a _ scales \n c = Pow b exponent
+             d = Add c epsilon \n e = Sqrt d \n f = Mul e half \n g = Mul f table \n h = Add g mask
+             i = Min h ceiling \n j = MatMul i onnx::MatMul_1 \n y = Add j bias",
+        );
+    let (graph, mut offered) = (model.outputs("y").load(17), Vec::new());
+    let states = graph.make_trainable(|name| {
+        offered.push(name.to_owned());
+        true
+    });
+    assert_eq!(offered, ["beta", "bias", "gamma", "onnx::MatMul_1"]);
+    assert_eq!(states.len(), 4);
+
+    let all_in_nodes = Model::default().node(constant("w", &[1.0, 2.0])).node(constant("two", &[2.0]));
+    let graph = all_in_nodes.input("x", F32, "2").nodes("a = Mul x w \n y = Mul a two").outputs("y").load(17);
+    assert_eq!(graph.make_trainable(|name| name != "w").len(), 0);
+    assert_eq!(graph.make_trainable(|_| true).len(), 1);
+}
+
+#[test]
+fn a_computed_size_of_zero_never_gives_another_shape_than_the_standard_s() {
+    let model = Model::default().input("x", F32, "a b").input("like", F32, "c d");
+    let graph = model.nodes("sizes = Shape like \n y = Reshape x sizes").outputs("y").load(17);
+    let run = |x: [usize; 2], like: [usize; 2]| graph.run([("x", counting(&x)), ("like", counting(&like))]);
+    assert_eq!(run([2, 3], [3, 2]).unwrap().get("y").unwrap().shape(), [3, 2]);
+    assert_eq!(run([0, 5], [0, 7]).unwrap().get("y").unwrap().shape(), [0, 7]);
+    assert!(run([0, 5], [0, 0]).unwrap_err().to_string().contains("has a 0 that copies a size"));
+}
+
+#[test]
+fn a_tiny_scale_of_attention_comes_before_the_products() {
+    let scale = Message::default().bytes(1, "scale");
+    let scale = Message([&scale.0[..], &[2 << 3 | 5], &1e-37_f32.to_le_bytes()].concat());
+    let model = ["q", "k", "v"].into_iter().fold(Model::default(), |model, name| model.input(name, F32, "1 1 2 1"));
+    let case = Case::new(model.node(node("y = Attention q k v").bytes(5, scale)).outputs("y").load(23));
+    for (name, values) in [("q", [1e20_f32, -1e20]), ("k", [1e20, 2e20]), ("v", [1.0, 5.0])] {
+        _ = case.give(name, tensor(&[1, 1, 2, 1], values));
+    }
+    case.expect(case.graph.node("y"), &[1, 1, 2, 1], [5, 1]);
+    case.run();
 }

@@ -55,6 +55,7 @@ pub struct Generator<'g> {
     pub graph: &'g Graph,
     pub random: Rng,
     pub precision: Precision,
+    /// Whether its convs lean to the shapes and weights that suit Winograd's algorithm.
     pub winograd: bool,
     /// Whether data may hold NaN and infinity.
     pub special: bool,
@@ -139,8 +140,7 @@ impl<'g> Generator<'g> {
             self.outputs.extend(self.pool.last());
         }
         ops::assign_states(self);
-        let options = Options::new().precision(self.precision).winograd(self.winograd);
-        options.fuse(!self.one_in(12)).threads(self.random.usize(1..4))
+        Options::new().precision(self.precision).fuse(!self.one_in(12)).threads(self.random.usize(1..4))
     }
 
     /// Adds `count` values, each made by a random op.

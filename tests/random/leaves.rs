@@ -37,6 +37,16 @@ impl<'g> Generator<'g> {
         self.leaf_with(dtype, shape, false, kind)
     }
 
+    /// A new constant of `F32` like a learnt weight, whose elements use all their bits.
+    pub fn learnt(&mut self, shape: &[Dim]) -> Option<Value<'g>> {
+        self.is_small(shape).then_some(())?;
+        let sizes = Vec::from_iter(shape.iter().map(|&dim| self.sizes(dim)[0]));
+        let bounds = Bounds { magnitude: 0.125, grain: 2_f64.powi(-26), error: 0.0, special: false };
+        let element = |_| self.random.i32(-(1 << 23)..1 << 23) as f32 * bounds.grain as f32;
+        let data = Tensor::from_vec((0..sizes.iter().product()).map(element).collect(), sizes).unwrap();
+        Some(Value { node: self.graph.constant(data), bounds, slope: Slope::FLAT })
+    }
+
     /// A new state, whose shape must be fixed.
     pub fn state(&mut self, dtype: DType, shape: &[Dim]) -> Option<Value<'g>> {
         self.leaf_with(dtype, shape, self.special, Kind::State)

@@ -8,6 +8,7 @@
 //! ```
 
 mod bounds;
+mod convs;
 mod generator;
 mod leaves;
 mod ops;
@@ -45,13 +46,16 @@ fn cuda_matches_the_reference() {
     check_seeds(&"cuda".parse().unwrap(), Graph::compile, 0..40);
 }
 
-fn check_seeds(device: &Device, compile: Compile, default: Range<u64>) {
-    let seeds = std::env::var("RANDOM_SEEDS").map_or(default, |text| {
+fn seeds(default: Range<u64>) -> Range<u64> {
+    std::env::var("RANDOM_SEEDS").map_or(default, |text| {
         let number = |text: &str| text.parse::<u64>().expect("RANDOM_SEEDS is SEED or FIRST..END");
         text.split_once("..").map_or_else(|| number(&text)..number(&text) + 1, |(a, b)| number(a)..number(b))
-    });
+    })
+}
+
+fn check_seeds(device: &Device, compile: Compile, default: Range<u64>) {
     let mut failed = Vec::new();
-    for seed in seeds {
+    for seed in seeds(default) {
         let outcome = catch_unwind(AssertUnwindSafe(|| check_seed(device, compile, seed)));
         if let Err(report) = outcome.unwrap_or(Err("the generator panicked".into())) {
             let shown =

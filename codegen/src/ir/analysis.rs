@@ -90,8 +90,8 @@ impl<S: Copy> Kernel<S> {
         order
     }
 
-    /// Whether a run of the kernel can fail on an index from the user's data.
-    pub fn can_fail(&self) -> bool {
-        self.body.iter().any(|inst| matches!(inst.op, Op::Lookup { .. }))
+    /// The places at which a run of the kernel can fail on an index from the user's data.
+    pub fn lookups(&self) -> usize {
+        self.body.iter().filter(|inst| matches!(inst.op, Op::Lookup { .. })).count()
     }
 }

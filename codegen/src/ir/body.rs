@@ -47,6 +47,8 @@ pub enum Op<S = Size> {
         position: Value,
         size: S,
         guard: Option<Value>,
+        /// Numbers the kernel's lookups from 0, so that a failure can name its own.
+        site: usize,
     },
     Unary(UnaryOp, Value),
     /// Both operands have one type.
@@ -218,7 +220,9 @@ impl<S: Copy> Op<S> {
             Self::Position(ref index) => Op::Position(index.map_sizes(f)),
             Self::Quotient(ref index, size) => Op::Quotient(index.map_sizes(f), f(size)),
             Self::Within(ref index, size) => Op::Within(index.map_sizes(f), f(size)),
-            Self::Lookup { position, size, guard } => Op::Lookup { position, size: f(size), guard },
+            Self::Lookup { position, size, guard, site } => {
+                Op::Lookup { position, size: f(size), guard, site }
+            }
             Self::Unary(op, a) => Op::Unary(op, a),
             Self::Binary(op, a, b) => Op::Binary(op, a, b),
             Self::Select(a, b, c) => Op::Select(a, b, c),

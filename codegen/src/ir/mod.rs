@@ -15,7 +15,7 @@ mod skeleton;
 pub use analysis::AxisSet;
 pub use body::{BinaryOp, Inst, Op, ReduceOp, Scalar, Type, UnaryOp, Value};
 pub use index::{Access, Atom, Index, Size};
-pub use skeleton::{Attention, Contract, Skeleton, Sweep, Window};
+pub use skeleton::{Attention, Contract, Skeleton, Sweep, Window, ZeroedRows};
 
 use crate::DType;
 

@@ -71,10 +71,19 @@ pub struct Attention<S = Size> {
     /// Over `Batch`, `Row` and `Column`.
     pub output: Access<S>,
     pub score: Value,
-    /// A row whose softmax is NaN (its scores are all -inf, or one is NaN or +inf) gives zeros.
-    pub zero_nan_rows: bool,
+    pub zeroed: ZeroedRows,
     /// What the operands of both products are rounded to.
     pub precision: Precision,
+}
+
+/// The rows of attention that get weights of 0, where a plain softmax gives NaN.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum ZeroedRows {
+    None,
+    /// Those whose scores are all -inf: the query sees no key.
+    Masked,
+    /// Those too that have a score of NaN or +inf, as when a model replaces NaN weights itself.
+    Nan,
 }
 
 /// A function of a whole row.
@@ -117,7 +126,7 @@ impl<S: Copy> Skeleton<S> {
                 value: attention.value.map_sizes(f),
                 output: attention.output.map_sizes(f),
                 score: attention.score,
-                zero_nan_rows: attention.zero_nan_rows,
+                zeroed: attention.zeroed,
                 precision: attention.precision,
             }),
             Self::Scatter(combiner) => Skeleton::Scatter(combiner),

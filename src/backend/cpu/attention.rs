@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use fusegraph_codegen::ir::{self, Access, Kernel, Op, Role, Value};
+use fusegraph_codegen::ir::{self, Access, Kernel, Op, Role, Value, ZeroedRows};
 
 use super::context::part;
 use super::contract::finish::Finish;
@@ -76,7 +76,7 @@ pub(super) struct Attention {
     write_results: Option<Loop>,
     kernel: Compiled<Block>,
     softmax: Compiled<Softmax>,
-    zero_nan_rows: bool,
+    zeroed: ZeroedRows,
     program: Program,
     body: Sequence,
     products: Slot,
@@ -131,7 +131,7 @@ impl Attention {
             write_results: (!output.is_plain()).then(|| tile::write(simd, output.dtype)),
             kernel: simd.compiled::<Micro>(),
             softmax: simd.compiled::<Softmax>(),
-            zero_nan_rows: attention.zero_nan_rows,
+            zeroed: attention.zeroed,
             program: builder.finish(),
             batch: kernel.axes_with(Role::Batch).map(|axis| (axis, extent(kernel, axis))).collect(),
             rows: (row, rows),
@@ -219,7 +219,7 @@ impl Attention {
                     (frame.position[self.rows.0], frame.rows, frame.width) = (row as i64, height, width);
                     frame.run(self.body);
                     let operands = Operands::unary(scores, *frame.view(self.scores), height, width);
-                    (self.softmax)(&Softmax { operands, zero_nan_rows: self.zero_nan_rows });
+                    (self.softmax)(&Softmax { operands, zeroed: self.zeroed });
                     self.round_weights
                         .inspect(|round| round(&Operands::unary(scores, scores, height, width)));
                 }
@@ -266,7 +266,7 @@ impl Runnable for Attention {
 /// The softmax of each of at most [`BAND`] rows. The output may be the input, and its rows have room for whole vectors.
 struct Softmax {
     operands: Operands,
-    zero_nan_rows: bool,
+    zeroed: ZeroedRows,
 }
 
 impl Routine for Softmax {
@@ -280,6 +280,9 @@ impl Routine for Softmax {
         // SAFETY: the caller's promise.
         unsafe {
             let (zero, lowest) = (V::splat(0.0), V::splat(f32::NEG_INFINITY));
+            // With these floors, a row of -inf has exponentials of 0, and is divided by no 0.
+            let floors =
+                if softmax.zeroed == ZeroedRows::Masked { [f32::MIN, 0.5] } else { [f32::NEG_INFINITY, 0.0] };
             // Each stage goes over all the rows before the next, whose chains of dependent instructions then overlap.
             let (mut tails, mut totals) = ([zero; BAND], [zero; BAND]);
             for row in 0..rows {
@@ -290,7 +293,7 @@ impl Routine for Softmax {
                 for lane in (0..whole).step_by(V::LANES) {
                     largest = largest.at_least(V::load(source.add(lane)));
                 }
-                totals[row] = Max::across(largest);
+                totals[row] = Max::across(largest).at_least(V::splat(floors[0]));
             }
             for row in 0..rows {
                 let (source, target, largest) = (input.at::<f32>(row, 0), out.at::<f32>(row, 0), totals[row]);
@@ -305,10 +308,10 @@ impl Routine for Softmax {
                 for lane in (wide..whole).step_by(V::LANES) {
                     sum = sum + weigh::<V, 1>(source.add(lane), target.add(lane), largest);
                 }
-                totals[row] = Sum::across(sum);
+                totals[row] = Sum::across(sum).at_least(V::splat(floors[1]));
             }
             for (row, &sum) in totals[..rows].iter().enumerate() {
-                let keep = if softmax.zero_nan_rows { sum.equal(sum) } else { zero.not() };
+                let keep = if softmax.zeroed == ZeroedRows::Nan { sum.equal(sum) } else { zero.not() };
                 let (target, scale) = (out.at::<f32>(row, 0), V::splat(1.0) / sum);
                 for lane in (0..width).step_by(V::LANES) {
                     ((V::load(target.add(lane)) * scale) & keep).store(target.add(lane));

@@ -1,7 +1,6 @@
 //! A plan bound to one set of sizes: its kernels tiled, its arguments placed, and the walk over its tasks.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use fusegraph_codegen::ir::{Atom, Index, Kernel, Op, Skeleton};
@@ -9,11 +8,12 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::attention::Attention;
-use super::contract::{self, Layout};
+use super::context::{Failure, Fault};
+use super::contract::{self, Prepacked};
 use super::nest::{self, Nest};
 use super::{Context, Machine, Needs, Runnable, Scratch, Weights};
 use crate::backend::Stopwatch;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::fuse::{Home, Motion};
 use crate::schedule::{Plan, Step, Task};
 use crate::tensor::Sizes;
@@ -117,7 +117,7 @@ impl Bound {
         outputs: &[*mut u8],
         workspace: &mut [u8],
         stopwatch: Option<&Stopwatch>,
-    ) -> Result<()> {
+    ) -> Result<(), Fault> {
         let addresses = Addresses { inputs, outputs, workspace: workspace.as_mut_ptr(), stopwatch };
         let shared = addresses.workspace.wrapping_add(self.buffer_bytes);
         let context = Context {
@@ -126,15 +126,13 @@ impl Bound {
             threads: self.threads,
             scratch: shared.wrapping_add(self.shared_bytes),
             scratch_bytes: self.scratch_bytes,
-
-            failed: &AtomicBool::new(false),
+            launch: 0,
+            failure: &Failure::default(),
         };
         for action in &self.actions {
             // SAFETY: the caller's promise.
             unsafe { action.run(&addresses, &context, &mut Steps::new()) };
-            if context.failed.load(Ordering::Relaxed) {
-                return Err(Error::index_out_of_range());
-            }
+            context.failure.check()?;
         }
         Ok(())
     }
@@ -177,7 +175,7 @@ impl Action {
                 let buffers: SmallVec<[_; 16]> =
                     pointers.iter().map(|pointer| pointer.get(addresses, at)).collect();
                 // SAFETY: the caller's promise; the plan gives each kernel the buffers that it was lowered for.
-                unsafe { kernel.run(&Context { buffers: &buffers, ..*context }) };
+                unsafe { kernel.run(&Context { buffers: &buffers, launch: *launch, ..*context }) };
                 if let Some((stopwatch, start)) = started {
                     stopwatch.add(*launch, start.elapsed());
                 }
@@ -217,8 +215,8 @@ impl Pointer {
     }
 }
 
-/// A kernel's number, its arguments, and how its right operand is packed.
-type Key<'a> = (usize, Vec<i64>, Option<&'a Layout>);
+/// A kernel's number, its arguments, whether its weight is packed, and which weight if it is in Winograd's form.
+type Key = (usize, Vec<i64>, bool, Option<usize>);
 
 struct Binder<'a> {
     plan: &'a Plan,
@@ -227,7 +225,7 @@ struct Binder<'a> {
     sizes: &'a Sizes,
     offsets: Vec<usize>,
     /// `None` for a kernel that has nothing to do.
-    kernels: FxHashMap<Key<'a>, Option<Arc<dyn Runnable>>>,
+    kernels: FxHashMap<Key, Option<Arc<dyn Runnable>>>,
 }
 
 impl Binder<'_> {
@@ -244,11 +242,13 @@ impl Binder<'_> {
                 return Ok(Some(Action::Loop { scope, steps, body: self.bind_all(body.iter())? }));
             }
         };
-        let (launch, packed) = (&work.launches[index], self.weights.of(index));
+        let (launch, weight) = (&work.launches[index], self.weights.of(index));
+        let packed = weight.map(|weight| self.weights.get(weight));
         let params = launch.params.iter().map(|&param| self.sizes.eval(param)).collect::<Result<_>>()?;
-        let key = (launch.kernel, params, packed.map(|(layout, _)| layout));
-        let kernel = self.kernels.entry(key).or_insert_with_key(|(kernel, params, layout)| {
-            runnable(work.kernels[*kernel].bind(params), *layout, self.machine)
+        let is_winograd = packed.is_some_and(|(form, _)| form.winograd.is_some());
+        let key = (launch.kernel, params, packed.is_some(), weight.filter(|_| is_winograd));
+        let kernel = self.kernels.entry(key).or_insert_with_key(|(kernel, params, ..)| {
+            runnable(work.kernels[*kernel].bind(params), packed.map(|(form, _)| form), self.machine)
         });
         let Some(kernel) = kernel.clone() else { return Ok(None) };
 
@@ -275,7 +275,11 @@ impl Binder<'_> {
     }
 }
 
-fn runnable(mut kernel: Kernel<i64>, packed: Option<&Layout>, machine: Machine) -> Option<Arc<dyn Runnable>> {
+fn runnable(
+    mut kernel: Kernel<i64>,
+    packed: Option<&Prepacked>,
+    machine: Machine,
+) -> Option<Arc<dyn Runnable>> {
     if nest::is_idle(&kernel) {
         return None;
     }

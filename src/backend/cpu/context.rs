@@ -2,9 +2,10 @@
 
 use std::marker::PhantomData;
 use std::ops::Range;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::device::threads;
+use crate::fork::Mutex;
 
 /// Each thread gets up to this many tasks of a kernel, so that a late one holds nobody up for long.
 const TASKS_PER_THREAD: usize = 16;
@@ -47,8 +48,37 @@ pub(super) struct Context<'a> {
     /// One part of `scratch_bytes` for each thread, each starting on a cache line.
     pub scratch: *mut u8,
     pub scratch_bytes: usize,
-    /// Set when an index is out of range.
-    pub failed: &'a AtomicBool,
+    /// The launch's number in the plan.
+    pub launch: usize,
+    pub failure: &'a Failure,
+}
+
+/// An index out of range, with the launch and the lookup that met it.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Fault {
+    pub launch: usize,
+    pub site: usize,
+    pub index: i64,
+}
+
+/// Keeps the least of a run's faults, which is the same on any number of threads.
+#[derive(Default)]
+pub(super) struct Failure {
+    has_happened: AtomicBool,
+    least: Mutex<Option<Fault>>,
+}
+
+impl Failure {
+    #[cold]
+    pub fn report(&self, fault: Fault) {
+        let mut least = self.least.lock();
+        *least = Some(least.map_or(fault, |least| least.min(fault)));
+        self.has_happened.store(true, Ordering::Relaxed);
+    }
+
+    pub fn check(&self) -> Result<(), Fault> {
+        self.has_happened.load(Ordering::Relaxed).then(|| *self.least.lock()).flatten().map_or(Ok(()), Err)
+    }
 }
 
 // SAFETY: the pointers are only dereferenced in unsafe code, which gives threads disjoint parts to write.

@@ -15,17 +15,17 @@ mod weights;
 
 use std::sync::Arc;
 
-use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use self::bound::Bound;
 use self::caches::Caches;
-use self::context::{Context, Needs, Runnable, Scratch};
+use self::context::{Context, Fault, Needs, Runnable, Scratch};
 use self::simd::Simd;
 use self::weights::Weights;
-use super::{Destination, Executable, Stopwatch};
+use super::{Destination, Executable, Stopwatch, index_out_of_range};
 use crate::device::{HostMemory, Memory, threads};
 use crate::error::{Result, bail};
+use crate::fork::Mutex;
 use crate::schedule::Plan;
 use crate::tensor::{Location, Sizes};
 
@@ -115,6 +115,9 @@ impl Executable for CpuProgram {
         // sizes. The workspace is as large as the bound plan asks, and its constants and weights belong to `self`.
         let result = unsafe { bound.run(inputs, outputs, workspace.bytes_mut(), stopwatch) };
         self.workspaces.lock().push(workspace);
-        result
+        result.or_else(|Fault { launch, site, index }| {
+            let lookup = &self.plan.work.launches[launch].notes.lookups[site];
+            Err(index_out_of_range(lookup.origin.as_ref(), index, sizes.eval(lookup.size)?))
+        })
     }
 }

@@ -1,11 +1,11 @@
 //! Constant right operands of products, packed once when the program is compiled.
 
-use std::sync::atomic::AtomicBool;
-
-use fusegraph_codegen::ir::Skeleton;
+use fusegraph_codegen::ir::{Size, Skeleton};
 use rustc_hash::FxHashMap;
 
-use super::contract::Layout;
+use super::context::Failure;
+use super::contract::winograd::{self, Filters};
+use super::contract::{Layout, Prepacked};
 use super::{Context, Machine, Scratch};
 use crate::device::HostMemory;
 use crate::error::Result;
@@ -14,7 +14,9 @@ use crate::fuse::{Home, Launch, Work};
 /// A weight as its kernel reads it.
 struct Packed {
     buffer: usize,
-    layout: Layout,
+    form: Prepacked,
+    /// The side of Winograd's tiles, if the conv's shape suits them. Its weights may still not.
+    side: Option<usize>,
     offset: usize,
 }
 
@@ -39,31 +41,47 @@ impl Weights {
         let mut number_of = |launch: &Launch| {
             let buffer = packable(work, launch)?;
             uses[buffer] -= 1;
-            let layout = Layout::ahead(&work.kernels[launch.kernel], machine.simd, winograd);
-            Some(*numbers.entry((buffer, layout.clone())).or_insert_with(|| {
-                let offset = bytes;
-                bytes = bytes.saturating_add(Scratch::bytes::<u8>(layout.bytes()));
+            // The layout of a packable operand depends on none of the kernel's parameters.
+            let kernel = work.kernels[launch.kernel].map_sizes(&mut |size: Size| size.fixed().unwrap_or(0));
+            let Skeleton::Contract(contract) = &kernel.skeleton else { return None };
+            let layout = Layout::new(&kernel, contract, machine.simd);
+            let side = winograd::choose_side(&kernel, contract).filter(|_| winograd);
+            Some(*numbers.entry((buffer, layout.clone(), side)).or_insert_with(|| {
+                let (offset, room) =
+                    (bytes, side.map_or(layout.bytes(), |side| Filters::bytes(&layout, side)));
+                bytes = bytes.saturating_add(Scratch::bytes::<u8>(room));
                 uses[buffer] += 1;
-                packed.push(Packed { buffer, layout, offset });
+                packed.push(Packed { buffer, form: Prepacked { layout, winograd: None }, side, offset });
                 packed.len() - 1
             }))
         };
         let of_launch = work.launches.iter().map(&mut number_of).collect();
 
         let mut memory = HostMemory::allocate(bytes)?;
-        let (nothing, failed) = (std::ptr::null_mut(), &AtomicBool::new(false));
+        let (nothing, failure) = (std::ptr::null_mut(), &Failure::default());
         let threads = machine.threads;
-        let context =
-            Context { buffers: &[], shared: nothing, threads, scratch: nothing, scratch_bytes: 0, failed };
-        for &Packed { buffer, ref layout, offset } in &packed {
+        let context = Context {
+            buffers: &[],
+            shared: nothing,
+            threads,
+            scratch: nothing,
+            scratch_bytes: 0,
+            launch: 0,
+            failure,
+        };
+        for &mut Packed { buffer, ref mut form, side, offset } in &mut packed {
             let home = &mut work.buffers[buffer].home;
             let Home::Constant(tensor) = home else {
                 unreachable!("a weight is kept until its last packing")
             };
             let was_in_file = tensor.is_in_file();
-            let target = memory.bytes_mut()[offset..].as_mut_ptr().cast();
+            let target: &mut [f32] = bytemuck::cast_slice_mut(&mut memory.bytes_mut()[offset..]);
             // SAFETY: a packable operand lies within its constant, and the block has room for it.
-            unsafe { layout.pack(&context, tensor.to_host()?.bytes()?.as_ptr(), target) };
+            unsafe { form.layout.pack(&context, tensor.to_host()?.bytes()?.as_ptr(), target.as_mut_ptr()) };
+            form.winograd = side.and_then(|side| Filters::transform(&context, &form.layout, side, target));
+            if let Some(side) = side {
+                tracing::debug!(side, suits = form.winograd.is_some(), "checked weights for Winograd");
+            }
             uses[buffer] -= 1;
             if uses[buffer] == 0 {
                 // No slot holds it, so it takes no room there.
@@ -83,10 +101,15 @@ impl Weights {
         Ok(Self { memory, packed, of_launch })
     }
 
-    /// The layout and the address of a launch's packed weight.
-    pub fn of(&self, launch: usize) -> Option<(&Layout, *const u8)> {
-        let Packed { layout, offset, .. } = &self.packed[self.of_launch[launch]?];
-        Some((layout, self.memory.bytes()[*offset..].as_ptr()))
+    /// The number of a launch's packed weight.
+    pub fn of(&self, launch: usize) -> Option<usize> {
+        self.of_launch[launch]
+    }
+
+    /// The form and the address of a packed weight.
+    pub fn get(&self, number: usize) -> (&Prepacked, *const u8) {
+        let Packed { form, offset, .. } = &self.packed[number];
+        (form, self.memory.bytes()[*offset..].as_ptr())
     }
 }
 

@@ -6,14 +6,14 @@ use rustc_hash::FxHashMap;
 
 use super::formula::{Expr, Formula, Formulas, Limit, Verdict};
 use super::plan::{
-    ALIGNMENT, Argument, Buffer, Call, Cursor, Function, Launch, LaunchPlan, Motion, PackedAxis, Packing,
-    Place, Pointer, Step, Task, TensorMap, Variant, Weight,
+    ALIGNMENT, Argument, Buffer, Call, Cursor, Function, Launch, LaunchPlan, Lookup, Motion, PackedAxis,
+    Packing, Place, Pointer, Step, Task, TensorMap, Variant, Weight,
 };
 use super::sources::Sources;
 use crate::error::{Result, ensure};
 use crate::fuse::{self, Home};
 use crate::schedule::{self, Plan};
-use crate::tensor::Tensor;
+use crate::tensor::{DType, Tensor};
 
 /// A launch plan and what it takes to carry it out. Its launches are numbered as the scheduler's.
 pub(crate) struct Lowered {
@@ -57,10 +57,13 @@ pub(crate) fn lower_with(
         tensors: Vec::new(),
         forms: Vec::new(),
         function_numbers: FxHashMap::default(),
+        lookups: Vec::new(),
+        bad_indices: None,
     };
-    let workspace_bytes = lowering.workspace(&plan.slots);
+    let slot_bytes = lowering.workspace(&plan.slots);
+    let workspace_bytes = lowering.reserve_bad_indices(slot_bytes);
     let launches = work.launches.iter().map(|launch| lowering.launch(launch)).collect::<Result<_>>()?;
-    let Lowering { mut formulas, buffers, weights, tensors, forms, .. } = lowering;
+    let Lowering { mut formulas, buffers, weights, tensors, forms, lookups, .. } = lowering;
 
     let function = |&(kernel, variant): &(usize, codegen::Variant)| {
         let geometry = &candidate_sets[kernel].configs[variant.config].geometry;
@@ -95,6 +98,7 @@ pub(crate) fn lower_with(
             loops,
             streams: plan.streams,
             tasks: plan.tasks.iter().map(task).collect(),
+            lookups,
         },
         sources: Sources::new(work, candidate_sets, forms),
         tensors,
@@ -122,6 +126,9 @@ struct Lowering<'a> {
     /// The kernel and the variant of each function.
     forms: Vec<(usize, codegen::Variant)>,
     function_numbers: FxHashMap<(usize, codegen::Variant), usize>,
+    lookups: Vec<Lookup>,
+    /// The buffer with an `i64` for each lookup, if there are any, and its offset in the workspace.
+    bad_indices: Option<(usize, Expr)>,
 }
 
 impl Lowering<'_> {
@@ -139,9 +146,48 @@ impl Lowering<'_> {
         })
     }
 
+    /// Makes room after `start` for the index that each lookup leaves if it fails, and returns where that ends.
+    fn reserve_bad_indices(&mut self, start: Expr) -> Expr {
+        let work = self.work;
+        let count: usize = work.launches.iter().map(|launch| work.kernels[launch.kernel].lookups()).sum();
+        let bytes = count * size_of::<i64>();
+        if count > 0 {
+            self.bad_indices = Some((self.buffers.len(), start));
+            self.buffers.push(Buffer {
+                place: Place::Workspace(start),
+                dtype: DType::I64,
+                bytes: Expr::Known(bytes as i64),
+            });
+        }
+        self.formulas.push(Formula::Sum(start, Expr::Known(bytes.next_multiple_of(ALIGNMENT) as i64)))
+    }
+
+    /// Lists a launch's lookups, and gives the arguments with which its kernel reports their failure.
+    fn failure_arguments(&mut self, launch: &fuse::Launch, pointers: &mut Vec<Pointer>) -> Vec<Argument> {
+        let (first, count) = (self.lookups.len(), self.work.kernels[launch.kernel].lookups());
+        let Some((buffer, start)) = self.bad_indices.filter(|_| count > 0) else { return Vec::new() };
+        for site in 0..count {
+            let noted = launch.notes.lookups.get(site);
+            self.lookups.push(Lookup {
+                origin: noted.and_then(|lookup| Some(lookup.origin.as_ref()?.to_string())),
+                size: noted.map_or(Expr::Known(0), |lookup| self.formulas.dim(lookup.size)),
+                offset: self
+                    .formulas
+                    .push(Formula::Sum(start, Expr::Known(((first + site) * size_of::<i64>()) as i64))),
+            });
+        }
+        pointers.push(Pointer { buffer, written: true, cursors: Vec::new() });
+        vec![
+            Argument::FailureFlag,
+            Argument::Pointer(pointers.len() - 1),
+            Argument::Int32(Expr::Known(first as i64)),
+        ]
+    }
+
     fn launch(&mut self, launch: &fuse::Launch) -> Result<Launch> {
         let pointers = (0..launch.arguments.len()).map(|place| self.pointer(launch, place));
-        let pointers = pointers.collect::<Result<_>>()?;
+        let mut pointers = pointers.collect::<Result<_>>()?;
+        let failure = self.failure_arguments(launch, &mut pointers);
         let params: Vec<Expr> = launch.params.iter().map(|&param| self.formulas.dim(param)).collect();
         let candidates = &self.candidate_sets[launch.kernel];
         let narrow =
@@ -158,7 +204,7 @@ impl Lowering<'_> {
                 candidates.configs.iter().enumerate().filter(|it| !index64 || it.1.has_index64())
             {
                 let Some(limits) = self.open_limits(&config.limits, &params) else { continue };
-                let variant = self.variant(launch, candidates.variant(number, index64), &params);
+                let variant = self.variant(launch, candidates.variant(number, index64), &params, &failure);
                 variants.push(Variant { limits: limits.iter().copied().chain(fits).collect(), ..variant });
                 if limits.is_empty() {
                     break;
@@ -183,7 +229,13 @@ impl Lowering<'_> {
     }
 
     /// The calls of one form of a kernel, with the arguments that the emitter declares.
-    fn variant(&mut self, launch: &fuse::Launch, variant: codegen::Variant, params: &[Expr]) -> Variant {
+    fn variant(
+        &mut self,
+        launch: &fuse::Launch,
+        variant: codegen::Variant,
+        params: &[Expr],
+        failure: &[Argument],
+    ) -> Variant {
         let function = *self.function_numbers.entry((launch.kernel, variant)).or_insert_with_key(|&form| {
             self.forms.push(form);
             self.forms.len() - 1
@@ -206,7 +258,7 @@ impl Lowering<'_> {
             } else {
                 Argument::Int32
             }));
-            arguments.extend(self.work.kernels[launch.kernel].can_fail().then_some(Argument::FailureFlag));
+            arguments.extend(failure);
             if geometry.passes > 1 {
                 arguments.extend([Argument::Scratch, Argument::Int32(Expr::Known(pass.into()))]);
             }

@@ -35,6 +35,20 @@ pub(crate) struct LaunchPlan {
     pub streams: usize,
     /// In the order of submission. Running them one after another is always right.
     pub tasks: Vec<Task>,
+    /// A [failure flag](Argument::FailureFlag) that is set holds the complement of one's number.
+    #[serde(default)]
+    pub lookups: Vec<Lookup>,
+}
+
+/// A place where a kernel checks an index from the user's data.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Lookup {
+    /// The user's op and where they wrote it, for people.
+    pub origin: Option<String>,
+    /// Of the axis that is indexed.
+    pub size: Expr,
+    /// The offset in the workspace at which a failure leaves the index, as an `i64`.
+    pub offset: Expr,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

@@ -8,13 +8,14 @@ use std::collections::BTreeMap;
 use smallvec::SmallVec;
 
 use super::binding::{Addresses, Base, Binding, reserve};
+use super::formula::Values;
 use super::plan::{LaunchPlan, PORT_ALIGNMENT};
 use super::replay::Replays;
 use super::timing::launch_timed;
-use crate::backend::{Destination, Stopwatch};
+use crate::backend::{Destination, Stopwatch, index_out_of_range};
 use crate::device::Memory;
 use crate::device::cuda::{Address, Event, Gpu, GpuMemory, Stream};
-use crate::error::{Error, Result, bail};
+use crate::error::{Error, Result, bail, error};
 use crate::tensor::Location;
 
 pub(super) struct Runner {
@@ -54,14 +55,41 @@ impl Runner {
         stopwatch: Option<&Stopwatch>,
     ) -> Result<Result<()>> {
         let addresses = self.place(binding, inputs, outputs)?;
-        let mut failed = vec![0; plan.streams * size_of::<u32>()];
+        let mut flags = vec![0_u32; plan.streams];
+        let failed = bytemuck::cast_slice_mut(&mut flags);
         // SAFETY: `place` laid these buffers out, and the streams are waited for before any borrow ends.
-        let submitted =
-            unsafe { self.submit(plan, binding, &addresses, inputs, outputs, &mut failed, stopwatch) };
+        let submitted = unsafe { self.submit(plan, binding, &addresses, inputs, outputs, failed, stopwatch) };
         // After a failure the other streams may not have been joined to the first.
         let busy = if submitted.is_ok() { &self.queues.streams[..1] } else { &self.queues.streams[..] };
         busy.iter().map(Stream::synchronize).fold(submitted, Result::and)?;
-        Ok(if failed.iter().all(|&byte| byte == 0) { Ok(()) } else { Err(Error::index_out_of_range()) })
+        Ok(match flags.into_iter().max() {
+            Some(flag @ 1..) => Err(self.index_error(plan, binding, &addresses, !flag as usize)?),
+            _ => Ok(()),
+        })
+    }
+
+    /// The error of a run whose lookup with this number failed.
+    fn index_error(
+        &self,
+        plan: &LaunchPlan,
+        binding: &Binding,
+        addresses: &Addresses,
+        site: usize,
+    ) -> Result<Error> {
+        let Some(lookup) = plan.lookups.get(site) else {
+            return Ok(error!(
+                IndexOutOfRange,
+                "an index is out of range, in saved code that does not record which"
+            ));
+        };
+        let (values, stream, mut index) =
+            (Values::new(&plan.formulas, &binding.sizes), &self.queues.streams[0], [0; 8]);
+        // SAFETY: the kernel that failed wrote these bytes, and the stream is waited for before `index` is read.
+        let copied = unsafe {
+            stream.download(&mut index, addresses.of(Base::Workspace(values.count(lookup.offset)?)))
+        };
+        copied.and(stream.synchronize())?;
+        Ok(index_out_of_range(lookup.origin.as_ref(), i64::from_ne_bytes(index), values.get(lookup.size)?))
     }
 
     /// Gives each input and output that kernels cannot use where it is a place after the workspace.

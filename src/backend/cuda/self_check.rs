@@ -3,7 +3,7 @@
 use fusegraph_codegen::cuda::{Candidates, Config, MmaKind, Target};
 use fusegraph_codegen::ir::{
     Access, Atom, Attention, Axis, Buffer, Contract, Index, Inst, Kernel, Op, Role, Size, Skeleton, Store,
-    Type, Value, Window,
+    Type, Value, Window, ZeroedRows,
 };
 use parking_lot::Mutex;
 
@@ -139,7 +139,7 @@ fn attention(precision: Precision) -> Problem {
     let axes = [(Role::Row, ROWS), (Role::Column, FEATURES), (Role::Key, K), (Role::Depth, FEATURES)];
     problem(precision, &axes, [&[0, 3], &[2, 3], &[2, 1], &[0, 1]], |[query, key, value, output]| {
         let attention =
-            Attention { query, key, value, output, score: Value(0), zero_nan_rows: false, precision };
+            Attention { query, key, value, output, score: Value(0), zeroed: ZeroedRows::None, precision };
         (Skeleton::Attention(attention), Vec::new())
     })
 }

@@ -7,7 +7,8 @@ use fusegraph_codegen::ir::{BinaryOp, ReduceOp};
 use super::arithmetic::{binary, number};
 use super::collected;
 use super::views::{advance, offset};
-use crate::error::{Error, Result};
+use crate::backend::index_out_of_range;
+use crate::error::Result;
 use crate::tensor::{DType, Number, Sealed, Tensor, with_element};
 
 pub(super) fn reduce(op: ReduceOp, axes: &[usize], source: &Tensor, shape: &[usize]) -> Result<Tensor> {
@@ -77,7 +78,7 @@ pub(super) fn scatter(
 fn resolve(position: Number, size: usize) -> Result<usize> {
     let (position, size) = (i64::from_number(position), size as i64);
     let index = (-size..size).contains(&position).then(|| position.rem_euclid(size) as usize);
-    index.ok_or_else(Error::index_out_of_range)
+    index.ok_or_else(|| index_out_of_range(None::<&str>, position, size))
 }
 
 /// The elements that differ only in their index along one axis.

@@ -14,7 +14,7 @@ mod views;
 use rustc_hash::FxHashMap;
 
 use super::{Destination, Executable, Stopwatch};
-use crate::error::{Result, bail, error};
+use crate::error::{Error, Result, bail, error};
 use crate::graph::{Dag, NodeData, NodeId, Op, ScanId, View};
 use crate::tensor::{Location, Number, Sizes, Tensor};
 
@@ -107,7 +107,10 @@ impl Run<'_> {
                 Op::Scan { scan, steps, carries } => {
                     self.scan(node, scan, self.sizes.count(steps)?, carries)?
                 }
-                _ => vec![self.evaluate(node, step, carried)?],
+                _ => vec![
+                    self.evaluate(node, step, carried)
+                        .map_err(|why| node.origins.iter().take(1).fold(why, Error::within))?,
+                ],
             };
             program.last_reads[id.index()].iter().for_each(|dead| self.values[dead.index()].clear());
         }
@@ -176,7 +179,7 @@ impl Run<'_> {
             Op::Carry { slot, .. } => Ok(carried[slot].clone()),
             Op::Element(_) => views::element(held(0), step, shape),
             Op::Result(number) => Ok(self.values[node.operands[0].index()][number].clone()),
-            Op::Scan { .. } | Op::Attention { .. } | Op::Product(_) => {
+            Op::Scan { .. } | Op::Attention(_) | Op::Product(_) => {
                 bail!(Internal, "the reference back end has no value for {:?}", node.op)
             }
         }

@@ -22,8 +22,8 @@ impl<'g> Attention<'g> {
     }
 
     /// Adds a mask that broadcasts to `[.., heads, queries, keys]`. One of `Bool` is true where the
-    /// query sees the key; one of floats is added to the scores. With a mask, a query whose weights
-    /// are NaN, as when it sees no key, gives zeros.
+    /// query sees the key; one of floats is added to the scores. A query that sees no key, as all
+    /// its scores are -∞, gives zeros.
     pub fn mask(mut self, mask: impl Operand<'g>) -> Self {
         self.masks.push(mask.source());
         self
@@ -126,9 +126,17 @@ impl<'g> Node<'g> {
                     scores + mask
                 }
             });
-        let weights = masked.softmax(-1);
-        let weights = if may_see_nothing { weights.is_nan().select(0, weights) } else { weights };
+        let weights = if may_see_nothing { masked.safe_softmax() } else { masked.softmax(-1) };
         let output = merge(weights.matmul(split(value)));
         Ok(Attended { output, stages: [scaled, capped, masked, weights].map(merge) })
+    }
+
+    /// The softmax along the last axis, with zeros for a row in which all is -∞. A NaN stays a NaN.
+    ///
+    /// In such a row the shift stays finite, so the exponentials are 0. In any other their sum is at least 1.
+    fn safe_softmax(self) -> Self {
+        let lowest = if self.dtype() == DType::F64 { f64::MIN } else { f32::MIN.into() };
+        let exponentials = (self - self.max_keepdims(-1).maximum(lowest).detach()).exp();
+        exponentials / exponentials.sum_keepdims(-1).maximum(0.5)
     }
 }

@@ -21,8 +21,8 @@ impl<'g> Node<'g> {
         self.graph.op("batch_norm", || {
             let x = self.widened()?;
             let scale = x.per_channel(gamma)? / (x.per_channel(variance)? + epsilon).sqrt();
-            let shift = x.per_channel(beta)? - x.per_channel(mean)? * scale;
-            Ok((x * scale + shift).cast(self.dtype()))
+            // The mean goes first, or a large one would cancel against the scaled values' rounding errors.
+            Ok(((x - x.per_channel(mean)?) * scale + x.per_channel(beta)?).cast(self.dtype()))
         })
     }
 

@@ -16,6 +16,8 @@ pub const OPERATORS: &[Operator] = &[
     one("RotaryEmbedding", "interleaved num_heads rotary_embedding_dim", rotary_embedding),
 ];
 
+const TINY_SCALE: f64 = 1.0 / 65_536.0;
+
 /// An input as `[batch, heads, tokens, length]`. One of `[batch, tokens, heads * length]` has its
 /// count of heads in an attribute.
 fn by_heads<'g>(call: &Call<'_, '_, 'g>, input: usize, attribute: &str) -> Result<Node<'g>> {
@@ -51,8 +53,11 @@ fn attention<'g>(call: &Call<'_, '_, 'g>) -> Result<Vec<Node<'g>>> {
     };
 
     let mut options = Attention::new();
-    if let Some(scale) = call.node.attribute("scale") {
-        options = options.scale(scale.float.into());
+    // The standard scales the operands. A tiny scale must come first, or the products would overflow without it.
+    let mut early = 1.0;
+    if let Some(scale) = call.node.attribute("scale").map(|scale| f64::from(scale.float)) {
+        early = if scale > 0.0 && scale < TINY_SCALE { scale.sqrt() } else { 1.0 };
+        options = options.scale(if early == 1.0 { scale } else { 1.0 });
     }
     if call.float("softcap", 0.0) > 0.0 {
         options = options.soft_cap(call.float("softcap", 0.0));
@@ -88,7 +93,8 @@ fn attention<'g>(call: &Call<'_, '_, 'g>) -> Result<Vec<Node<'g>>> {
             options = options.mask(distance.less_equal(reach));
         }
     }
-    let attended = query.cast(common).attend(query.alike(key)?.cast(common), value.cast(common), options)?;
+    let [scaled_query, scaled_key] = [query, query.alike(key)?].map(|operand| operand.cast(common) * early);
+    let attended = scaled_query.attend(scaled_key, value.cast(common), options)?;
     let stage = attended.stages[call.integer("qk_matmul_output_mode", 0) as usize];
     let [output, stage] = [attended.output, stage].map(|node| node.cast(query.dtype()));
     Ok(vec![as_first_input(call, output)?, key, value, stage])

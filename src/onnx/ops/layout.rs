@@ -59,8 +59,27 @@ fn reshape<'g>(call: &Call<'_, '_, 'g>) -> Result<Node<'g>> {
         for (axis, size) in (0..).zip(&mut sizes).filter(|(_, size)| **size == Dim::ZERO) {
             *size = x.dim(axis);
         }
+        refuse_copied_zeros(x, &sizes)?;
     }
     Ok(x.reshape(sizes))
+}
+
+/// A named size that is 0 in some run stays 0, where the standard copies the input's. That is an error by the
+/// standard, unless another size is 0 too. Then the two would give different shapes, so the run is refused.
+fn refuse_copied_zeros(x: Node<'_>, sizes: &[Dim]) -> Result<()> {
+    let named = |&(axis, size): &(usize, Dim)| size.known().is_none() && axis < x.rank();
+    let copied = |(axis, size): (usize, Dim)| match size == x.shape()[axis] {
+        true => Dim::ZERO,
+        false => (Dim::ONE - size.min(1)) * x.shape()[axis].min(1),
+    };
+    let copies = Vec::from_iter(sizes.iter().copied().enumerate().filter(named).map(|it| (it.1, copied(it))));
+    let changes: Dim = copies.iter().map(|&(_, copied)| copied).sum();
+    let is_filled = copies.iter().fold(Dim::ONE, |all, &(size, copied)| all.min(size + copied));
+    if copies.len() < 2 || !(is_filled - changes.min(1)).is_defined() {
+        return Ok(());
+    }
+    let complaint = || format!("{} has a 0 that copies a size of {x:?}: pin the sizes when loading the model", Shape::from(sizes));
+    x.graph().require(changes.min(1), is_filled, complaint)
 }
 
 fn squeeze<'g>(call: &Call<'_, '_, 'g>) -> Result<Node<'g>> {

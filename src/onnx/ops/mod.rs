@@ -12,13 +12,12 @@ mod resize;
 mod sliding;
 mod sources;
 
-use std::sync::LazyLock;
-
 use rustc_hash::FxHashMap;
 
 use super::call::Call;
 use super::{proto, tensors};
 use crate::error::{ErrorKind, Result, bail, ensure, error};
+use crate::fork::Lazy;
 use crate::graph::Node;
 use crate::tensor::Dim;
 
@@ -55,7 +54,7 @@ const fn many(name: &'static str, attributes: &'static str, build: BuildMany) ->
     Operator { name, attributes, builder: Builder::Many(build) }
 }
 
-static OPERATORS: LazyLock<FxHashMap<&str, &Operator>> = LazyLock::new(|| {
+static OPERATORS: Lazy<FxHashMap<&str, &Operator>> = Lazy::new(|| {
     let families = [
         &[Operator { name: "If", attributes: "then_branch else_branch", builder: Builder::If }],
         attention::OPERATORS,

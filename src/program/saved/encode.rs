@@ -175,7 +175,7 @@ impl Encoder<'_> {
                 Saved::Scan { scan: self.scan(scan), steps: self.size(steps), carries }
             }
             Op::Result(number) => Saved::Result(number),
-            Op::Attention { .. } | Op::Product(_) => {
+            Op::Attention(_) | Op::Product(_) => {
                 bail!(Internal, "an op of the optimiser's was to be saved")
             }
         })

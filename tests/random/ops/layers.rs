@@ -10,8 +10,6 @@ use crate::slope::Slope;
 
 /// Channels enough for Winograd's algorithm, and for whole vectors of them in a depthwise conv.
 const MANY_CHANNELS: [usize; 6] = [24, 25, 32, 40, 64, 72];
-/// What Winograd's algorithm may lose, as a share of the largest sum.
-const WINOGRAD_ERROR: f64 = 1e-5;
 
 /// The bounds of a sum of `depth` products, unless using each element of `a` `uses` times is too slow.
 fn products<'g>(g: &mut Generator<'g>, a: Value<'g>, b: Value<'g>, depth: Dim, uses: Dim) -> Option<Bounds> {
@@ -144,24 +142,19 @@ pub fn conv<'g>(g: &mut Generator<'g>, x: Value<'g>) -> Option<Value<'g>> {
     };
     let shape = Vec::from_iter([filters, channels / groups].iter().chain(&taps).map(|&size| Dim::from(size)));
     // What an infinite weight gives over the padding is left open.
-    let weight = g.weight(x.node.dtype(), &shape)?;
+    let is_learnt = g.winograd && (x.node.dtype(), g.precision) == (DType::F32, Precision::F32);
+    let weight = if is_learnt { g.learnt(&shape)? } else { g.weight(x.node.dtype(), &shape)? };
     let uses = Dim::from(filters / groups * taps.iter().product::<usize>());
-    let mut bounds = products(g, x, weight, shape[1..].iter().copied().product(), uses)?;
+    let bounds = products(g, x, weight, shape[1..].iter().copied().product(), uses)?;
     let options = Conv::new().stride(stride).dilation(dilation).pad_ends(before, after).groups(groups);
     let node = x.node.conv(weight.node, options);
-    let mut operands = [x, weight];
-    if g.winograd && count == 2 {
-        require(!x.bounds.special)?;
-        bounds = bounds.off_by(WINOGRAD_ERROR * bounds.magnitude);
-        operands.iter_mut().for_each(|operand| operand.slope = operand.slope.curved(1.0, WINOGRAD_ERROR));
-    }
-    let y = product(g, node, bounds, operands, [uses, across(node, 1)]);
+    let y = product(g, node, bounds, [x, weight], [uses, across(node, 1)]);
     epilogue(g, y, 1)
 }
 
 pub fn conv_transpose<'g>(g: &mut Generator<'g>, x: Value<'g>) -> Option<Value<'g>> {
     let (x, count) = images(g, x)?;
-    require(x.node.shape()[2..].iter().all(|&size| g.least(size) > 0) && !g.winograd)?;
+    require(x.node.shape()[2..].iter().all(|&size| g.least(size) > 0))?;
     let taps = Vec::from_iter((0..count).map(|_| Dim::from(g.random.usize(1..5))));
     let shape = [&[x.node.dim(1), g.size().into()], &taps[..]].concat();
     let weight = g.weight(x.node.dtype(), &shape)?;

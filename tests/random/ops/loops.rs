@@ -48,7 +48,7 @@ pub fn recurrent<'g>(g: &mut Generator<'g>, x: Value<'g>) -> Option<Value<'g>> {
     let (x, steps, hidden) = (g.limited(x, 4.0), g.most(x.node.dim(0)), g.size());
     require(steps <= MAX_STEPS && x.node.shape()[3..].iter().all(|&size| g.least(size) > 0))?;
     let (gates, taps) = (g.pick(&[1, 3, 4]), &[Dim::from(3)][..x.node.rank() - 3]);
-    require(!g.winograd && g.volume(&[&x.node.shape()[..], &[(hidden * gates).into()]].concat()) <= 100_000)?;
+    require(g.volume(&[&x.node.shape()[..], &[(hidden * gates).into()]].concat()) <= 100_000)?;
     // The sizes of the weights that go into one gate add up to a quarter at most.
     let mut weight = |depth: Dim| {
         let weight = g.weight(x.node.dtype(), &[&[(gates * hidden).into(), depth], taps].concat())?;

@@ -1,6 +1,9 @@
 // Fused attention with an online softmax, after FlashAttention-2. The queries stay in shared memory while the
 // keys and values stream past, and a warp keeps the scores of its 16 queries in registers.
 
+// The rows that give zeros where a plain softmax gives NaN: those that see no key, or all of them.
+enum class ZeroedRows { None, Masked, Nan };
+
 DEVICE f32 minus_infinity() { return __uint_as_float(0xff800000); }
 
 // The online softmax of one query, whose weights are `exp(score - row_max)`. Four adjacent threads share the
@@ -125,14 +128,14 @@ struct Softmaxes {
         output.fence_registers();
     }
 
-    template <class Output> DEVICE void normalize(Output& output, bool has_no_keys, bool zero_nan_rows) const {
+    template <class Output> DEVICE void normalize(Output& output, bool has_no_keys, ZeroedRows zeroed) const {
         f32 scales[2];
         bool is_zero[2];
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
             const f32 row_sum = reduce_lanes<4, op::add<f32>>(rows[i].row_sum);
-            scales[i] = 1 / row_sum;
-            is_zero[i] = has_no_keys || (zero_nan_rows && !(row_sum > 0));
+            scales[i] = zeroed == ZeroedRows::Masked && row_sum == 0 ? 0 : 1 / row_sum;
+            is_zero[i] = has_no_keys || (zeroed == ZeroedRows::Nan && !(row_sum > 0));
         }
         output.for_each_pair([&](int i, int, f32* pair) {
             pair[0] = is_zero[i] ? 0 : pair[0] * scales[i];
@@ -142,7 +145,7 @@ struct Softmaxes {
 };
 
 // One tile of the output, through KEYS keys in each step. Queries and keys are padded to FEATURES.
-template <class Output, int KEYS, int STAGES, class BlockEpilogue, int FEATURES, bool ZERO_NAN_ROWS,
+template <class Output, int KEYS, int STAGES, class BlockEpilogue, int FEATURES, ZeroedRows ZEROED,
           class Index, class Query, class Key, class Value, class Score, class EpilogueOp>
 DEVICE void multistage_attention(Region<Index> region, Index keys, Query query, Key key, Value value,
                                  Score score, EpilogueOp epilogue_op) {
@@ -187,6 +190,6 @@ DEVICE void multistage_attention(Region<Index> region, Index keys, Query query, 
         output.add(Weights<Scores>(scores), typename Values::Target{stage + KEY_BYTES});
     }
     pipeline.finish(output);
-    softmaxes.normalize(output, keys == 0, ZERO_NAN_ROWS);
+    softmaxes.normalize(output, keys == 0, ZEROED);
     BlockEpilogue::run(output, region, epilogue_op);
 }

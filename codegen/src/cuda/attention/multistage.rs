@@ -148,8 +148,8 @@ pub(crate) fn print(printer: &mut Printer<'_>, attention: &Attention, tile: Tile
     print_epilogue_op(printer, attention, epilogue);
     emit!(
         printer,
-        "multistage_attention<Accumulator, {step}, {stages}, BlockEpilogue, {features}, {}>(",
-        attention.zero_nan_rows
+        "multistage_attention<Accumulator, {step}, {stages}, BlockEpilogue, {features}, ZeroedRows::{:?}>(",
+        attention.zeroed
     );
     emit!(
         printer,

@@ -17,7 +17,7 @@ template <class Index, class... Part> DEVICE auto make_attention_work(Region<Ind
 
 // Each warp's epilogue stages WIDTH columns at a time. `work_of(tile)` gives an `AttentionWork`.
 template <class Output, class Query, class Key, class Value, int QUERY_STAGES, int STAGES, class BlockEpilogue,
-          int WIDTH, bool ZERO_NAN_ROWS, class Index, class WorkOf>
+          int WIDTH, ZeroedRows ZEROED, class Index, class WorkOf>
 DEVICE void warp_specialized_attention(Index tiles, Index keys, WorkOf work_of) {
     constexpr int KEYS = Value::TILE_K, WARPS = Output::THREADS / 32;
     using Scores = typename Output::template WithColumns<KEYS>;
@@ -85,7 +85,7 @@ DEVICE void warp_specialized_attention(Index tiles, Index keys, WorkOf work_of) 
                 output.template wait<0>();
                 value.release.arrive();
             }
-            softmaxes.normalize(output, keys == 0, ZERO_NAN_ROWS);
+            softmaxes.normalize(output, keys == 0, ZEROED);
             PerWarp::run(output, staging + warp * PerWarp::BYTES, work.region, work.epilogue_op);
         }
     };

@@ -81,8 +81,8 @@ pub(crate) fn print(printer: &mut Printer<'_>, attention: &Attention, block: War
         format!("{}, {}, BlockEpilogue, {epilogue_columns}", query_stages(kernel, attention), tile.stages);
     emit!(
         printer,
-        "warp_specialized_attention<Accumulator, Query, Key, Value, {shape}, {}>(",
-        attention.zero_nan_rows
+        "warp_specialized_attention<Accumulator, Query, Key, Value, {shape}, ZeroedRows::{:?}>(",
+        attention.zeroed
     );
     emit!(printer, "    {}, Index({}), work_of);", block.tiles(printer), printer.points(&[Role::Key]));
 }

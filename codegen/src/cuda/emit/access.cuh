@@ -95,11 +95,13 @@ template <class Index> DEVICE bool within(Index index, Index size) {
     return Bits<Index>(index) < Bits<Index>(size > 0 ? size : 0);
 }
 
-// An index from the user's data. One that is out of range raises `failed` and gives 0.
-template <class Index> DEVICE Index lookup(i64 position, Index size, bool guard, u32* failed) {
-    if (position < 0) position += size;
-    if (within<i64>(position, size)) return Index(position);
-    if (guard) *failed = 1;
+// An index from the user's data. One that is out of range gives 0, and is left in `bad_indices` under the
+// number of its site. The flag ends as the complement of the lowest site that failed.
+template <class Index>
+DEVICE Index lookup(i64 position, Index size, bool guard, u32* failed, i64* bad_indices, i32 site) {
+    const i64 from_start = position < 0 ? position + size : position;
+    if (within<i64>(from_start, size)) return Index(from_start);
+    if (guard) bad_indices[site] = position, atomicMax(failed, ~u32(site));
     return 0;
 }
 

@@ -207,9 +207,10 @@ impl<'k> Printer<'k> {
             Op::Within(ref position, end) => {
                 format!("within<Index>({}, {})", index(position, lanes), size(end))
             }
-            Op::Lookup { position, size: end, guard } => {
+            Op::Lookup { position, size: end, guard, site } => {
                 let guard = guard.map_or("true".into(), name);
-                format!("lookup<Index>({}, {}, {guard}, failed)", name(position), size(end))
+                let report = format!("failed, bad_indices, first_site + {site}");
+                format!("lookup<Index>({}, {}, {guard}, {report})", name(position), size(end))
             }
             Op::Unary(op, a) => format!("{}({})", unary_function(op), name(a)),
             Op::Binary(BinaryOp::Div, a, b) if self.is_shared_divisor(b, lanes) => {

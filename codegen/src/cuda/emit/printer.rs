@@ -106,7 +106,9 @@ impl<'k> Printer<'k> {
         });
         let mut arguments: Vec<String> = buffers.collect();
         arguments.extend((0..self.kernel.params.len()).map(|param| format!("{index} p{param}")));
-        arguments.extend(self.kernel.can_fail().then(|| "u32* failed".into()));
+        arguments.extend(
+            (self.kernel.lookups() > 0).then(|| "u32* failed, i64* bad_indices, i32 first_site".into()),
+        );
         arguments.extend((geometry.passes > 1).then(|| "u64* partials, i32 pass".into()));
         let maps = 0..geometry.maps.len();
         arguments

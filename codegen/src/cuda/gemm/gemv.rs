@@ -122,8 +122,8 @@ impl Rewriter {
             Op::Position(ref index) => Op::Position(self.index(index)),
             Op::Quotient(ref index, size) => Op::Quotient(self.index(index), size),
             Op::Within(ref index, size) => Op::Within(self.index(index), size),
-            Op::Lookup { position, size, guard } => {
-                Op::Lookup { position: new(position), size, guard: guard.map(new) }
+            Op::Lookup { position, size, guard, site } => {
+                Op::Lookup { position: new(position), size, guard: guard.map(new), site }
             }
             Op::Unary(op, a) => Op::Unary(op, new(a)),
             Op::Binary(op, a, b) => Op::Binary(op, new(a), new(b)),

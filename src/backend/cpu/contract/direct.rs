@@ -153,8 +153,8 @@ impl Direct {
                 let height = if left <= self.band + STRAGGLERS { left } else { self.band };
                 self.lhs.fill(worker.table, section.segments.clone(), &mut cursor, height);
                 let held = sums.from(if self.sections.len() > 1 { done } else { 0 }, 0);
-                let mut finish = if is_last { finish.from(done) } else { Finish::plain(held) };
-                finish.addends[0] = (number > 0).then_some(held);
+                let finish = if is_last { finish.from(done) } else { Finish::plain(held) };
+                let mut finish = finish.after((number > 0).then_some(held));
                 if !self.epilogue.is_direct() {
                     finish.out = held;
                 }

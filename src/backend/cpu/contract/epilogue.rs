@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use fusegraph_codegen::ir::{Access, BinaryOp, Index, Kernel, Op, Value};
 
-use super::finish::{Activation, Finish};
+use super::finish::{Activation, Arithmetic, Finish, MAX_STEPS};
 use super::{Axes, Strides, extent, seek, stride};
 use crate::DType;
 use crate::backend::cpu::tile::{Builder, Frame, Program, Sequence, Slot, Tiling, View};
@@ -28,6 +28,13 @@ impl Plane {
     }
 }
 
+/// What a step in registers combines the sums with.
+enum Operand {
+    Plane(Plane),
+    /// One number, for each column.
+    Constant(Vec<f32>),
+}
+
 /// What becomes of the sums when they leave the registers.
 enum Rest {
     /// Nothing is left but to store them.
@@ -40,7 +47,7 @@ enum Rest {
 }
 
 pub(super) struct Epilogue {
-    addends: Vec<Plane>,
+    steps: Vec<(Arithmetic, Operand)>,
     activation: Activation,
     is_far: bool,
     rest: Rest,
@@ -85,15 +92,18 @@ impl Epilogue {
         };
 
         let mut chain = Chain::new(kernel);
-        let mut addends = Vec::new();
-        while addends.len() < 2
-            && let Some(addend) = chain.follow(BinaryOp::Add, |other| match &kernel.body[other.0].op {
-                Op::Load { source, guard: None } => plane(source),
-                _ => None,
-            })
-        {
-            addends.push(addend);
-        }
+        let number = chain.number();
+        let operand = |other: Value| match &kernel.body[other.0].op {
+            Op::Load { source, guard: None } => plane(source).map(Operand::Plane),
+            _ => number(other).map(|number| Operand::Constant(vec![number; extent(kernel, axes.column)])),
+        };
+        let arithmetic = [
+            (BinaryOp::Add, Arithmetic::Add(1.0)),
+            (BinaryOp::Sub, Arithmetic::Add(-1.0)),
+            (BinaryOp::Mul, Arithmetic::Multiply),
+        ];
+        let step = || arithmetic.iter().find_map(|&(op, it)| Some((it, chain.follow(op, operand)?)));
+        let steps = std::iter::from_fn(step).take(MAX_STEPS).collect();
         let activation = chain.gate().unwrap_or_else(|| chain.clamp());
 
         let target = match &kernel.stores[..] {
@@ -117,7 +127,7 @@ impl Epilogue {
             .product();
         let is_far = points > machine.caches.second / size_of::<f32>();
         Self {
-            addends,
+            steps,
             activation,
             is_far,
             rest,
@@ -157,18 +167,22 @@ pub(super) struct Finisher<'a> {
 }
 
 impl Finisher<'_> {
-    /// The work in registers for the points from this row and column on. The first addend is left free.
+    /// The work in registers for the points from this row and column on.
     /// Unless the epilogue is direct, the results go to `sums`, to be [flushed](Finisher::flush).
     pub fn finish(&self, batch: usize, row: usize, column: usize, sums: View) -> Finish {
+        let Epilogue { steps, activation, is_far, rest, .. } = self.epilogue;
         let view = |plane: &Plane| plane.view(self.context, batch).from(row, column);
-        let [bias, residual] = [0, 1].map(|addend| self.epilogue.addends.get(addend).map(view));
-        let out = if let Rest::Store(target) = &self.epilogue.rest { view(target) } else { sums };
-        Finish {
-            addends: [None, bias, residual],
-            activation: self.epilogue.activation,
-            out,
-            is_far: self.epilogue.is_far,
+        let out = if let Rest::Store(target) = rest { view(target) } else { sums };
+        let mut finish = Finish { activation: *activation, is_far: *is_far, ..Finish::plain(out) };
+        for (number, (arithmetic, operand)) in (1..).zip(steps) {
+            let operand = match operand {
+                Operand::Plane(plane) => view(plane),
+                Operand::Constant(row) => View::floats(row[column..].as_ptr().cast_mut(), 0),
+            };
+            finish.steps[number] = Some((*arithmetic, operand));
+            finish.residual = (operand.row != 0).then_some(number).or(finish.residual);
         }
+        finish
     }
 
     /// Runs the rest of the body on the `sums` of these rows and columns.
@@ -214,10 +228,12 @@ impl<'a> Chain<'a> {
         self.kernel.stores.iter().all(|store| store.value != value).then(|| users.map(Value).collect())
     }
 
-    /// Moves on to `user` if it is an `op`, and `other` accepts its other operand.
+    /// Moves on to `user` if it is an `op`, and `other` accepts its other operand. Nothing is subtracted from that.
     fn enter<T>(&mut self, user: Value, op: BinaryOp, other: impl Fn(Value) -> Option<T>) -> Option<T> {
         let Op::Binary(found, a, b) = self.kernel.body[user.0].op else { return None };
-        let accepted = other(if Some(a) == self.value { b } else { a }).filter(|_| found == op)?;
+        let is_first = Some(a) == self.value;
+        (found == op && (is_first || op != BinaryOp::Sub)).then_some(())?;
+        let accepted = other(if is_first { b } else { a })?;
         self.value = Some(user);
         Some(accepted)
     }

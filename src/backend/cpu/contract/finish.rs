@@ -43,34 +43,54 @@ impl Activation {
     }
 }
 
+/// The most steps of an epilogue in registers: enough for a bias, a batch norm and a residual.
+pub(super) const MAX_STEPS: usize = 5;
+
+/// How a step combines the sums with its operand.
+#[derive(Clone, Copy)]
+pub(in crate::backend::cpu) enum Arithmetic {
+    /// Adds the operand times 1 or -1.
+    Add(f32),
+    Multiply,
+}
+
 /// What happens to sums before they leave the registers, and where they go.
 /// Each view has contiguous lanes of `f32`.
 #[derive(Clone, Copy)]
 pub(in crate::backend::cpu) struct Finish {
-    /// Added in order.
-    pub addends: [Option<View>; 3],
+    /// Applied in order. The first is kept for [partial sums](Self::after), and the others have no gaps.
+    pub steps: [Option<(Arithmetic, View)>; 1 + MAX_STEPS],
     pub activation: Activation,
     pub out: View,
-    /// The output and the last addend are unlikely to be in the cache.
+    /// The output, and a residual, are unlikely to be in the cache.
     pub is_far: bool,
+    /// The step whose operand is a residual.
+    pub residual: Option<usize>,
 }
 
 impl Finish {
     /// Stores the sums as they are.
     pub fn plain(out: View) -> Self {
-        Self { addends: [None; 3], activation: Activation::Identity, out, is_far: false }
+        Self { steps: [None; _], activation: Activation::Identity, out, is_far: false, residual: None }
+    }
+
+    /// The same, after adding the `partial` sums that came before, if there are any.
+    pub fn after(mut self, partial: Option<View>) -> Self {
+        self.steps[0] = partial.map(|partial| (Arithmetic::Add(1.0), partial));
+        self
     }
 
     /// The same for the points from this row on.
     pub fn from(&self, row: usize) -> Self {
-        let addends = self.addends.map(|addend| addend.map(|view| view.from(row, 0)));
-        Self { addends, out: self.out.from(row, 0), ..*self }
+        let steps = self.steps.map(|step| step.map(|(arithmetic, view)| (arithmetic, view.from(row, 0))));
+        Self { steps, out: self.out.from(row, 0), ..*self }
     }
 
     /// Starts to fetch what [finishing](Self::apply) these points will touch.
     #[inline(always)]
     pub fn prefetch<V: Vector, const ROWS: usize, const VECTORS: usize>(&self, first: usize, column: usize) {
-        for view in [Some(&self.out), self.addends[2].as_ref()] {
+        let residual = self.residual.and_then(|step| self.steps[step].as_ref());
+        for view in [Some(&self.out), residual.map(|(_, view)| view)] {
             let Some(view) = view else { continue };
             for row in 0..ROWS {
                 let start = view.at::<f32>(first + row, 0).wrapping_add(column).cast::<u8>();
@@ -108,17 +128,28 @@ impl Finish {
         (first, column): (usize, usize),
         last: usize,
     ) {
-        for addend in &self.addends {
-            let Some(addend) = addend else { continue };
-            for (row, sums) in sums.iter_mut().enumerate() {
-                if row == rows {
-                    break;
+        macro_rules! combine {
+            ($view:ident, |$sum:ident, $operand:ident| $result:expr) => {
+                for (row, sums) in sums.iter_mut().enumerate() {
+                    if row == rows {
+                        break;
+                    }
+                    let source = $view.at::<f32>(first + row, 0).wrapping_add(column);
+                    for (vector, sum) in sums.iter_mut().enumerate() {
+                        // SAFETY: the caller's promise.
+                        let ($sum, $operand) = (*sum, unsafe { load::<V, VECTORS>(source, vector, last) });
+                        *sum = $result;
+                    }
                 }
-                let source = addend.at::<f32>(first + row, 0).wrapping_add(column);
-                for (vector, sum) in sums.iter_mut().enumerate() {
-                    // SAFETY: the caller's promise.
-                    *sum = *sum + unsafe { load::<V, VECTORS>(source, vector, last) };
+            };
+        }
+        for step in &self.steps[usize::from(self.steps[0].is_none())..] {
+            match step {
+                Some((Arithmetic::Add(sign), view)) => {
+                    combine!(view, |sum, x| x.mul_add(x.constant(*sign), sum))
                 }
+                Some((Arithmetic::Multiply, view)) => combine!(view, |sum, x| sum * x),
+                None => break,
             }
         }
         self.activation.apply(sums.as_flattened_mut());

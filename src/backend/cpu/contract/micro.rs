@@ -26,6 +26,26 @@ pub(in crate::backend::cpu) struct Block {
     pub ahead: (*const u8, usize),
 }
 
+impl Block {
+    /// A product of no depth, which only finishes sums of zero.
+    pub fn empty(rows: usize, columns: usize, finish: Finish) -> Self {
+        let (table, rhs, ahead) = (std::ptr::null(), std::ptr::null(), (std::ptr::null(), 0));
+        Self {
+            table,
+            rows,
+            segments: 0,
+            skip: 0,
+            depth: 0,
+            rhs,
+            rhs_rows: 0,
+            first_row: 0,
+            columns,
+            finish,
+            ahead,
+        }
+    }
+}
+
 /// The pace at which the strips of this many rows together fetch as much as each of them reads.
 /// A strip alone fetches half, and leaves the rest to the processor.
 pub(super) fn pace(panel: usize, rows: usize) -> usize {

@@ -14,8 +14,7 @@ pub(super) mod micro;
 pub(super) mod pack;
 mod rows;
 mod stage;
-mod transforms;
-mod winograd;
+pub(super) mod winograd;
 
 use std::sync::Arc;
 
@@ -23,6 +22,7 @@ use fusegraph_codegen::ir::{Contract, Index, Kernel, Role};
 use smallvec::SmallVec;
 
 pub(super) use self::pack::Layout;
+use self::winograd::Filters;
 use super::{Context, Machine, Needs, Runnable, Scratch};
 
 /// The multiply-adds that make a task worth handing to another thread.
@@ -35,18 +35,25 @@ fn resident(machine: Machine) -> usize {
     machine.caches.second / 8 / size_of::<f32>()
 }
 
-/// Binds a Contract kernel. `packed` is its right operand's layout, if that was packed ahead.
+/// How a constant right operand was packed, ahead of all runs.
+pub(super) struct Prepacked {
+    pub layout: Layout,
+    /// Winograd's form of the same weights, which follows them in memory.
+    pub winograd: Option<Filters>,
+}
+
+/// Binds a Contract kernel.
 pub(super) fn bind(
     kernel: &Kernel<i64>,
     contract: &Contract<i64>,
-    packed: Option<&Layout>,
+    packed: Option<&Prepacked>,
     machine: Machine,
 ) -> Arc<dyn Runnable> {
     let axes = Axes::new(kernel, contract);
-    let layout = packed.cloned().unwrap_or_else(|| Layout::new(kernel, contract, machine.simd));
+    let layout = packed.map_or_else(|| Layout::new(kernel, contract, machine.simd), |it| it.layout.clone());
     let (stage, contract) = stage::Stage::new(kernel, contract, &axes, machine);
-    let product: Box<dyn Multiply> = match layout.winograd {
-        Some(_) => Box::new(winograd::Winograd::new(kernel, &contract, &axes, &layout, machine)),
+    let product: Box<dyn Multiply> = match packed.and_then(|packed| packed.winograd.as_ref()) {
+        Some(filters) => Box::new(winograd::Winograd::new(kernel, &contract, &axes, filters, machine)),
         None if axes.depthwise => {
             Box::new(depthwise::Depthwise::new(kernel, &contract, &axes, &layout, machine))
         }

@@ -5,10 +5,9 @@
 
 use std::ops::Range;
 
-use fusegraph_codegen::ir::{Contract, Kernel, Role, Size, Skeleton};
+use fusegraph_codegen::ir::{Contract, Kernel, Role};
 
-use super::transforms::{Filter, Transform};
-use super::{Axes, Strides, extent, stride, winograd};
+use super::{Axes, Strides, extent, stride};
 use crate::DType;
 use crate::backend::cpu::Context;
 use crate::backend::cpu::simd::Simd;
@@ -44,7 +43,7 @@ impl Matrix {
     }
 
     /// Where a panel is in the packed matrix.
-    fn panel(&self, panel: usize) -> Range<usize> {
+    pub fn panel(&self, panel: usize) -> Range<usize> {
         let start = |panel: usize| (panel * self.simd.panel() * self.rows()).min(self.elements());
         start(panel)..start(panel + 1)
     }
@@ -88,12 +87,10 @@ pub(in crate::backend::cpu) struct Layout {
     batch_axes: Vec<usize>,
     batch: Strides,
     pub(super) matrix: Matrix,
-    /// The side of Winograd's input tiles, if the filter's taps are transformed into a matrix for each point.
-    pub(super) winograd: Option<usize>,
 }
 
 impl Layout {
-    pub(super) fn new(kernel: &Kernel<i64>, contract: &Contract<i64>, simd: Simd) -> Self {
+    pub fn new(kernel: &Kernel<i64>, contract: &Contract<i64>, simd: Simd) -> Self {
         let (axes, index) = (Axes::new(kernel, contract), &contract.rhs.index);
         let batch_axes: Vec<usize> =
             axes.batch.into_iter().filter(|&axis| index.stride(axis).is_some()).collect();
@@ -106,20 +103,11 @@ impl Layout {
             simd,
         };
         let batch = Strides::of(kernel, index, batch_axes.iter().copied());
-        Self { offset: index.offset as isize, batch_axes, batch, matrix, winograd: None }
-    }
-
-    /// The layout of a packable operand, which depends on none of the kernel's parameters.
-    pub fn ahead(kernel: &Kernel, simd: Simd, winograd: bool) -> Self {
-        let kernel = kernel.map_sizes(&mut |size: Size| size.fixed().unwrap_or(0));
-        let Skeleton::Contract(contract) = &kernel.skeleton else { unreachable!("only a Contract packs") };
-        let winograd = winograd::choose_side(&kernel, contract).filter(|_| winograd);
-        Self { winograd, ..Self::new(&kernel, contract, simd) }
+        Self { offset: index.offset as isize, batch_axes, batch, matrix }
     }
 
     pub fn bytes(&self) -> usize {
-        let elements = self.batch.count().saturating_mul(self.matrix.elements());
-        self.winograd.map_or(elements, |side| elements / 9 * side * side).saturating_mul(size_of::<f32>())
+        self.batch.count().saturating_mul(self.matrix.elements()).saturating_mul(size_of::<f32>())
     }
 
     /// The strides of the packed matrices along `axes`.
@@ -147,28 +135,8 @@ impl Layout {
                 let offset = (self.offset + self.batch.offset(point)) * matrix.dtype.size() as isize;
                 let source = context.buffer(0).wrapping_offset(offset);
                 let target = context.buffer(1).cast::<f32>().wrapping_add(point * matrix.elements());
-                let place = matrix.panel(panel);
-                let Some(side) = self.winograd else {
-                    // SAFETY: the caller's promise; tasks write different panels.
-                    unsafe { matrix.pack_panel(source, target.add(place.start), panel) };
-                    continue;
-                };
-                let transform = match side {
-                    4 => matrix.simd.compiled::<Transform<Filter, 4>>(),
-                    _ => matrix.simd.compiled::<Transform<Filter, 6>>(),
-                };
-                let mut taps = vec![0.0; place.len()];
-                let (block, stride) = (place.len() / 9, matrix.elements() / 9);
-                // SAFETY: as above; there is one matrix, whose 9 taps become a matrix for each point.
-                unsafe {
-                    matrix.pack_panel(source, taps.as_mut_ptr(), panel);
-                    transform(&Filter {
-                        source: taps.as_ptr(),
-                        target: target.add(place.start / 9),
-                        block,
-                        stride,
-                    });
-                }
+                // SAFETY: the caller's promise; tasks write different panels.
+                unsafe { matrix.pack_panel(source, target.add(matrix.panel(panel).start), panel) };
             }
         });
     }

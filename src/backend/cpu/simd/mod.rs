@@ -11,9 +11,9 @@ mod portable;
 mod x86;
 
 use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Sub};
-use std::sync::LazyLock;
 
 use crate::error::{Result, error};
+use crate::fork::Lazy;
 
 /// The lanes of the widest vector.
 pub(super) const MAX_LANES: usize = 16;
@@ -284,7 +284,7 @@ impl Simd {
 
     /// The one that `FUSEGRAPH_SIMD` names, or else the widest.
     pub fn chosen() -> Result<Self> {
-        static CHOSEN: LazyLock<Result<Simd>> = LazyLock::new(|| {
+        static CHOSEN: Lazy<Result<Simd>> = Lazy::new(|| {
             let available = Simd::available();
             let Some(wanted) = std::env::var_os("FUSEGRAPH_SIMD").filter(|name| !name.is_empty()) else {
                 return Ok(available[0].1);

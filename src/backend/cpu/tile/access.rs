@@ -66,15 +66,19 @@ impl Builder<'_> {
         }
     }
 
-    pub(super) fn lookup(&mut self, position: Value, size: i64, guard: Option<Value>) -> Slot {
+    pub(super) fn lookup(&mut self, position: Value, size: i64, guard: Option<Value>, site: usize) -> Slot {
         let (position, count, guard) = (self.value(position), self.integer(size), self.guard(guard));
+        // Where the guard holds the size is not 0, so 0 is in range and can stand for no fault.
+        let fault = pointwise!(|x: i64, size: i64, guard: u32| if guard == 0 || (-size..size).contains(&x) {
+            0
+        } else {
+            x
+        });
+        let faults = self.apply(fault, DType::I64, &[position, count, guard]);
+        self.push(Step::Check { faults, site, span: self.facts[faults.0].span });
         let from_start = pointwise!(|x: i64, size: i64| if x < 0 { x + size } else { x });
         let position = self.apply(from_start, DType::I64, &[position, count]);
         let valid = self.within(position, size);
-        let faults =
-            self.apply(pointwise!(|valid: u32, guard: u32| guard & !valid), DType::Bool, &[valid, guard]);
-        let span = self.facts[faults.0].span;
-        self.push(Step::Check { faults, span });
         self.select([valid, position, Self::ZERO])
     }
 

@@ -127,7 +127,7 @@ impl<'a> Builder<'a> {
                 let position = self.position(index);
                 self.within(position, size)
             }
-            Op::Lookup { position, size, guard } => self.lookup(position, size, guard),
+            Op::Lookup { position, size, guard, site } => self.lookup(position, size, guard, site),
             Op::Unary(op, x) => {
                 let x = self.value(x);
                 self.unary(op, x)

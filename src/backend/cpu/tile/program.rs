@@ -1,11 +1,10 @@
 //! A compiled body, and the frame that runs it on one tile after another.
 
-use std::sync::atomic::Ordering;
-
 use smallvec::SmallVec;
 
 use super::chain::{Chain, Link, Operation};
 use super::{Loop, Operands, View};
+use crate::backend::cpu::context::Fault;
 use crate::backend::cpu::simd::Compiled;
 use crate::backend::cpu::{Context, Scratch};
 
@@ -79,9 +78,10 @@ pub(super) enum Step {
         out: Slot,
         origin: Origin,
     },
-    /// Fails the run if a mask is set anywhere.
+    /// Fails the run if any of some integers is not 0. It is then an index that the lookup `site` could not use.
     Check {
         faults: Slot,
+        site: usize,
         span: Span,
     },
 }
@@ -247,12 +247,13 @@ impl<'a> Frame<'a> {
                         }
                     }
                 }
-                Step::Check { faults, span } => {
+                Step::Check { faults, site, span } => {
                     let (rows, width) = (self.rows.min(span.rows), self.width.min(span.width));
-                    // SAFETY: the builder made `faults` a mask with this span.
-                    let fault = |row, lane| unsafe { *views[faults.0].at::<u32>(row, lane) != 0 };
-                    if (0..rows).any(|row| (0..width).any(|lane| fault(row, lane))) {
-                        self.context.failed.store(true, Ordering::Relaxed);
+                    // SAFETY: the builder made `faults` an integer with this span.
+                    let fault = |row, lane| unsafe { *views[faults.0].at::<i64>(row, lane) };
+                    let all = (0..rows).flat_map(|row| (0..width).map(move |lane| fault(row, lane)));
+                    if let Some(index) = all.filter(|&index| index != 0).min() {
+                        self.context.failure.report(Fault { launch: self.context.launch, site, index });
                     }
                 }
             }

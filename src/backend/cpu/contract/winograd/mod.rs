@@ -1,17 +1,26 @@
 //! 3x3 convs by Winograd's algorithm, with up to a quarter of the multiplications.
 //!
-//! A tile of the input is [transformed](super::transforms) into *points*. Each point of a block of tiles
+//! A tile of the input is [transformed](transforms) into *points*. Each point of a block of tiles
 //! is a matmul with that point of the transformed filter, and the sums transform back into output pixels.
+//! A tile that the [guard] turns down is computed directly, from the untransformed filter.
+
+mod filters;
+mod fixed_point;
+mod guard;
+mod transforms;
 
 use std::ops::Range;
 
 use fusegraph_codegen::ir::{Contract, Kernel, Window};
+use smallvec::SmallVec;
 
+pub(in crate::backend::cpu) use self::filters::Filters;
+use self::guard::Measure;
+use self::transforms::{Input, MAX_SIDE, Output, Pixels, Transform};
 use super::epilogue::{Epilogue, Finisher};
 use super::finish::Finish;
 use super::micro::{self, Block, Micro, ROWS};
-use super::transforms::{Input, MAX_SIDE, Output, Transform};
-use super::{Axes, Layout, Multiply, Operands, Strides, extent, resident};
+use super::{Axes, Multiply, Operands, Strides, extent, resident};
 use crate::DType;
 use crate::backend::cpu::context::part;
 use crate::backend::cpu::simd::{CACHE_LINE, Compiled, MAX_LANES, prefetch};
@@ -26,7 +35,7 @@ const FETCH_ROWS: usize = 20;
 const BLOCK: usize = 5 * ROWS;
 
 /// The side of the input tiles that suit a conv, if any do. Extents that are not known yet are 0.
-pub(super) fn choose_side(kernel: &Kernel<i64>, contract: &Contract<i64>) -> Option<usize> {
+pub(in crate::backend::cpu) fn choose_side(kernel: &Kernel<i64>, contract: &Contract<i64>) -> Option<usize> {
     let axes = Axes::new(kernel, contract);
     let [y, x] = contract.windows[..] else { return None };
     let is_plain =
@@ -54,7 +63,18 @@ struct Direction {
     window: Window<i64>,
 }
 
+/// The output pixels of a tile that are in the image.
+#[derive(Clone, Copy)]
+struct Patch {
+    image: usize,
+    top: usize,
+    left: usize,
+    lines: usize,
+    pixels: usize,
+}
+
 pub(super) struct Winograd {
+    filters: Filters,
     side: usize,
     offset: isize,
     images: Strides,
@@ -63,6 +83,7 @@ pub(super) struct Winograd {
     channels: usize,
     columns: usize,
     zeros: Vec<f32>,
+    measure: Compiled<Measure>,
     input: Compiled<Input>,
     kernel: Compiled<Block>,
     output: Compiled<Output>,
@@ -84,7 +105,7 @@ struct Worker<'a> {
     /// For each tile, a *slot* for each point and one before them. A point's sums go to the slot before
     /// its inputs, which the point before has just left in the cache.
     slots: *mut f32,
-    /// One tile's pixels, on their way to the rest of the epilogue.
+    /// One tile's pixels, on their way to the rest of the epilogue. Its lines are `side` pixels apart.
     results: *mut f32,
     finisher: Finisher<'a>,
 }
@@ -94,19 +115,19 @@ impl Winograd {
         kernel: &Kernel<i64>,
         contract: &Contract<i64>,
         axes: &Axes,
-        layout: &Layout,
+        filters: &Filters,
         machine @ Machine { simd, threads, .. }: Machine,
     ) -> Self {
-        let side = layout.winograd.expect("the filter has been transformed");
+        let Filters { side, ref matrix, .. } = *filters;
         let [y, x] = [0, 1].map(|window| {
             let (window, outputs) = (contract.windows[window], extent(kernel, contract.windows[window].row));
             Direction { outputs, tiles: outputs.div_ceil(side - 2), window }
         });
         let images =
             Strides::of(kernel, &contract.lhs.index, axes.rows[..axes.rows.len() - 2].iter().copied());
-        let (channels, columns) = (layout.matrix.depth.0, layout.matrix.columns.0);
+        let (channels, columns) = (matrix.depth.0, matrix.columns.0);
         // Each group transforms its block's input anew, so the tiles are shared out first.
-        let (tiles, panels) = (images.count() * y.tiles * x.tiles, layout.matrix.panels());
+        let (tiles, panels) = (images.count() * y.tiles * x.tiles, matrix.panels());
         let mut blocks = tiles.div_ceil(BLOCK);
         let groups = if blocks >= threads { 1 } else { threads.div_ceil(blocks).min(panels) };
         blocks = blocks.next_multiple_of(threads.div_ceil(groups)).min(tiles.div_ceil(ROWS));
@@ -117,11 +138,13 @@ impl Winograd {
         };
         Self {
             offset: contract.lhs.index.offset as isize,
+            filters: filters.clone(),
             zeros: vec![0.0; channels],
+            measure: simd.compiled::<Measure>(),
             kernel: simd.compiled::<Micro>(),
             panel: simd.panel(),
             epilogue: Epilogue::new(kernel, axes, (side - 2, width), machine),
-            matrix: layout.matrix.elements() / 9,
+            matrix: matrix.elements() / 9,
             width,
             resident: (resident(machine) / channels / simd.panel()).max(1) * simd.panel(),
             side,
@@ -161,37 +184,41 @@ impl Winograd {
         [self.tiles().div_ceil(self.blocks) * self.tile_stride(), self.points() * self.width]
     }
 
-    /// A tile's image, and its first output pixel there.
-    fn place(&self, tile: usize) -> (usize, usize, usize) {
+    fn patch(&self, tile: usize) -> Patch {
         let (line, step) = (tile / self.x.tiles, self.side - 2);
-        (line / self.y.tiles, line % self.y.tiles * step, tile % self.x.tiles * step)
+        let (image, top, left) =
+            (line / self.y.tiles, line % self.y.tiles * step, tile % self.x.tiles * step);
+        let (lines, pixels) = ((self.y.outputs - top).min(step), (self.x.outputs - left).min(step));
+        Patch { image, top, left, lines, pixels }
     }
 
-    /// # Safety
-    /// `lhs` must be the kernel's input, and `target` a tile's slots, which no other thread uses.
-    unsafe fn transform_input(&self, lhs: *const f32, tile: usize, target: *mut f32) {
-        let (image, top, left) = self.place(tile);
+    /// The row of the output that a line of a patch starts at.
+    fn row(&self, patch: Patch, line: usize) -> usize {
+        (patch.image * self.y.outputs + patch.top + line) * self.x.outputs + patch.left
+    }
+
+    /// The input tile of a patch. What lies in the padding, or in none of the patch's windows, is zeros.
+    fn inputs(&self, lhs: *const f32, Patch { image, top, left, lines, pixels: across }: Patch) -> Pixels {
         let start = lhs.wrapping_offset(self.offset + self.images.offset(image));
         let offset = |Window { padding, size, step, .. }: Window<i64>, position: usize| {
             let position = position as i64 - padding;
             (0..size).contains(&position).then_some((position * step) as isize)
         };
         let mut pixels = [[self.zeros.as_ptr(); MAX_SIDE]; MAX_SIDE];
-        for (y, line) in pixels[..self.side].iter_mut().enumerate() {
+        for (y, line) in pixels[..lines + 2].iter_mut().enumerate() {
             let Some(down) = offset(self.y.window, top + y) else { continue };
-            for (x, pixel) in line[..self.side].iter_mut().enumerate() {
+            for (x, pixel) in line[..across + 2].iter_mut().enumerate() {
                 *pixel = offset(self.x.window, left + x)
-                    .map_or(*pixel, |across| start.wrapping_offset(down + across));
+                    .map_or(*pixel, |along| start.wrapping_offset(down + along));
             }
         }
-        // SAFETY: the caller's promise; each pixel is in the image or is zeros.
-        unsafe { (self.input)(&Input { pixels, channels: self.channels, target, stride: self.slot() }) }
+        pixels
     }
 
     /// Multiplies each point of a block of `tiles` by some columns of its weights.
     ///
     /// # Safety
-    /// The worker's slots must hold `tiles` transformed tiles, and `rhs` must be the packed weights.
+    /// The worker's slots must hold `tiles` transformed tiles, and `rhs` must be the transformed filters.
     unsafe fn multiply(&self, worker: &Worker<'_>, tiles: usize, rhs: *const f32, columns: Range<usize>) {
         let slots = View::floats(worker.slots, self.tile_stride() as isize);
         let table: [_; BLOCK] = std::array::from_fn(|tile| slots.at::<f32>(tile, self.slot()).cast_const());
@@ -228,55 +255,129 @@ impl Winograd {
         }
     }
 
+    /// Where the lines of a patch wait for the rest of the epilogue.
+    fn results(&self, worker: &Worker<'_>, columns: &Range<usize>, line: usize) -> View {
+        View::floats(worker.results, columns.len() as isize).from(line * self.side, 0)
+    }
+
+    /// What is done to the sums of a patch's line while they are in registers.
+    fn finish(&self, worker: &Worker<'_>, patch: Patch, columns: &Range<usize>, line: usize) -> Finish {
+        worker.finisher.finish(0, self.row(patch, line), columns.start, self.results(worker, columns, line))
+    }
+
+    /// Runs the rest of the epilogue.
+    ///
     /// # Safety
-    /// `source` must hold the tile's products for `columns`, whose results no other thread writes.
+    /// Each line of the patch must have been [finished](Self::finish), and no other thread may write it.
+    unsafe fn flush(&self, worker: &mut Worker<'_>, patch: Patch, columns: &Range<usize>) {
+        for line in 0..patch.lines {
+            let (row, results) = (self.row(patch, line), self.results(worker, columns, line));
+            // SAFETY: the caller's promise.
+            unsafe { worker.finisher.flush(0, row..row + patch.pixels, columns.clone(), results) };
+        }
+    }
+
+    /// # Safety
+    /// `source` must hold the patch's products for `columns`, whose results no other thread writes.
     unsafe fn transform_output(
         &self,
         worker: &mut Worker<'_>,
-        tile: usize,
+        patch: Patch,
         source: *const f32,
-        columns: Range<usize>,
+        columns: &Range<usize>,
     ) {
-        let (image, top, left) = self.place(tile);
-        let (lines, pixels) =
-            ((self.y.outputs - top).min(self.side - 2), (self.x.outputs - left).min(self.side - 2));
-        let row = |line: usize| (image * self.y.outputs + top + line) * self.x.outputs + left;
-        let results = View::floats(worker.results, columns.len() as isize);
-        let results = |line: usize| results.from(line * self.side, 0);
-        let finish =
-            |line| (line < lines).then(|| worker.finisher.finish(0, row(line), columns.start, results(line)));
-        let output = Output {
-            source,
-            stride: self.slot(),
-            columns: columns.len(),
-            lines: std::array::from_fn(finish),
-            pixels,
-        };
+        let lines = std::array::from_fn(|line| {
+            (line < patch.lines).then(|| self.finish(worker, patch, columns, line))
+        });
+        let output =
+            Output { source, stride: self.slot(), columns: columns.len(), lines, pixels: patch.pixels };
         // SAFETY: the caller's promise; only the pixels in the image are finished.
         unsafe {
             (self.output)(&output);
-            for line in 0..lines {
-                worker.finisher.flush(0, row(line)..row(line) + pixels, columns.clone(), results(line));
+            self.flush(worker, patch, columns);
+        }
+    }
+
+    /// Computes patches as a direct conv does, one tap after another. A patch's sums take the slots of a tile.
+    ///
+    /// # Safety
+    /// As [`Self::run_task`]. There are no more patches than a block has tiles, and the slots are free.
+    unsafe fn convolve(
+        &self,
+        worker: &mut Worker<'_>,
+        patches: &[Patch],
+        operands: Operands,
+        columns: &Range<usize>,
+    ) {
+        let slots = View::floats(worker.slots, self.tile_stride() as isize);
+        let sums = |number: usize| View::floats(slots.at(number, 0), self.slot() as isize);
+        for first in columns.clone().step_by(self.resident) {
+            for (tap, (number, &patch)) in
+                (0..9).flat_map(|tap| patches.iter().enumerate().map(move |it| (tap, it)))
+            {
+                let inputs = self.inputs(operands.lhs, patch);
+                let table: [_; (MAX_SIDE - 2).pow(2)] = std::array::from_fn(|row| {
+                    inputs[(row / patch.pixels).min(patch.lines - 1) + tap / 3][row % patch.pixels + tap % 3]
+                });
+                let sums = sums(number).from(0, first - columns.start);
+                let block = Block {
+                    table: table.as_ptr(),
+                    rows: patch.lines * patch.pixels,
+                    segments: 1,
+                    skip: 0,
+                    depth: self.channels,
+                    rhs: operands.rhs.wrapping_add(first * 9 * self.channels),
+                    rhs_rows: 9 * self.channels,
+                    first_row: tap * self.channels,
+                    columns: self.resident.min(columns.end - first),
+                    finish: Finish::plain(sums).after((tap > 0).then_some(sums)),
+                    ahead: (operands.rhs.cast(), 0),
+                };
+                // SAFETY: the caller's promise; each input is in the image or is zeros.
+                unsafe { (self.kernel)(&block) };
             }
+        }
+        for (number, &patch) in patches.iter().enumerate() {
+            for line in 0..patch.lines {
+                let sums = sums(number).from(line * patch.pixels, 0);
+                let finish = self.finish(worker, patch, columns, line).after(Some(sums));
+                // SAFETY: the caller's promise; the views cover the line.
+                unsafe { (self.kernel)(&Block::empty(patch.pixels, columns.len(), finish)) };
+            }
+            // SAFETY: as above.
+            unsafe { self.flush(worker, patch, columns) };
         }
     }
 
     /// # Safety
     /// As [`Multiply::run`], and no other thread runs this task.
     unsafe fn run_task(&self, task: usize, operands: Operands, worker: &mut Worker<'_>) {
-        let tiles = part(self.tiles(), self.blocks, task / self.groups);
         let panels = part(self.columns.div_ceil(self.panel), self.groups, task % self.groups);
         let columns = panels.start * self.panel..self.columns.min(panels.end * self.panel);
         let slots = View::floats(worker.slots, self.tile_stride() as isize);
-        // SAFETY: the caller's promise; the worker's pieces have room for a block.
+        let (mut admitted, mut refused) = (SmallVec::<[_; BLOCK]>::new(), SmallVec::<[_; BLOCK]>::new());
+        // SAFETY: the caller's promise; each input is in the image or is zeros, the worker's pieces have room
+        // for a block, and the transformed filters follow the packed ones.
         unsafe {
-            for (number, tile) in tiles.clone().enumerate() {
-                self.transform_input(operands.lhs, tile, slots.at(number, self.slot()));
+            for patch in part(self.tiles(), self.blocks, task / self.groups).map(|tile| self.patch(tile)) {
+                let (pixels, channels) = (self.inputs(operands.lhs, patch), self.channels);
+                if self.filters.guard.admits(
+                    self.measure,
+                    (&pixels, self.side, channels),
+                    (patch.lines, patch.pixels),
+                ) {
+                    let target = slots.at(admitted.len(), self.slot());
+                    (self.input)(&Input { pixels, channels, target, stride: self.slot() });
+                    admitted.push(patch);
+                } else {
+                    refused.push(patch);
+                }
             }
-            self.multiply(worker, tiles.len(), operands.rhs, columns.clone());
-            for (number, tile) in tiles.enumerate() {
-                self.transform_output(worker, tile, slots.at(number, 0), columns.clone());
+            self.multiply(worker, admitted.len(), operands.rhs.add(9 * self.matrix), columns.clone());
+            for (number, &patch) in admitted.iter().enumerate() {
+                self.transform_output(worker, patch, slots.at(number, 0), &columns);
             }
+            self.convolve(worker, &refused, operands, &columns);
         }
     }
 }

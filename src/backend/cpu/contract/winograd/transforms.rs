@@ -1,13 +1,23 @@
 //! The transforms of Winograd's F(2x2, 3x3) and F(4x4, 3x3), with the lanes along the channels.
 //!
-//! They interpolate at 0, ±1 and infinity, and for the larger tile also at ±2 (Lavin and Gray, 2016).
+//! The algorithm is that of Lavin and Gray (2016). The smaller tile interpolates at 0, ±1 and infinity. The
+//! larger uses 0, ±5/8, ±3/2 and infinity, whose worst error is a quarter of that with the usual ±1 and ±2.
 //! `SIDE` is the side of an input tile: 4 or 6.
 
-use super::finish::Finish;
+use crate::backend::cpu::contract::finish::Finish;
 use crate::backend::cpu::simd::{Routine, Vector};
 
 /// The side of the largest input tile.
 pub(super) const MAX_SIDE: usize = 6;
+
+/// Where each pixel of an input tile has its channels: by row, and then by column.
+pub(super) type Pixels = [[*const f32; MAX_SIDE]; MAX_SIDE];
+
+/// The larger tile's interpolation points, and their squares.
+const P: f32 = 0.625;
+const Q: f32 = 1.5;
+const PP: f32 = P * P;
+const QQ: f32 = Q * Q;
 
 /// A transform along one axis. It uses the first values, and defines the first results, that `SIDE` calls for.
 trait Line {
@@ -50,14 +60,16 @@ impl Line for Filter {
             let half = a.constant(0.5);
             return [a, (a + c + b) * half, (a + c - b) * half, c, c, c];
         }
-        let (near, far) = (a.constant(-1.0 / 6.0), a.constant(1.0 / 24.0));
-        let (even, odd) = (c.mul_add(a.constant(4.0), a), b + b);
+        // The filter as a polynomial, at each point, over the point's Lagrange denominator.
+        let (near_even, near_odd) = (c.mul_add(a.constant(PP), a), b * a.constant(P));
+        let (far_even, far_odd) = (c.mul_add(a.constant(QQ), a), b * a.constant(Q));
+        let (near, far) = (a.constant(0.5 / (PP * (PP - QQ))), a.constant(0.5 / (QQ * (QQ - PP))));
         [
-            a * a.constant(0.25),
-            (a + c + b) * near,
-            (a + c - b) * near,
-            (even + odd) * far,
-            (even - odd) * far,
+            a * a.constant(1.0 / (PP * QQ)),
+            (near_even + near_odd) * near,
+            (near_even - near_odd) * near,
+            (far_even + far_odd) * far,
+            (far_even - far_odd) * far,
             c,
         ]
     }
@@ -65,8 +77,7 @@ impl Line for Filter {
 
 /// The pixels of an input tile, each `channels` long, to its points, which are `stride` elements apart.
 pub(super) struct Input {
-    /// By row, and then by column.
-    pub pixels: [[*const f32; MAX_SIDE]; MAX_SIDE],
+    pub pixels: Pixels,
     pub channels: usize,
     /// Each point has room for whole vectors.
     pub target: *mut f32,
@@ -79,16 +90,16 @@ impl Line for Input {
         if SIDE == 4 {
             return [a - c, b + c, c - b, b - d, e, f];
         }
-        let [two, four] = [a.constant(2.0), a.constant(4.0)];
-        let (near_even, near_odd) = (c.mul_add(four.neg(), e), b.mul_add(four.neg(), d));
-        let (far_even, far_odd) = (e - c, d - b);
+        let (near_even, near_odd) = (c.mul_add(a.constant(-QQ), e), b.mul_add(a.constant(-QQ), d));
+        let (far_even, far_odd) = (c.mul_add(a.constant(-PP), e), b.mul_add(a.constant(-PP), d));
+        let (product, sum) = (a.constant(PP * QQ), a.constant(-PP - QQ));
         [
-            (a - c).mul_add(four, far_even),
-            near_even + near_odd,
-            near_even - near_odd,
-            far_odd.mul_add(two, far_even),
-            far_odd.mul_add(two.neg(), far_even),
-            far_odd.mul_add(four.neg(), f - d),
+            a.mul_add(product, c.mul_add(sum, e)),
+            near_odd.mul_add(a.constant(P), near_even),
+            near_odd.mul_add(a.constant(-P), near_even),
+            far_odd.mul_add(a.constant(Q), far_even),
+            far_odd.mul_add(a.constant(-Q), far_even),
+            b.mul_add(product, d.mul_add(sum, f)),
         ]
     }
 }
@@ -113,9 +124,9 @@ impl Line for Output {
         let (near_even, near_odd, far_even, far_odd) = (b + c, b - c, d + e, d - e);
         [
             a + near_even + far_even,
-            far_odd.mul_add(a.constant(2.0), near_odd),
-            far_even.mul_add(a.constant(4.0), near_even),
-            far_odd.mul_add(a.constant(8.0), near_odd) + f,
+            far_odd.mul_add(a.constant(Q), near_odd * a.constant(P)),
+            far_even.mul_add(a.constant(QQ), near_even * a.constant(PP)),
+            far_odd.mul_add(a.constant(QQ * Q), near_odd.mul_add(a.constant(PP * P), f)),
             e,
             f,
         ]
