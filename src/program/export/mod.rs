@@ -162,7 +162,8 @@ impl Program {
             let put = |file: &mut folder::File, state: &State| file.put(state.initial.to_host()?.bytes()?);
             folder.write("model_states.bin", |file| states.iter().try_for_each(|state| put(file, state)))?;
         }
-        let cmake = prefixed(include_str!("c/CMakeLists.txt"), &prefix).replace("@ARCHITECTURE@", target);
+        let cmake = prefixed(include_str!("c/CMakeLists.txt"), &prefix)
+            .replace("@ARCHITECTURE@", target.trim_start_matches("sm_"));
         folder.write("CMakeLists.txt", |file| file.put(cmake.as_bytes()))?;
         folder.finish(manifest::of(&contents, target, self.0.source.options.precision))
     }

@@ -56,8 +56,10 @@ impl<'k> TmaOperand<'k> {
         let mut others = kernel.axes_with(Role::Tap).chain(kernel.axes_with(Role::Batch)).filter_map(own);
         if is_im2col {
             (!is_transposed && others.next().is_none()).then_some(())?;
-            if axes[axes.len() - 1].window.is_some() {
-                let (extent, stride) = (Size::Fixed(1), Size::Fixed(GRAIN));
+            if let Some(outermost) = axes.last().filter(|axis| axis.window.is_some()) {
+                // The driver requires each stride to span the axis before it, even along an axis of 1.
+                let image = outermost.extent.fixed()?.checked_mul(outermost.stride.fixed()?)?;
+                let (extent, stride) = (Size::Fixed(1), Size::Fixed(image));
                 axes.push(MapAxis { axis: None, extent, stride, window: None });
             }
         }
@@ -92,8 +94,9 @@ impl<'k> TmaOperand<'k> {
             let last = first.checked_add(span)?.checked_sub(window.size.fixed()? - 1)?;
             let offset = (extent(window.tap)? - 1).checked_mul(window.dilation)?;
             let corners = -(1 << (bits - 1))..1 << (bits - 1);
-            let fits =
-                corners.contains(&first) && corners.contains(&last) && (0..1 << bits).contains(&offset);
+            // PTX allows one more, but CUTLASS does not use it.
+            let offsets = 0..(1 << bits) - 1;
+            let fits = corners.contains(&first) && corners.contains(&last) && offsets.contains(&offset);
             (fits && span >= 0 && window.stride <= 8)
                 .then_some([first, last, window.stride].map(|it| it as i32))
         };

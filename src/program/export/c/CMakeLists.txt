@@ -26,8 +26,8 @@ add_test(NAME model_test COMMAND model_test "${CMAKE_CURRENT_SOURCE_DIR}")
 find_program(NVCC nvcc HINTS "${CUDAToolkit_BIN_DIR}")
 if(NVCC)
     add_custom_target(model_kernels
-        COMMAND "${NVCC}" -std=c++17 -arch=@ARCHITECTURE@ -cubin model_kernels.cu
-        COMMAND "${NVCC}" -std=c++17 -arch=@ARCHITECTURE@ -ptx model_kernels.cu
+        COMMAND "${NVCC}" -std=c++17 -gencode=arch=compute_@ARCHITECTURE@,code=sm_@ARCHITECTURE@ -cubin model_kernels.cu
+        COMMAND "${NVCC}" -std=c++17 -gencode=arch=compute_@ARCHITECTURE@,code=compute_@ARCHITECTURE@ -ptx model_kernels.cu
         WORKING_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}"
         VERBATIM)
 endif()
