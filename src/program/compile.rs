@@ -99,7 +99,7 @@ impl Program {
         let work = kernels(dag, options)?;
         let for_target = options.targets.first().map(|target| {
             let plan = schedule(work.clone(), Concurrency::Streams(CUDA_STREAMS))?;
-            Explanation::for_target(&plan, &unfused, target)
+            Explanation::for_target(&plan, &unfused, target, device)
         });
         let plan = schedule(work, concurrency(device))?;
         let explanation = Explanation::of(&plan, &unfused, device);

@@ -105,7 +105,7 @@ impl Program {
         let source = &self.0.source;
         let scheduled = source.cuda_plan()?;
         let formulas = Formulas::new(source.options.bounds.clone());
-        let lowered = lower_without_maps(&scheduled, source.target(self.device()), formulas)?;
+        let lowered = lower_without_maps(&scheduled, source.hardware(self.device()), formulas)?;
         let Lowered { plan, sources, tensors, .. } = &lowered;
         let weights = plan.weights.iter().map(|weight| weight.make(tensors)).collect::<Result<Vec<_>>>()?;
         let (values, signature) = (Values::new(&plan.formulas, sizes), &self.0.signature);

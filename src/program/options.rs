@@ -70,7 +70,8 @@ impl Options {
     /// With `true`, compiling for a GPU times the ways to run each kernel on it, and keeps the fastest.
     /// The first time takes many times as long as a compilation, and the choices are then cached on disk.
     ///
-    /// Kernels that depend on a named size are not tuned, nor are those that are exported.
+    /// A named size is tuned at 64, or at the nearest value in its [range](Self::dim_range), and the choice
+    /// serves sizes within a factor of two of that. Exported kernels are not tuned.
     /// Different choices may round differently.
     pub fn tune(self, tune: bool) -> Self {
         Self { tune, ..self }

@@ -10,7 +10,7 @@ use super::values::{Given, Inputs, check_filled, names};
 use crate::device::Device;
 use crate::error::{Error, Result, bail, ensure, error};
 use crate::graph::{Constant, Constraint, Dag, Port, State, is_countable};
-use crate::tensor::{Bounds, Dim, DimForm, Location, Shape, Sizes, Tensor};
+use crate::tensor::{Bounds, DimForm, Location, Shape, Sizes, Tensor};
 
 pub(super) struct Signature {
     /// All inputs of the executable: the user's and the states.
@@ -94,10 +94,7 @@ impl Signature {
 
     /// A typical value for each named size, within its range.
     pub fn nominal_sizes(&self) -> Sizes {
-        let ranges = self.bounds.0.iter();
-        ranges
-            .map(|(name, it)| (name.clone(), Dim::named(name).nominal().clamp(*it.start(), *it.end())))
-            .collect()
+        self.bounds.typical_sizes(self.bounds.0.keys().cloned())
     }
 
     /// Sizes that the user gives by name, checked as a run's are.

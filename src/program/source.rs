@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Weak};
 
-use fusegraph_codegen::cuda::Target;
+use fusegraph_codegen::cuda::Hardware;
 
 use super::Options;
 use super::compile::cuda_plan;
@@ -82,7 +82,7 @@ impl Source {
         self.architectures.first().copied().unwrap_or_else(own)
     }
 
-    pub fn target(&self, device: &Device) -> Target {
-        Target::of(self.architecture(device))
+    pub fn hardware(&self, device: &Device) -> Hardware {
+        cuda::hardware(self.architecture(device), device)
     }
 }

@@ -116,6 +116,15 @@ impl Bounds {
         self.0.get(name).cloned().unwrap_or(0..=i64::MAX)
     }
 
+    /// A typical value for each of these named sizes, within its range.
+    pub fn typical_sizes(&self, names: impl IntoIterator<Item = Arc<str>>) -> Sizes {
+        let typical = |name: Arc<str>| {
+            let (min, max) = self.range(&name).into_inner();
+            (name.clone(), Dim::named(&name).nominal().clamp(min, max))
+        };
+        names.into_iter().map(typical).collect()
+    }
+
     /// The ranges as users write them. One with no most ends at `usize::MAX`.
     pub fn iter(&self) -> impl Iterator<Item = (&str, RangeInclusive<usize>)> {
         let size = |&size: &i64| {

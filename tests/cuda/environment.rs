@@ -43,8 +43,11 @@ fn turing_has_no_asynchronous_copies_and_gets_the_same_results() {
 #[test]
 fn copies_may_land_as_early_as_they_like() {
     passes(
-        child("sm_90", &["gemm::convs", "attention::attention_is", "gemm::a_long", "tma::a_named"])
-            .env("GPUSIM_ASYNC", "early"),
+        child(
+            "sm_90",
+            &["gemm::convs", "gemm::both_tf32", "attention::attention_is", "gemm::a_long", "tma::a_named"],
+        )
+        .env("GPUSIM_ASYNC", "early"),
     );
 }
 
@@ -133,7 +136,35 @@ fn tuning_is_cached_and_each_of_its_choices_is_right() {
         run();
         std::fs::read_to_string(entry).unwrap() == choice.to_string()
     };
-    assert_eq!((0..10).take_while(is_kept).count(), 6, "three tiles, and three ways to split one");
+    assert_eq!((0..10).take_while(is_kept).count(), 4, "every tile, as K is too short to split");
+}
+
+#[test]
+fn a_named_size_is_tuned_at_its_typical_value_and_every_size_stays_right() {
+    if std::env::var_os(ROLE).is_some() {
+        let graph = Graph::new();
+        graph.output("y", graph.input("x", DType::F32, (graph.dim("rows"), 72)).matmul(data(&[72, 136])));
+        let pair = Pair::with(&graph, Options::new().tune(true).dim_range("rows", 1..=40), 0.0);
+        std::fs::write(std::env::var_os("GPUSIM_COUNTERS").unwrap(), "").unwrap();
+        return [40, 20, 19, 1].into_iter().for_each(|rows| pair.check(&[data(&[rows, 72])]));
+    }
+    let (cache, counters) = (tempfile::tempdir().unwrap(), tempfile::NamedTempFile::new().unwrap());
+    let blocks = || {
+        let mut test = child("sm_80", &["a_named_size_is_tuned"]);
+        passes(
+            test.env("FUSEGRAPH_CACHE_DIR", cache.path())
+                .env("GPUSIM_COUNTERS", counters.path())
+                .env(ROLE, ""),
+        );
+        let lines = std::fs::read_to_string(counters.path()).unwrap();
+        let launches = lines.lines().map(|line| serde_json::from_str::<serde_json::Value>(line).unwrap());
+        launches.map(|launch| launch["grid"][0].as_u64().unwrap()).take(3).collect::<Vec<_>>()
+    };
+    blocks();
+    let [entry] = &entries(cache.path(), "choice")[..] else { panic!("one kernel is tuned") };
+    // The last choice is a tile 64 wide. Below half of the tuned size the default takes over, which is 32 wide.
+    std::fs::write(entry, "3").unwrap();
+    assert_eq!(blocks(), [3, 3, 5]);
 }
 
 #[test]

@@ -79,6 +79,28 @@ fn operands_are_rounded_to_the_precision_and_f32_is_not() {
 }
 
 #[test]
+fn both_tf32_operands_round_to_nearest_with_ties_away_from_zero() {
+    // Truncation would give 1 for the first two, and rounding ties to even would for the second.
+    let unit = 2.0_f32.powi(-10);
+    let given = [1.0 + 0.75 * unit, -1.0 - 0.5 * unit, 1.0 + 0.25 * unit, f32::INFINITY];
+    let has_tf32 = gpu().compute_capability() >= Some((8, 0));
+    let wanted = if has_tf32 { [1.0 + unit, -1.0 - unit, 1.0, f32::INFINITY] } else { given };
+    let filled = |value: f32| Tensor::from_vec(vec![value; 256], [16, 16]).unwrap();
+    let graph = Graph::new();
+    let (x, mean) = (graph.input("x", DType::F32, [16, 16]), graph.constant(filled(1.0 / 16.0)));
+    graph.output("left", x.matmul(mean));
+    graph.output("right", mean.matmul(x));
+    graph.output("weights", graph.input("mean", DType::F32, [16, 16]).matmul(filled(given[0])));
+    let program = graph.compile(&gpu(), options(Precision::TF32)).unwrap();
+    for (x, rounded) in given.into_iter().zip(wanted) {
+        let outputs = program.run([("x", filled(x)), ("mean", filled(1.0 / 16.0))]).unwrap();
+        for (name, value) in [("left", rounded), ("right", rounded), ("weights", wanted[0])] {
+            assert_eq!(outputs.get(name).unwrap().to_vec::<f32>().unwrap(), [value; 256], "{name} of {x}");
+        }
+    }
+}
+
+#[test]
 fn convs_of_every_kind_are_exact() {
     for precision in [Precision::F32, Precision::BF16] {
         let case = Case::default();

@@ -11,6 +11,7 @@ mod reduce;
 mod runtime;
 #[path = "../seeded/mod.rs"]
 mod seeded;
+mod tiles;
 mod tma;
 mod traffic;
 

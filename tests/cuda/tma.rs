@@ -135,7 +135,7 @@ fn blocks_start_with_all_the_registers_that_their_warps_share_out() {
     gpu();
     let graph = Graph::new();
     let input = |name: &str, shape: &[usize]| graph.input(name, DType::F16, shape);
-    graph.output("narrow", input("a", &[40_000, 32]).matmul(halves(&[32, 8])));
+    graph.output("narrow", input("a", &[400_000, 2048]).matmul(halves(&[2048, 8])));
     graph.output("wide", input("b", &[60_000, 2048]).matmul(input("c", &[2048, 256])));
     let heads = input("heads", &[1, 40, 512, 16]);
     graph.output("attention", heads.attention(heads, heads, Attention::new()));

@@ -1,14 +1,16 @@
 //! The candidate configurations of one kernel, and the source of each.
 
-use super::config::{self, Arithmetic, Config, Saturating, Strategy};
+use std::ops::RangeInclusive;
+
+use super::config::{self, Arithmetic, Config, Count, Saturating, Strategy};
 use super::emit::printer::Printer;
-use super::gemm::multistage::MultistageGemm;
 use super::gemm::packing::Packing;
-use super::gemm::warp_specialized::WarpSpecializedGemm;
+use super::hardware::Hardware;
 use super::index_bound::{self, MAX_INDEX32};
 use super::pointwise::{elementwise, transpose};
-use super::target::{MmaKind, Target};
+use super::target::MmaKind;
 use super::{attention, gemm, reduce, scan};
+use crate::Precision;
 use crate::ir::{Kernel, Size, Skeleton};
 
 /// The ways to run one kernel.
@@ -18,8 +20,14 @@ pub struct Candidates {
     kernel: Kernel,
     /// A Contract kernel rewritten as a reduction, for shapes too thin for tiles.
     reduction: Option<Kernel>,
-    /// The GPUs that the configurations are for.
-    pub target: Target,
+    /// The fastest instruction that may be used.
+    mma: MmaKind,
+    /// The values that each parameter can take.
+    ranges: Vec<RangeInclusive<i64>>,
+    /// A configuration that comes before the defaults.
+    first: Option<Config>,
+    /// The GPU that the configurations are for.
+    pub hardware: Hardware,
     /// How to rearrange the kernel's packable buffer, if it has one.
     pub packing: Option<Packing>,
     /// The first whose limits hold is used. The last has none.
@@ -36,20 +44,48 @@ pub struct Variant {
 }
 
 impl Candidates {
-    pub fn new(kernel: &Kernel, target: Target) -> Self {
+    pub fn new(kernel: &Kernel, hardware: Hardware) -> Self {
         let mut kernel = kernel.clone();
         let packing = gemm::packing::pack(&mut kernel);
         let reduction = match &kernel.skeleton {
             Skeleton::Contract(contract) => Some(gemm::gemv::lower(&kernel, contract)),
             _ => None,
         };
-        Self { kernel, reduction, target, packing, configs: Vec::new() }.limited_to(MmaKind::Tma)
+        let (mma, ranges) = (MmaKind::Tma, vec![0..=i64::MAX; kernel.params.len()]);
+        Self { kernel, reduction, mma, ranges, first: None, hardware, packing, configs: Vec::new() }.select()
     }
 
     /// The default configurations when no instruction faster than `mma` may be used. The packing stays the
     /// same.
-    pub fn limited_to(mut self, mma: MmaKind) -> Self {
-        self.configs = config::reachable(self.preferred(mma.min(self.fastest_mma())));
+    pub fn limited_to(self, mma: MmaKind) -> Self {
+        Self { mma, first: self.first.filter(|first| first.mma() <= mma), ..self }.select()
+    }
+
+    /// Spends the few variants on parameters within `ranges`. Other values still get right results.
+    pub fn within(self, ranges: Vec<RangeInclusive<i64>>) -> Self {
+        if ranges == self.ranges { self } else { Self { ranges, ..self }.select() }
+    }
+
+    /// Keeps only one of the [legal](Self::legal) configurations, for use at the sizes where it is legal.
+    pub fn only(self, config: &Config) -> Self {
+        let config = Config { limits: Vec::new(), ..config.clone() };
+        Self { configs: vec![config.clone()], first: Some(config), ..self }
+    }
+
+    /// Prefers a configuration that is [legal](Self::legal) at `params` wherever it stays legal and each extent
+    /// is within a factor of two of its value there.
+    pub fn preferring(self, config: &Config, params: &[i64]) -> Self {
+        let named = self.kernel.axes.iter().map(|axis| axis.extent).filter(|extent| extent.fixed().is_none());
+        let first = named.fold(config.clone(), |config, extent: Size| {
+            let (count, value) = (Count::from(extent), extent.get(params));
+            config.up_to(&count, value.saturating_mul(2)).up_to(&(count * -2), -value)
+        });
+        Self { first: Some(first), ..self }.select()
+    }
+
+    fn select(mut self) -> Self {
+        let defaults = self.preferred(self.mma.min(self.fastest_mma()));
+        self.configs = config::reachable(self.first.iter().cloned().chain(defaults).collect());
         if self.kernel.params.is_empty() {
             let only = self.choose(&[]).config;
             self.configs = vec![self.configs.swap_remove(only)];
@@ -57,34 +93,19 @@ impl Candidates {
         self
     }
 
-    /// Keeps only one of the [legal](Self::legal) configurations, for use at the sizes where it is legal.
-    pub fn only(self, config: &Config) -> Self {
-        Self { configs: vec![Config { limits: Vec::new(), ..config.clone() }], ..self }
-    }
-
     /// Every configuration that gives the right result at these parameter values. They are ordered by
-    /// [`MmaKind`] from the fastest, and within each the heuristic's pick comes first.
+    /// [`MmaKind`] from the fastest. Within each the default comes first, and then the rest by estimated time.
     pub fn legal(&self, params: &[i64]) -> Vec<Config> {
         let (mut legal, needs_index64) = (Vec::<Config>::new(), self.needs_index64(params));
+        let suits = |config: &Config| config.suits(params, needs_index64);
         for mma in self.fastest_mma().and_slower() {
-            let tiles = match &self.kernel.skeleton {
-                Skeleton::Contract(contract) if mma == MmaKind::Tma => {
-                    WarpSpecializedGemm::new(&self.kernel, contract).map_or(Vec::new(), |tiles| tiles.legal())
-                }
-                Skeleton::Attention(it) if mma == MmaKind::Tma => {
-                    attention::warp_specialized::legal(&self.kernel, it)
-                }
-                Skeleton::Contract(contract) => {
-                    MultistageGemm::new(&self.kernel, contract, self.target, mma).legal()
-                }
-                Skeleton::Attention(it) => {
-                    attention::multistage::legal(&self.kernel, it, self.target, mma).into()
-                }
-                _ => Vec::new(),
-            };
-            for config in self.preferred(mma).into_iter().chain(tiles) {
-                let is_new = legal.iter().all(|other| other.strategy != config.strategy);
-                if is_new && config.suits(params, needs_index64) {
+            let mut defaults = self.preferred(mma).into_iter().filter(suits);
+            let mut tiles = self.tiles(mma);
+            tiles.retain(suits);
+            tiles.sort_by_cached_key(|tile| tile.cycles.as_ref().map(|cycles| cycles.get(params)));
+            for config in defaults.next().into_iter().chain(defaults.filter(|it| !it.is_tiled())).chain(tiles)
+            {
+                if legal.iter().all(|other| other.strategy != config.strategy) {
                     legal.push(config);
                 }
             }
@@ -93,39 +114,51 @@ impl Candidates {
     }
 
     fn fastest_mma(&self) -> MmaKind {
+        let target = self.hardware.target;
         match &self.kernel.skeleton {
-            Skeleton::Contract(contract) => self.target.mma(contract.precision),
-            Skeleton::Attention(attention) => self.target.mma(attention.precision),
+            Skeleton::Contract(contract) => target.mma(contract.precision),
+            // `wgmma` cannot transpose TensorFloat-32, as the values would need.
+            Skeleton::Attention(it) if it.precision == Precision::TF32 => {
+                target.mma(it.precision).min(MmaKind::Mma)
+            }
+            Skeleton::Attention(attention) => target.mma(attention.precision),
             _ => MmaKind::Plain,
         }
     }
 
-    /// The heuristic: the first configuration whose limits hold is expected to be the fastest that `mma`
-    /// allows.
+    /// Every tiled configuration that multiplies with `mma`.
+    fn tiles(&self, mma: MmaKind) -> Vec<Config> {
+        let Self { ref kernel, hardware, .. } = *self;
+        match &kernel.skeleton {
+            Skeleton::Contract(contract) => gemm::tiles(kernel, contract, hardware, mma),
+            Skeleton::Attention(it) if mma == MmaKind::Tma => {
+                attention::warp_specialized::legal(kernel, it, hardware)
+            }
+            Skeleton::Attention(it) => attention::multistage::legal(kernel, it, hardware.target, mma).into(),
+            _ => Vec::new(),
+        }
+    }
+
+    /// The defaults: the first whose limits hold is expected to be the fastest that `mma` allows.
     fn preferred(&self, mma: MmaKind) -> Vec<Config> {
-        let Self { kernel, target, .. } = self;
-        // Where TMA cannot load the operands, the multistage kernel takes over.
-        let (uses_tma, mma) = (mma == MmaKind::Tma, mma.min(MmaKind::Wgmma));
+        let Self { ref kernel, hardware, .. } = *self;
         match &kernel.skeleton {
             Skeleton::Map | Skeleton::Scatter(_) => elementwise::configs(kernel),
             Skeleton::Row => reduce::configs(kernel),
             Skeleton::Sweep(_) => scan::configs(kernel),
-            Skeleton::Attention(attention) => {
-                let specialized = if uses_tma {
-                    attention::warp_specialized::preferred(kernel, attention)
-                } else {
-                    Vec::new()
-                };
-                [specialized, attention::multistage::configs(kernel, attention, *target, mma)].concat()
+            Skeleton::Attention(it) => {
+                let mut configs = Vec::new();
+                if mma == MmaKind::Tma {
+                    configs = attention::warp_specialized::preferred(kernel, it, hardware);
+                }
+                // Where TMA cannot load the operands, the multistage kernel takes over.
+                configs.extend(attention::multistage::configs(kernel, it, hardware, mma.min(MmaKind::Wgmma)));
+                configs
             }
-            Skeleton::Contract(contract) => gemm::depthwise::configs(kernel, contract).unwrap_or_else(|| {
+            Skeleton::Contract(contract) => {
                 let reduction = self.reduction.as_ref().expect("a GEMM has a reduction form");
-                let specialized = WarpSpecializedGemm::new(kernel, contract)
-                    .filter(|_| uses_tma)
-                    .map(|tiles| tiles.preferred());
-                let tiles = MultistageGemm::new(kernel, contract, *target, mma);
-                gemm::multistage::configs(&tiles, reduction, specialized.unwrap_or_default())
-            }),
+                gemm::configs([kernel, reduction], contract, hardware, mma, &self.ranges)
+            }
         }
     }
 
@@ -139,7 +172,7 @@ impl Candidates {
     }
 
     fn needs_index64(&self, params: &[i64]) -> bool {
-        self.index_bound(&mut Saturating(|size: Size| size.get(params))) > MAX_INDEX32
+        self.index_bound(&mut Saturating(params)) > MAX_INDEX32
     }
 
     /// A bound on the kernel's indices. Above [`MAX_INDEX32`] the kernel needs 64-bit indices.
@@ -156,10 +189,7 @@ impl Candidates {
 
     /// Whether the variant takes long enough to compile that nothing is gained by batching it.
     pub fn is_heavy(&self, variant: Variant) -> bool {
-        matches!(
-            self.configs[variant.config].strategy,
-            Strategy::Multistage(_) | Strategy::WarpSpecialized(_)
-        )
+        self.configs[variant.config].is_tiled()
     }
 
     /// The definition of a `__global__` function called `name`, with `ops` in a comment above it.
@@ -171,7 +201,7 @@ impl Candidates {
         };
         let mut printer = Printer::new(kernel);
         printer.comment(ops);
-        let pdl = self.target.supports_pdl();
+        let pdl = self.hardware.target.supports_pdl();
         printer.function(name, geometry, variant.index64, pdl, |printer| {
             // A warp-specialised kernel runs its prologue before the PDL wait.
             if pdl && !matches!(strategy, Strategy::WarpSpecialized(_)) {
@@ -227,7 +257,7 @@ mod tests {
             stores: vec![Store { target: access(1), value: Value(0), per_row: false }],
             skeleton: Skeleton::Map,
         };
-        Candidates::new(&kernel, Target::Portable)
+        Candidates::new(&kernel, Hardware::flagship(80))
     }
 
     #[test]

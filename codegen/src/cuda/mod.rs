@@ -25,6 +25,7 @@ mod candidates;
 mod config;
 mod emit;
 mod gemm;
+mod hardware;
 mod headers;
 mod index_bound;
 mod mma;
@@ -35,8 +36,9 @@ mod target;
 mod vector;
 
 pub use candidates::{Candidates, Variant};
-pub use config::{Arithmetic, Config, Count, Factor, Geometry, Limit, TensorMap};
+pub use config::{Arithmetic, Config, Count, Geometry, Limit, TensorMap};
 pub use gemm::packing::{PackedAxis, Packing};
+pub use hardware::Hardware;
 pub use headers::{HEADERS, translation_unit};
 pub use index_bound::MAX_INDEX32;
 pub use target::{MmaKind, Target};

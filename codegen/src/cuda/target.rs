@@ -62,11 +62,13 @@ impl Target {
         if self == Self::Hopper { "a" } else { "" }
     }
 
-    /// The fastest instruction for a precision. `wgmma` would truncate to TensorFloat-32 instead of rounding.
+    /// The fastest instruction for a precision. `wgmma` truncates to TensorFloat-32, so those operands
+    /// are rounded on their way through registers, and are not loaded by TMA.
     pub fn mma(self, precision: Precision) -> MmaKind {
         match (self, precision) {
             (_, Precision::F32) | (Self::Turing, Precision::TF32 | Precision::BF16) => MmaKind::Plain,
             (Self::Hopper, Precision::F16 | Precision::BF16) => MmaKind::Tma,
+            (Self::Hopper, Precision::TF32) => MmaKind::Wgmma,
             _ => MmaKind::Mma,
         }
     }
@@ -75,6 +77,11 @@ impl Target {
     /// so it may be launched before they end.
     pub fn supports_pdl(self) -> bool {
         self == Self::Hopper
+    }
+
+    /// Whether it has `cp.async`.
+    pub(super) fn has_async_copies(self) -> bool {
+        self != Self::Turing
     }
 
     /// The maximum shared memory per block that every GPU of the class has.

@@ -132,7 +132,8 @@ impl Formulas {
         verdict
     }
 
-    fn range(&self, value: Expr) -> (i64, i64) {
+    /// The minimum and the maximum that the bounds allow. They saturate.
+    pub fn range(&self, value: Expr) -> (i64, i64) {
         match value {
             Expr::Known(value) => (value, value),
             Expr::Computed { formula } => self.ranges[formula],

@@ -1,9 +1,9 @@
 //! What NVRTC makes of a plan's kernels, with no GPU.
 
-use fusegraph_codegen::cuda::Target;
+use fusegraph_codegen::cuda::Hardware;
 
 use super::formula::{Formulas, Values};
-use super::{Lowered, architecture, lower};
+use super::{Lowered, lower};
 use crate::device::cuda::Nvrtc;
 use crate::error::{Result, error};
 use crate::schedule::Plan;
@@ -17,11 +17,14 @@ pub(crate) struct KernelCode {
     pub spill_bytes: u32,
 }
 
-/// The code of each launch for `target`, such as `sm_90`. It needs NVRTC but no GPU.
-pub(crate) fn inspect(plan: &Plan, target: &str, sizes: &Sizes) -> Result<Vec<KernelCode>> {
-    let architecture = architecture(target)?;
-    let Lowered { plan, sources, .. } =
-        lower(plan, Target::of(architecture), Formulas::new(Bounds::default()))?;
+/// The code of each launch on `hardware`, compiled for `architecture`. It needs NVRTC but no GPU.
+pub(crate) fn inspect(
+    plan: &Plan,
+    architecture: u32,
+    hardware: Hardware,
+    sizes: &Sizes,
+) -> Result<Vec<KernelCode>> {
+    let Lowered { plan, sources, .. } = lower(plan, hardware, Formulas::new(Bounds::default()))?;
     let values = Values::new(&plan.formulas, sizes);
     let functions = plan.launches.iter().map(|launch| Ok(launch.choose(&values)?.calls[0].function));
     let functions = functions.collect::<Result<Vec<_>>>()?;

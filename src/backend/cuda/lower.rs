@@ -1,6 +1,8 @@
 //! From the scheduler's plan to a launch plan, with the source of its functions and its weights' tensors.
 
-use fusegraph_codegen::cuda::{self as codegen, Arithmetic, Candidates, MAX_INDEX32, MmaKind, Target};
+use std::ops::RangeInclusive;
+
+use fusegraph_codegen::cuda::{self as codegen, Arithmetic, Candidates, Hardware, MAX_INDEX32, MmaKind};
 use fusegraph_codegen::ir::Size;
 use rustc_hash::FxHashMap;
 
@@ -25,27 +27,30 @@ pub(crate) struct Lowered {
     pub is_bounded: bool,
 }
 
-/// Plans for `target`, leaving out the variants that no sizes within the bounds of `formulas` call for.
+/// Plans for `hardware`, leaving out the variants that no sizes within the bounds of `formulas` call for.
 /// What is in `formulas` already stays valid in the plan.
-pub(crate) fn lower(plan: &Plan, target: Target, formulas: Formulas) -> Result<Lowered> {
-    let candidate_sets = plan.work.kernels.iter().map(|kernel| Candidates::new(kernel, target)).collect();
+pub(crate) fn lower(plan: &Plan, hardware: Hardware, formulas: Formulas) -> Result<Lowered> {
+    let candidate_sets = plan.work.kernels.iter().map(|kernel| Candidates::new(kernel, hardware)).collect();
     lower_with(plan, candidate_sets, formulas)
 }
 
 /// As [`lower`], with no kernel that takes a tensor map.
-pub(crate) fn lower_without_maps(plan: &Plan, target: Target, formulas: Formulas) -> Result<Lowered> {
-    let candidates = |kernel| Candidates::new(kernel, target).limited_to(MmaKind::Wgmma);
+pub(crate) fn lower_without_maps(plan: &Plan, hardware: Hardware, formulas: Formulas) -> Result<Lowered> {
+    let candidates = |kernel| Candidates::new(kernel, hardware).limited_to(MmaKind::Wgmma);
     lower_with(plan, plan.work.kernels.iter().map(candidates).collect(), formulas)
 }
 
-/// As [`lower`], with given candidates for each kernel. To run a kernel another way, reorder or drop its
-/// configurations.
+/// As [`lower`], with given candidates for each kernel.
 pub(crate) fn lower_with(
     plan: &Plan,
     candidate_sets: Vec<Candidates>,
-    formulas: Formulas,
+    mut formulas: Formulas,
 ) -> Result<Lowered> {
     let work = &plan.work;
+    let bounded = |(kernel, candidates): (usize, Candidates)| {
+        candidates.within(parameter_ranges(work, kernel, &mut formulas))
+    };
+    let candidate_sets: Vec<_> = candidate_sets.into_iter().enumerate().map(bounded).collect();
     let mut lowering = Lowering {
         work,
         candidate_sets: &candidate_sets,
@@ -75,7 +80,7 @@ pub(crate) fn lower_with(
             threads: geometry.threads,
             shared_bytes: geometry.shared_bytes,
             blocks_per_sm: geometry.is_persistent.then_some(geometry.blocks_per_sm),
-            pdl: candidate_sets[kernel].target.supports_pdl(),
+            pdl: candidate_sets[kernel].hardware.target.supports_pdl(),
         }
     };
     let functions = forms.iter().map(function).collect();
@@ -103,6 +108,20 @@ pub(crate) fn lower_with(
         sources: Sources::new(work, candidate_sets, forms),
         tensors,
     })
+}
+
+/// The values that each of a kernel's parameters can take, in any of its launches.
+fn parameter_ranges(work: &fuse::Work, kernel: usize, formulas: &mut Formulas) -> Vec<RangeInclusive<i64>> {
+    let range = |param: usize| {
+        let launches = work.launches.iter().filter(|launch| launch.kernel == kernel);
+        let ranges = launches.map(|launch| {
+            let value = formulas.dim(launch.params[param]);
+            formulas.range(value)
+        });
+        let (min, max) = ranges.reduce(|a, b| (a.0.min(b.0), a.1.max(b.1))).unwrap_or_default();
+        min..=max
+    };
+    (0..work.kernels[kernel].params.len()).map(range).collect()
 }
 
 fn step(scheduled: &schedule::Step) -> Step {
@@ -351,6 +370,10 @@ impl Arithmetic for Symbolic<'_> {
 
     fn divide(&mut self, a: Expr, b: Expr) -> Expr {
         self.formulas.push(Formula::Quotient(a, b))
+    }
+
+    fn min(&mut self, a: Expr, b: Expr) -> Expr {
+        self.formulas.push(Formula::Min(a, b))
     }
 
     fn max(&mut self, a: Expr, b: Expr) -> Expr {

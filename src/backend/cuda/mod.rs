@@ -5,7 +5,7 @@
 //! uploads the constants; [`binding`] works the plan out for one set of sizes, and [`runner`] submits
 //! that, call by call, as a [`replay`] or with [`timing`].
 //!
-//! Before that, [`select`] settles how this GPU runs each kernel, with the [`self_check`] and by tuning.
+//! Before that, [`select`] settles how this GPU runs each kernel, with the [`self_check`] and by [`tuning`].
 //! Both make a [`trial`] of a kernel.
 
 mod binding;
@@ -22,6 +22,7 @@ mod self_check;
 mod sources;
 mod timing;
 mod trial;
+mod tuning;
 mod weights;
 
 use std::collections::VecDeque;
@@ -30,6 +31,7 @@ use std::sync::Arc;
 use binding::Binding;
 use formula::Formulas;
 use functions::Functions;
+use fusegraph_codegen::cuda::Hardware;
 pub(crate) use inspect::inspect;
 pub(crate) use lower::{Lowered, lower, lower_without_maps};
 use parking_lot::Mutex;
@@ -41,6 +43,7 @@ use weights::Weights;
 
 use super::{Destination, Executable, Stopwatch};
 use crate::device::cuda::Gpu;
+use crate::device::{Device, DeviceKind};
 use crate::error::Result;
 use crate::schedule::Plan;
 use crate::tensor::{Bounds, Location, Sizes, Tensor};
@@ -59,9 +62,21 @@ struct CudaExecutable {
     bindings: Mutex<VecDeque<Arc<Binding>>>,
 }
 
+/// The GPU that code for `architecture` is planned for: `device` if it is one, and otherwise the flagship.
+pub(crate) fn hardware(architecture: u32, device: &Device) -> Hardware {
+    match device.0 {
+        DeviceKind::Cuda(gpu) if gpu.compiler().is_ok_and(|(_, own)| own == architecture) => gpu.hardware(),
+        _ => Hardware::flagship(architecture),
+    }
+}
+
 /// As [`lower`], with the kernels that pass the self-check on `gpu` and, if it `tunes`, are fastest there.
 pub(crate) fn lower_on(plan: &Plan, gpu: Gpu, bounds: &Bounds, tunes: bool) -> Result<Lowered> {
-    lower::lower_with(plan, select::candidate_sets(&plan.work, gpu, tunes)?, Formulas::new(bounds.clone()))
+    lower::lower_with(
+        plan,
+        select::candidate_sets(&plan.work, gpu, tunes.then_some(bounds))?,
+        Formulas::new(bounds.clone()),
+    )
 }
 
 /// Uploads the weights. If every named size has bounds the kernels are compiled now, and otherwise as

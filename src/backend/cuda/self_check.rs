@@ -1,6 +1,6 @@
 //! Checks a family of tensor-core kernels against the plain kernel, the first time that a GPU needs it.
 
-use fusegraph_codegen::cuda::{Candidates, Config, MmaKind, Target};
+use fusegraph_codegen::cuda::{Candidates, Config, Hardware, MmaKind, Target};
 use fusegraph_codegen::ir::{
     Access, Atom, Attention, Axis, Buffer, Contract, Index, Inst, Kernel, Op, Role, Size, Skeleton, Store,
     Type, Value, Window, ZeroedRows,
@@ -82,13 +82,19 @@ fn check(gpu: Gpu, target: Target, subject: Subject) -> Result<Option<String>> {
         Kind::Conv => ("conv", conv(precision), 0.0),
         Kind::Attention => ("attention", attention(precision), ATTENTION_TOLERANCE),
     };
-    let candidates = Candidates::new(&kernel, target);
+    let candidates = Candidates::new(&kernel, Hardware { target, ..gpu.hardware() });
     let legal = candidates.legal(&[]);
     let of = |mma| legal.iter().filter(move |it| it.mma() == mma && it.geometry.passes == 1);
     let configs: Vec<Config> = of(MmaKind::Plain).take(1).chain(of(mma)).cloned().collect();
-    let results =
-        Trial { gpu, kernel: &kernel, candidates: &candidates, configs: &configs, elements: &elements }
-            .results()?;
+    let results = Trial {
+        gpu,
+        kernel: &kernel,
+        candidates: &candidates,
+        configs: &configs,
+        params: &[],
+        elements: &elements,
+    }
+    .results()?;
 
     let mut pairs = results[1..].iter().flat_map(|result| result.iter().zip(&results[0]));
     let difference = pairs.find(|&(got, wanted)| got.is_nan() || (got - wanted).abs() > tolerance);

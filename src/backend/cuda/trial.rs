@@ -19,12 +19,14 @@ use crate::tensor::{Bounds, DType, Number, Sizes, Tensor};
 /// The runs of which the fastest counts. The first also warms the caches.
 const TIMED_RUNS: usize = 5;
 
-/// A kernel with no parameters, and the ways to run it.
+/// A kernel at one set of sizes, and the ways to run it.
 pub(super) struct Trial<'a> {
     pub gpu: Gpu,
     pub kernel: &'a Kernel,
     pub candidates: &'a Candidates,
     pub configs: &'a [Config],
+    /// The values of the kernel's parameters.
+    pub params: &'a [i64],
     /// The elements in each of the kernel's buffers.
     pub elements: &'a [usize],
 }
@@ -80,7 +82,7 @@ impl Trial<'_> {
             work.launches.push(Launch {
                 kernel: number,
                 arguments: arguments.iter().map(argument).collect(),
-                params: Vec::new(),
+                params: self.params.iter().map(|&param| param.into()).collect(),
                 scope: None,
                 rank: number,
                 notes: Notes::default(),

@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 
 use cudarc::driver::result::{self, DriverError};
 use cudarc::driver::sys::{self, CUdevice_attribute, CUresult};
-use fusegraph_codegen::cuda::Target;
+use fusegraph_codegen::cuda::{Hardware, Target};
 use parking_lot::Mutex;
 
 use super::Nvrtc;
@@ -99,6 +99,7 @@ struct State {
     name: String,
     capability: (u32, u32),
     sm_count: u32,
+    shared_bytes_per_sm: u32,
     context: Context,
     pool: Pool,
 }
@@ -153,11 +154,21 @@ impl Gpu {
             "the {name} has compute capability {major}.{minor}, and 7.5 or later is needed"
         );
         let sm_count = attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as u32;
+        let shared_bytes_per_sm =
+            attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR)? as u32;
         // SAFETY: as above.
         let (total, context) =
             unsafe { (result::device::total_mem(device), result::primary_ctx::retain(device)) };
         let (pool, context) = (Pool::new(total.when(doing)?), Context(context.when(doing)?));
-        let gpu = Self(Box::leak(Box::new(State { ordinal, name, capability, sm_count, context, pool })));
+        let gpu = Self(Box::leak(Box::new(State {
+            ordinal,
+            name,
+            capability,
+            sm_count,
+            shared_bytes_per_sm,
+            context,
+            pool,
+        })));
         open.insert(ordinal, gpu);
         Ok(gpu)
     }
@@ -205,6 +216,16 @@ impl Gpu {
 
     pub fn sm_count(self) -> u32 {
         self.0.sm_count
+    }
+
+    /// What tiles are chosen for: this GPU's size, with the instructions that it is compiled for.
+    pub fn hardware(self) -> Hardware {
+        Hardware {
+            target: Target::of(self.compiler().map_or(self.architecture(), |(_, known)| known)),
+            sm_count: self.0.sm_count.into(),
+            shared_bytes_per_sm: self.0.shared_bytes_per_sm.into(),
+            ..Hardware::flagship(self.architecture())
+        }
     }
 
     /// The number in its architecture's name: 90 for `sm_90`.

@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::path::Path;
 
-use fusegraph_codegen::cuda::{Candidates, Target};
+use fusegraph_codegen::cuda::{Candidates, Hardware};
 use rustc_hash::FxHashMap;
 use serde_json::{Value, json};
 
@@ -11,6 +11,7 @@ use super::text::{bytes, flops, speed};
 use super::{Explanation, KernelInfo};
 use crate::error::{Result, ensure, error};
 use crate::files::{FileKind, replace};
+use crate::program::source::PORTABLE_ARCHITECTURE;
 
 impl Explanation {
     /// One web page that needs no other file. It draws the kernels with their ops and streams and the
@@ -61,7 +62,8 @@ impl Explanation {
     fn print(&self, kernel: &KernelInfo) -> Option<String> {
         let ((code, params), sizes) = (kernel.code.as_ref()?, self.bound_sizes());
         let params: Vec<i64> = params.iter().map(|&param| sizes.eval(param).ok()).collect::<Option<_>>()?;
-        let candidates = Candidates::new(code, self.formulas.cuda.unwrap_or(Target::Portable));
+        let candidates =
+            Candidates::new(code, self.formulas.cuda.unwrap_or(Hardware::flagship(PORTABLE_ARCHITECTURE)));
         Some(candidates.source(candidates.choose(&params), kernel.kind, &kernel.ops))
     }
 

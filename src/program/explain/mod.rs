@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cost::{Cost, Footprint, value};
-use fusegraph_codegen::cuda::Target;
+use fusegraph_codegen::cuda::Hardware;
 use fusegraph_codegen::ir::{Kernel, Role};
 pub(super) use unfused::Unfused;
 
@@ -132,7 +132,7 @@ struct Formulas {
     footprint: Footprint,
     terminals: Vec<Terminal>,
     /// With none, the kernels are for the CPU.
-    cuda: Option<Target>,
+    cuda: Option<Hardware>,
 }
 
 /// A buffer of the plan that is one of the program's inputs or outputs.
@@ -244,12 +244,11 @@ impl Explanation {
 
     /// Explains a plan that was made from the graph that `unfused` describes.
     pub(super) fn of(plan: &Plan, unfused: &Unfused, device: &Device) -> Self {
-        let cuda =
-            if let DeviceKind::Cuda(gpu) = device.0 { Some(Target::of(gpu.architecture())) } else { None };
+        let cuda = if let DeviceKind::Cuda(gpu) = device.0 { Some(gpu.hardware()) } else { None };
         Self::new(plan, unfused, device.to_string(), cuda)
     }
 
-    fn new(plan: &Plan, unfused: &Unfused, target: String, cuda: Option<Target>) -> Self {
+    fn new(plan: &Plan, unfused: &Unfused, target: String, cuda: Option<Hardware>) -> Self {
         let terminals = plan.work.buffers.iter().enumerate().filter_map(|(buffer, data)| {
             let ((name, layout), is_output) = match data.home {
                 Home::Input(input) => (unfused.inputs[input].clone(), false),
@@ -271,10 +270,11 @@ impl Explanation {
     }
 
     /// Explains a plan for a CUDA architecture, with what NVRTC says of each kernel.
-    pub(super) fn for_target(plan: &Plan, unfused: &Unfused, target: &str) -> Result<Self> {
-        let cuda = Some(Target::of(cuda::architecture(target)?));
-        let mut explanation = Self::new(plan, unfused, target.to_owned(), cuda);
-        let code = cuda::inspect(plan, target, &explanation.bound_sizes())?;
+    pub(super) fn for_target(plan: &Plan, unfused: &Unfused, target: &str, device: &Device) -> Result<Self> {
+        let architecture = cuda::architecture(target)?;
+        let hardware = cuda::hardware(architecture, device);
+        let mut explanation = Self::new(plan, unfused, target.to_owned(), Some(hardware));
+        let code = cuda::inspect(plan, architecture, hardware, &explanation.bound_sizes())?;
         for kernel in &mut explanation.kernels {
             let code = &code[kernel.launch];
             (kernel.registers, kernel.spill_bytes) = (Some(code.registers), Some(code.spill_bytes));

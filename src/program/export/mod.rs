@@ -13,7 +13,6 @@ mod manifest;
 use std::path::Path;
 
 use folder::Folder;
-use fusegraph_codegen::cuda::Target;
 use launcher::Launcher;
 
 use super::compile::kernels;
@@ -22,7 +21,7 @@ use super::signature::Signature;
 use super::{Inputs, KernelInfo, Program};
 use crate::backend::cuda::formula::{Expr, Formulas};
 use crate::backend::cuda::plan::Weight;
-use crate::backend::cuda::{Lowered, lower};
+use crate::backend::cuda::{Lowered, hardware, lower};
 use crate::device::cuda::{Nvrtc, compile_cached};
 use crate::error::{Result, ensure, error};
 use crate::graph::{Port, State};
@@ -225,7 +224,7 @@ impl<'a> Contents<'a> {
         let constraints =
             constraints.map(|it| [it.smaller, it.larger].map(|size| formulas.dim(size))).collect();
 
-        let mut lowered = lower(&scheduled, Target::of(architecture), formulas)?;
+        let mut lowered = lower(&scheduled, hardware(architecture, program.device()), formulas)?;
         lowered
             .plan
             .functions

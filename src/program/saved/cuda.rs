@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use fusegraph_codegen::cuda::Target;
+use fusegraph_codegen::cuda::{Hardware, Target};
 
 use super::decode::item;
 use super::encode::Tensors;
@@ -38,24 +38,27 @@ pub(super) fn compile(
     if hopper.is_some_and(|hopper| architectures.range(PORTABLE_ARCHITECTURE..hopper).next().is_none()) {
         architectures.insert(PORTABLE_ARCHITECTURE);
     }
-    let mut targets: Vec<Target> = Vec::new();
-    for target in architectures.iter().copied().map(Target::of) {
-        targets.extend(Some(target).filter(|target| !targets.contains(target)));
+    // Each class's plan is made for the earliest of its architectures.
+    let mut classes: Vec<Hardware> = Vec::new();
+    for hardware in architectures.iter().map(|&architecture| cuda::hardware(architecture, device)) {
+        classes
+            .extend(Some(hardware).filter(|_| classes.iter().all(|other| other.target != hardware.target)));
     }
 
     let tuner = match device.0 {
         DeviceKind::Cuda(gpu) if options.tune => Some((gpu, Target::of(gpu.compiler()?.1))),
         _ => None,
     };
-    if options.tune && !tuner.is_some_and(|(_, own)| targets.contains(&own)) {
+    if options.tune && !tuner.is_some_and(|(_, own)| classes.iter().any(|class| class.target == own)) {
         tracing::warn!("nothing is tuned, as the program is on {device}, which is like none of the targets");
     }
 
     let (nvrtc, scheduled) = (Nvrtc::get()?, cuda_plan(dag, options)?);
-    let plan_for = |target: Target| {
+    let plan_for = |hardware: Hardware| {
+        let target = hardware.target;
         let Lowered { plan, sources, tensors: weights, .. } = match tuner {
             Some((gpu, own)) if own == target => lower_on(&scheduled, gpu, &options.bounds, true)?,
-            _ => lower(&scheduled, target, Formulas::new(options.bounds.clone()))?,
+            _ => lower(&scheduled, hardware, Formulas::new(options.bounds.clone()))?,
         };
         let weights = weights.iter().map(|weight| tensors.add(weight)).collect();
         let mut add = |bytes: Vec<u8>| tensors.add(&Tensor::over_bytes(bytes));
@@ -78,7 +81,7 @@ pub(super) fn compile(
         let notes = describe(&scheduled, true).iter().map(notes).collect();
         Ok(schema::Cuda { plan, tensors: weights, notes, code })
     };
-    targets.into_iter().map(plan_for).collect()
+    classes.into_iter().map(plan_for).collect()
 }
 
 fn is_exclusive(architecture: u32) -> bool {

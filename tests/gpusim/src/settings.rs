@@ -15,6 +15,8 @@ pub struct Settings {
     /// The compute capability, as in `sm_80`.
     pub arch: u32,
     pub devices: u32,
+    /// The number of SMs, if not that of the architecture's usual GPU.
+    pub sms: Option<u32>,
     pub memory_bytes: u64,
     pub threads: usize,
     /// Whether asynchronous instructions move their data when awaited rather than when issued.
@@ -38,6 +40,7 @@ impl Default for Settings {
         Self {
             arch: 80,
             devices: 1,
+            sms: None,
             memory_bytes: 16 << 30,
             threads: std::thread::available_parallelism().map_or(1, usize::from),
             late: true,
@@ -74,6 +77,7 @@ impl Settings {
                     digits.parse().ok().filter(|arch| (75..=121).contains(arch)).ok_or_else(invalid)?;
             }
             "DEVICES" => self.devices = number()? as u32,
+            "SMS" => self.sms = Some(value.parse().ok().filter(|&sms| sms > 0).ok_or_else(invalid)?),
             "MEMORY_BYTES" => self.memory_bytes = number()?,
             "THREADS" => self.threads = number()? as usize,
             "ASYNC" if matches!(value, "early" | "late") => self.late = value == "late",

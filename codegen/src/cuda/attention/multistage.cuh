@@ -168,9 +168,12 @@ DEVICE void multistage_attention(Region<Index> region, Index keys, Query query, 
     const auto load = [=](u32 stage, Index first_key) {
         key_loader.fill({stage}, key_loader.mn_coordinates(first_key), features);
         value_loader.fill({stage + KEY_BYTES}, columns, value_loader.k_coordinates(first_key));
+        return 0;
     };
-    Pipeline<Output, STAGES, KEY_BYTES + Values::Target::BYTES, KEYS, Index, decltype(load)>
-        pipeline{queries.address + queries.BYTES, 0, keys, load};
+    // The scores and the output leave no registers to hold a stage in, so `load` has stored it.
+    const auto store = [](u32, int) {};
+    Pipeline<Output, STAGES, KEY_BYTES + Values::Target::BYTES, KEYS, Index, decltype(load), decltype(store)>
+        pipeline{queries.address + queries.BYTES, 0, keys, load, store};
     pipeline.start();
 
     const u32 warp = warp_number();

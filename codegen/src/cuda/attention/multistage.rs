@@ -7,15 +7,13 @@ use crate::DType;
 use crate::cuda::config::{Config, Count, Tile};
 use crate::cuda::emit::body::{Part, constant, name};
 use crate::cuda::emit::printer::{Printer, emit};
+use crate::cuda::hardware::Hardware;
 use crate::cuda::mma::epilogue::Epilogue;
 use crate::cuda::mma::operand::{Operand, widest};
 use crate::cuda::mma::tile::{columns_needed, element_bytes};
 use crate::cuda::target::{MmaKind, Target};
 use crate::cuda::vector::{Vector, width};
 use crate::ir::{Attention, BinaryOp, Kernel, Op, Role, Scalar, Value};
-
-/// With fewer blocks than this, the smaller tile is expected to keep more SMs busy.
-const FEW_BLOCKS: i64 = 128;
 
 /// The head dimension of the queries and keys in shared memory, padded to a multiple of 64 bytes.
 pub(crate) fn features(kernel: &Kernel, attention: &Attention) -> i64 {
@@ -37,7 +35,8 @@ fn fit(kernel: &Kernel, attention: &Attention, target: Target, mma: MmaKind, row
         _ => (32, 2),
     };
     let columns = columns_needed(kernel, 128);
-    let mut tile = Tile { mma, rows, columns, warps: [rows / 16, 1], step, stages, splits: 1 };
+    let mut tile =
+        Tile { mma, rows, columns, warps: [rows / 16, 1], step, stages, splits: 1, epilogue_columns: None };
     while config(tile).geometry.shared_bytes > target.shared_bytes() {
         if tile.staging_bytes() <= target.shared_bytes().into() && tile.step * element_bytes(format) > 64 {
             tile.step /= 2;
@@ -56,11 +55,18 @@ pub(crate) fn legal(kernel: &Kernel, attention: &Attention, target: Target, mma:
     rows.map(|rows| fit(kernel, attention, target, mma, rows))
 }
 
-pub(crate) fn configs(kernel: &Kernel, attention: &Attention, target: Target, mma: MmaKind) -> Vec<Config> {
-    let [small, large] = legal(kernel, attention, target, mma);
+pub(crate) fn configs(
+    kernel: &Kernel,
+    attention: &Attention,
+    hardware: Hardware,
+    mma: MmaKind,
+) -> Vec<Config> {
+    let [small, large] = legal(kernel, attention, hardware.target, mma);
     // Each warp takes 16 queries.
     let (queries, rows) = (Count::points(kernel, &[Role::Row]), i64::from(small.geometry.threads / 32 * 16));
-    vec![small.clone().up_to(&queries, rows), small.up_to(&large.geometry.blocks, FEW_BLOCKS - 1), large]
+    // The smaller tile is for too few queries to fill the larger, or too few of those to occupy most SMs.
+    let few = small.clone().up_to(&large.geometry.blocks, hardware.sm_count * 15 / 16);
+    vec![small.up_to(&queries, rows), few, large]
 }
 
 /// The values that are `product` multiplied or divided by constants, each folded into one multiplication.

@@ -5,7 +5,7 @@
 use super::multistage::{self, features, operands};
 use crate::cuda::config::{Config, Count, Tile, WarpSpecialized};
 use crate::cuda::emit::printer::{Printer, emit};
-use crate::cuda::gemm::multistage::SM_COUNT;
+use crate::cuda::hardware::Hardware;
 use crate::cuda::mma::tile::columns_needed;
 use crate::cuda::mma::tma::TmaOperand;
 use crate::cuda::mma::warp_specialized::tile_origin;
@@ -26,36 +26,37 @@ fn query_stages(kernel: &Kernel, attention: &Attention) -> i64 {
 }
 
 /// The tile of `rows` queries, if TMA can load the operands.
-fn config(kernel: &Kernel, attention: &Attention, rows: i64) -> Option<Config> {
+fn config(kernel: &Kernel, attention: &Attention, hardware: Hardware, rows: i64) -> Option<Config> {
     let tma = operands(kernel, attention).map(TmaOperand::new).into_iter().collect::<Option<Vec<_>>>()?;
     let keys = Count::points(kernel, &[Role::Key]).fixed().unwrap_or(i64::MAX);
     let step = if keys <= 64 || features(kernel, attention) > 128 { 64 } else { 128 };
     let (mma, columns) = (MmaKind::Tma, columns_needed(kernel, 128));
-    let tile = Tile { mma, rows, columns, warps: [rows / 16, 1], step, stages: 0, splits: 1 };
-    let mut block =
-        WarpSpecialized { tile, consumers: 1, epilogue_columns: columns.min(64), blocks_per_sm: 1 };
+    let epilogue_columns = Some(columns.min(64));
+    let tile =
+        Tile { mma, rows, columns, warps: [rows / 16, 1], step, stages: 0, splits: 1, epilogue_columns };
+    let mut block = WarpSpecialized { tile, consumers: 1, blocks_per_sm: 1 };
 
     let smem_tiles = smem_tiles(kernel, attention, tile);
     let [query, key, value] = smem_tiles.map(|[tile_mn, tile_k]| 2 * tile_mn * tile_k);
     let queries = query * query_stages(kernel, attention);
-    block.tile.stages = ((block.operand_budget() - queries) / (key + value)).min(MAX_STAGES);
+    block.tile.stages = ((block.operand_budget(hardware) - queries) / (key + value)).min(MAX_STAGES);
     let maps = tma.iter().zip(smem_tiles).map(|(tma, [tile_mn, tile_k])| tma.map(tile_mn, tile_k));
     Some(block.config(kernel, queries + block.tile.stages * (key + value), maps.collect()))
 }
 
-pub(crate) fn legal(kernel: &Kernel, attention: &Attention) -> Vec<Config> {
-    [64, 128].into_iter().filter_map(|rows| config(kernel, attention, rows)).collect()
+pub(crate) fn legal(kernel: &Kernel, attention: &Attention, hardware: Hardware) -> Vec<Config> {
+    [64, 128].into_iter().filter_map(|rows| config(kernel, attention, hardware, rows)).collect()
 }
 
-pub(crate) fn preferred(kernel: &Kernel, attention: &Attention) -> Vec<Config> {
-    let [small, large] = &legal(kernel, attention)[..] else { return Vec::new() };
+pub(crate) fn preferred(kernel: &Kernel, attention: &Attention, hardware: Hardware) -> Vec<Config> {
+    let [small, large] = &legal(kernel, attention, hardware)[..] else { return Vec::new() };
     let queries = Count::points(kernel, &[Role::Row]);
-    let few = small.clone().up_to(&small.geometry.blocks, SM_COUNT);
+    let few = small.clone().up_to(&small.geometry.blocks, hardware.sm_count);
     vec![small.clone().up_to(&queries, 64), few, large.clone()]
 }
 
 pub(crate) fn print(printer: &mut Printer<'_>, attention: &Attention, block: WarpSpecialized) {
-    let (kernel, WarpSpecialized { tile, epilogue_columns, .. }) = (printer.kernel, block);
+    let (kernel, tile, epilogue_columns) = (printer.kernel, block.tile, block.epilogue_columns());
     let tma = operands(kernel, attention).map(|it| TmaOperand::new(it).expect("TMA can load these operands"));
     let types = ["Query", "Key", "Value"];
     tile.print_type(printer, attention.precision);

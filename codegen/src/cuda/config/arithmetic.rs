@@ -12,6 +12,7 @@ pub trait Arithmetic {
     fn multiply(&mut self, a: Self::Number, b: Self::Number) -> Self::Number;
     /// Rounds down. The divisor is positive.
     fn divide(&mut self, a: Self::Number, b: Self::Number) -> Self::Number;
+    fn min(&mut self, a: Self::Number, b: Self::Number) -> Self::Number;
     fn max(&mut self, a: Self::Number, b: Self::Number) -> Self::Number;
 
     fn constant(&mut self, value: i64) -> Self::Number {
@@ -26,14 +27,14 @@ pub trait Arithmetic {
     }
 }
 
-/// Arithmetic on the numbers that a function gives for sizes.
-pub(crate) struct Saturating<F>(pub F);
+/// Arithmetic on numbers, given the values of the parameters.
+pub(crate) struct Saturating<'a>(pub &'a [i64]);
 
-impl<F: Fn(Size) -> i64> Arithmetic for Saturating<F> {
+impl Arithmetic for Saturating<'_> {
     type Number = i64;
 
     fn size(&mut self, size: Size) -> i64 {
-        self.0(size)
+        size.get(self.0)
     }
 
     fn add(&mut self, a: i64, b: i64) -> i64 {
@@ -48,7 +49,49 @@ impl<F: Fn(Size) -> i64> Arithmetic for Saturating<F> {
         a.div_euclid(b)
     }
 
+    fn min(&mut self, a: i64, b: i64) -> i64 {
+        a.min(b)
+    }
+
     fn max(&mut self, a: i64, b: i64) -> i64 {
         a.max(b)
+    }
+}
+
+/// Arithmetic on the minimum and the maximum of each number, where every parameter is positive.
+pub(super) struct Intervals;
+
+/// An operation that is monotonic in each operand has its extremes at the corners.
+fn corners([a0, a1]: [i64; 2], [b0, b1]: [i64; 2], operation: fn(i64, i64) -> i64) -> [i64; 2] {
+    let mut values = [operation(a0, b0), operation(a0, b1), operation(a1, b0), operation(a1, b1)];
+    values.sort_unstable();
+    [values[0], values[3]]
+}
+
+impl Arithmetic for Intervals {
+    type Number = [i64; 2];
+
+    fn size(&mut self, size: Size) -> [i64; 2] {
+        size.fixed().map_or([1, i64::MAX], |size| [size; 2])
+    }
+
+    fn add(&mut self, a: [i64; 2], b: [i64; 2]) -> [i64; 2] {
+        corners(a, b, i64::saturating_add)
+    }
+
+    fn multiply(&mut self, a: [i64; 2], b: [i64; 2]) -> [i64; 2] {
+        corners(a, b, i64::saturating_mul)
+    }
+
+    fn divide(&mut self, a: [i64; 2], b: [i64; 2]) -> [i64; 2] {
+        corners(a, b, i64::div_euclid)
+    }
+
+    fn min(&mut self, a: [i64; 2], b: [i64; 2]) -> [i64; 2] {
+        corners(a, b, i64::min)
+    }
+
+    fn max(&mut self, a: [i64; 2], b: [i64; 2]) -> [i64; 2] {
+        corners(a, b, i64::max)
     }
 }

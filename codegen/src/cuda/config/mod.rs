@@ -2,12 +2,14 @@
 
 mod arithmetic;
 mod count;
+mod shortlist;
 mod strategy;
 mod tensor_map;
 
 pub use arithmetic::Arithmetic;
 pub(crate) use arithmetic::Saturating;
-pub use count::{Count, Factor, Limit};
+pub use count::{Count, Limit};
+pub(crate) use shortlist::shortlist;
 pub(crate) use strategy::{
     DepthwiseStrip, Elementwise, RowGroup, Strategy, Tile, Transpose, WarpSpecialized,
 };
@@ -24,6 +26,8 @@ pub struct Config {
     /// The configuration applies to the sizes at which all of these hold.
     pub limits: Vec<Limit>,
     pub geometry: Geometry,
+    /// The cost model's estimate of its time in clock cycles, if it is a tiled GEMM.
+    pub cycles: Option<Count>,
     pub(crate) strategy: Strategy,
 }
 
@@ -59,7 +63,7 @@ impl Config {
             is_persistent: false,
             maps: Vec::new(),
         };
-        Self { limits: Vec::new(), geometry, strategy }
+        Self { limits: Vec::new(), geometry, cycles: None, strategy }
     }
 
     pub fn mma(&self) -> MmaKind {
@@ -67,6 +71,11 @@ impl Config {
             Strategy::Multistage(tile) | Strategy::WarpSpecialized(WarpSpecialized { tile, .. }) => tile.mma,
             _ => MmaKind::Plain,
         }
+    }
+
+    /// Whether it is a tiled GEMM or attention kernel.
+    pub(crate) fn is_tiled(&self) -> bool {
+        matches!(self.strategy, Strategy::Multistage(_) | Strategy::WarpSpecialized(_))
     }
 
     /// Whether it has a variant with 64-bit indices. TMA's coordinates have only 32 bits.
@@ -97,7 +106,7 @@ impl Config {
 pub(crate) fn reachable(configs: Vec<Config>) -> Vec<Config> {
     let mut kept: Vec<Config> = Vec::new();
     for mut config in configs {
-        if config.limits.iter().any(|limit| limit.count.min() > limit.max) {
+        if config.limits.iter().any(|limit| limit.count.lower_bound() > limit.max) {
             continue;
         }
         config.limits.retain(|limit| limit.count.fixed().is_none());

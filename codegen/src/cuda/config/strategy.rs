@@ -63,7 +63,7 @@ pub(crate) struct RowGroup {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Tile {
     pub mma: MmaKind,
-    /// Each side is a power of two.
+    /// Each side is a power of two, or a multiple of 64 in a warp-specialised kernel with no split-K.
     pub rows: i64,
     pub columns: i64,
     /// The grid of the block's warps: how many down, and how many across.
@@ -73,6 +73,9 @@ pub(crate) struct Tile {
     pub stages: i64,
     /// The split-K factor: the blocks that share the tile, each summing over a part of K.
     pub splits: i64,
+    /// If each warp stages its own results for the epilogue, the columns that it stages at a time. Otherwise
+    /// the block stages the whole tile.
+    pub epilogue_columns: Option<i64>,
 }
 
 /// The shape of a warp-specialised block.
@@ -81,8 +84,6 @@ pub(crate) struct WarpSpecialized {
     pub tile: Tile,
     /// The sets of consumer warps, each with tiles of its own. Two run a ping-pong schedule.
     pub consumers: i64,
-    /// The columns that a warp's epilogue stages at a time.
-    pub epilogue_columns: i64,
     /// The occupancy.
     pub blocks_per_sm: i64,
 }

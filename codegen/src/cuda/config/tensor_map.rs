@@ -1,6 +1,6 @@
 //! The tensor maps that a kernel takes as arguments.
 
-use super::count::{Count, Factor, Limit};
+use super::count::{Count, Limit};
 use crate::ir::Size;
 
 /// A TMA descriptor: the layout of 16-bit elements in one of a kernel's buffers, and the box that one load
@@ -22,7 +22,7 @@ pub struct TensorMap {
 impl TensorMap {
     /// The limits that exclude negative strides, which TMA does not take.
     pub(crate) fn limits(&self) -> impl Iterator<Item = Limit> {
-        let negated = |stride| Count(vec![Factor { extents: vec![stride, Size::Fixed(-1)], divisor: 1 }]);
+        let negated = |stride: Size| Count::from(stride) * -1;
         let named = self.axes.iter().map(|&[_, stride]| stride).filter(|stride| stride.fixed().is_none());
         named.map(move |stride| Limit { count: negated(stride), max: 0 })
     }

@@ -5,7 +5,7 @@ use crate::cuda::config::{Config, Count, DepthwiseStrip, Strategy};
 use crate::cuda::emit::body::Part;
 use crate::cuda::emit::printer::{Printer, emit, groups, index, size};
 use crate::cuda::vector::{VECTOR_BYTES, Vector};
-use crate::ir::{Contract, Kernel, Role, Size, Skeleton, Window};
+use crate::ir::{Contract, Kernel, Role, Skeleton, Window};
 
 /// A thread takes many registers. Several small blocks fit on an SM, so one loads while another sums.
 const BLOCK: i64 = 128;
@@ -28,19 +28,8 @@ impl DepthwiseStrip {
 
     fn config(self, kernel: &Kernel) -> Config {
         let axes = [self.other_axes(kernel), vec![self.channels.axis]].concat();
-        let mut blocks = Count::along(kernel, &axes, BLOCK * self.channels.width);
-        let (factor, positions) = (&mut blocks.0[0], kernel.axes[self.window.row].extent);
-        match positions {
-            Size::Fixed(positions) => {
-                factor.extents.push(Size::Fixed((positions + self.length - 1) / self.length))
-            }
-            // A `Count` cannot round up twice. Past `(length - 1)²` positions, counting strips as one shorter
-            // gives an upper bound.
-            Size::Param(_) => {
-                factor.extents.push(positions);
-                factor.divisor *= (self.length - 1).max(1);
-            }
-        }
+        let strips = Count::along(kernel, &[self.window.row], self.length);
+        let blocks = (Count::along(kernel, &axes, 1) * strips).div_ceil(BLOCK * self.channels.width);
         Config::new(Strategy::Depthwise(self), blocks, BLOCK)
     }
 }
@@ -60,11 +49,9 @@ pub(crate) fn configs(kernel: &Kernel, contract: &Contract) -> Option<Vec<Config
 
     let [single, strips] =
         [1, LENGTH].map(|length| DepthwiseStrip { channels, window, length }.config(kernel));
-    let short =
-        if kernel.axes[window.row].extent.fixed().is_some() { LENGTH - 1 } else { (LENGTH - 1).pow(2) };
     (fits && is_depthwise).then(|| {
         vec![
-            single.clone().up_to(&Count::along(kernel, &[window.row], 1), short),
+            single.clone().up_to(&Count::along(kernel, &[window.row], 1), LENGTH - 1),
             single.up_to(&strips.geometry.blocks, FEW_BLOCKS),
             strips,
         ]

@@ -3,20 +3,30 @@
 // The main loop over K from `first` to `end`, in steps of TILE_K.
 template <int TILE_K, int STAGES, class Accumulator, class Index, class Lhs, class Rhs>
 DEVICE void main_loop(Accumulator& sums, Region<Index> region, Index first, Index end, Lhs lhs, Rhs rhs) {
-    using Lefts = Loader<typename Accumulator::Format, Accumulator::ROWS, TILE_K, Accumulator::THREADS, Lhs>;
-    using Rights = Loader<typename Accumulator::Format, Accumulator::COLUMNS, TILE_K, Accumulator::THREADS, Rhs>;
+    using Format = typename Accumulator::Format;
+    constexpr bool ROUNDS = Accumulator::IS_ASYNCHRONOUS && is_same<Format, tf32>;
+    using Lefts = Loader<Format, Accumulator::ROWS, TILE_K, Accumulator::THREADS, Lhs, ROUNDS>;
+    using Rights = Loader<Format, Accumulator::COLUMNS, TILE_K, Accumulator::THREADS, Rhs, ROUNDS>;
     using Left = typename Lefts::Target;
     using Right = typename Rights::Target;
     const Lefts lefts{lhs};
     const Rights rights{rhs};
     const auto rows = lefts.mn_coordinates(region.top);
     const auto columns = rights.mn_coordinates(region.left);
-    const auto load = [=](u32 stage, Index k) {
-        lefts.fill({stage}, rows, lefts.k_coordinates(k));
-        rights.fill({stage + Left::BYTES}, columns, rights.k_coordinates(k));
+    struct Loaded {
+        typename Lefts::Loaded left;
+        typename Rights::Loaded right;
     };
-    Pipeline<Accumulator, STAGES, Left::BYTES + Right::BYTES, TILE_K, Index, decltype(load)>
-        pipeline{shared_memory(), first, end, load};
+    const auto load = [=](u32 stage, Index k) {
+        return Loaded{lefts.load({stage}, rows, lefts.k_coordinates(k)),
+                      rights.load({stage + Left::BYTES}, columns, rights.k_coordinates(k))};
+    };
+    const auto store = [=](u32 stage, const Loaded& loaded) {
+        lefts.store({stage}, loaded.left);
+        rights.store({stage + Left::BYTES}, loaded.right);
+    };
+    Pipeline<Accumulator, STAGES, Left::BYTES + Right::BYTES, TILE_K, Index, decltype(load), decltype(store)>
+        pipeline{shared_memory(), first, end, load, store};
 
     pipeline.start();
     sums.clear();
@@ -28,12 +38,13 @@ DEVICE void main_loop(Accumulator& sums, Region<Index> region, Index first, Inde
     pipeline.finish(sums);
 }
 
-template <class Accumulator, int TILE_K, int STAGES, class BlockEpilogue, class Index, class Lhs, class Rhs,
+// `Staging` is the block's `Epilogue`, or a `WarpEpilogue` where shared memory is short.
+template <class Accumulator, int TILE_K, int STAGES, class Staging, class Index, class Lhs, class Rhs,
           class EpilogueOp>
 DEVICE void gemm(Region<Index> region, Index k, Lhs lhs, Rhs rhs, EpilogueOp epilogue_op) {
     Accumulator sums(warp_number());
     main_loop<TILE_K, STAGES>(sums, region, Index(0), k, lhs, rhs);
-    BlockEpilogue::run(sums, region, epilogue_op);
+    Staging::run(sums, region, epilogue_op);
 }
 
 // Stores a block's partial accumulator for split-K's second pass.

@@ -1,7 +1,7 @@
 //! Weight packing: the layout that a GEMM's constant operand is put in, once, for all of the kernel's
 //! variants.
 
-use super::multistage::is_narrow;
+use super::problem::is_narrow;
 use crate::DType;
 use crate::cuda::vector::VECTOR_BYTES;
 use crate::ir::{Atom, Index, Kernel, Role, Size, Skeleton};

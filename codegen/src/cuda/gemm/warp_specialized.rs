@@ -1,9 +1,11 @@
 //! Matmul and conv for Hopper, after CUTLASS's persistent, warp-specialised TMA kernels. Two consumer
 //! warpgroups either share a tile (the cooperative schedule) or alternate between tiles (ping-pong).
 
-use super::multistage::{self, LONG_K, SM_COUNT, fills_widest_tile, is_narrow, operands};
+use super::cost::Schedule;
+use super::problem::{self, operands, split_k};
 use crate::cuda::config::{Config, Count, Tile, WarpSpecialized};
 use crate::cuda::emit::printer::{Printer, emit, groups};
+use crate::cuda::hardware::Hardware;
 use crate::cuda::mma::tile::columns_needed;
 use crate::cuda::mma::tma::TmaOperand;
 use crate::cuda::mma::warp_specialized::tile_origin;
@@ -16,76 +18,70 @@ const MAX_STAGES: i64 = 12;
 /// Each tap takes a step of its own, which fewer channels than this would leave mostly empty.
 const MIN_CHANNELS: i64 = 16;
 
-/// The warp-specialised configurations of one kernel.
-pub(crate) struct WarpSpecializedGemm<'k> {
-    kernel: &'k Kernel,
-    operands: [TmaOperand<'k>; 2],
-    /// The K extent of a stage.
-    step: i64,
-}
+/// A tile's rows and columns, the warps that share it, and the number of such consumers in a block.
+type Shape = (i64, i64, i64, i64);
 
-impl<'k> WarpSpecializedGemm<'k> {
-    pub fn new(kernel: &'k Kernel, contract: &'k Contract) -> Option<Self> {
-        let [lhs, rhs] = operands(kernel, contract).map(TmaOperand::new);
-        let k = Count::points(kernel, &[Role::Depth]).fixed().unwrap_or(i64::MAX);
-        let is_worth = !is_narrow(kernel) && (contract.windows.is_empty() || k >= MIN_CHANNELS);
-        is_worth.then_some(Self { kernel, operands: [lhs?, rhs?], step: if k <= 32 { 32 } else { 64 } })
+const SHAPES: &[Shape] = &[
+    (128, 256, 8, 1),
+    (128, 192, 8, 1),
+    (128, 128, 8, 1),
+    (128, 128, 4, 2),
+    (256, 64, 4, 2),
+    (64, 128, 4, 1),
+    (64, 64, 4, 1),
+];
+const SPLIT_K_SHAPES: &[Shape] = &[(128, 128, 8, 1), (64, 64, 4, 1)];
+
+/// Every tile, whole and with split-K. There are none if TMA cannot load the operands.
+pub(crate) fn configs(kernel: &Kernel, contract: &Contract, hardware: Hardware) -> Vec<Config> {
+    let [Some(lhs), Some(rhs)] = operands(kernel, contract).map(TmaOperand::new) else { return Vec::new() };
+    let channels = Count::points(kernel, &[Role::Depth]).fixed().unwrap_or(i64::MAX);
+    if !contract.windows.is_empty() && channels < MIN_CHANNELS {
+        return Vec::new();
     }
+    let step = if channels <= 32 { 32 } else { 64 };
+    let steps = Count::points(kernel, &[Role::Tap]) * Count::groups(kernel, &[Role::Depth], step);
 
-    /// A tile at most `columns` wide, for each of `consumers` sets of `warps` warps.
-    fn config(&self, [rows, columns]: [i64; 2], warps: i64, consumers: i64, splits: i64) -> Config {
-        let columns = columns_needed(self.kernel, 256).min(columns);
-        let (mma, step) = (MmaKind::Tma, self.step);
-        let tile = Tile { mma, rows, columns, warps: [warps, 1], step, stages: 0, splits };
-        let (stage_bytes, blocks_per_sm) =
-            (2 * step * (rows + columns), if warps * consumers == 4 { 2 } else { 1 });
-        let mut block = WarpSpecialized { tile, consumers, epilogue_columns: columns.min(64), blocks_per_sm };
-        if block.operand_budget() / stage_bytes < 4 {
-            block.epilogue_columns = 32;
+    let config = |(rows, columns, warps, consumers): Shape, splits| {
+        let (mma, columns) = (MmaKind::Tma, columns_needed(kernel, columns));
+        let epilogue_columns = Some(columns.min(64));
+        let tile = Tile { mma, rows, columns, warps: [warps, 1], step, stages: 0, splits, epilogue_columns };
+        let blocks_per_sm = if warps * consumers == 4 { 2 } else { 1 };
+        let mut block = WarpSpecialized { tile, consumers, blocks_per_sm };
+        let stage_bytes = 2 * step * (rows + columns);
+        if block.operand_budget(hardware) / stage_bytes < 4 {
+            block.tile.epilogue_columns = Some(32);
         }
-        block.tile.stages = (block.operand_budget() / stage_bytes).min(MAX_STAGES);
-        let maps = self.operands.iter().zip([rows, columns]).map(|(tma, tile_mn)| tma.map(tile_mn, step));
-        block.config(self.kernel, block.tile.stages * stage_bytes, maps.collect())
+        let stages = (block.operand_budget(hardware) / stage_bytes).min(MAX_STAGES);
+        block.tile.stages = stages;
+        let schedule = Schedule {
+            tile: block.tile,
+            steps: steps.clone(),
+            tiles_per_sm: blocks_per_sm * consumers,
+            lookahead: stages - 1,
+            is_persistent: splits == 1,
+        };
+        let maps = vec![lhs.map(rows, step), rhs.map(columns, step)];
+        let cycles = Some(schedule.cycles(kernel, contract, hardware));
+        Config { cycles, ..block.config(kernel, stages * stage_bytes, maps) }
+    };
+    let mut configs: Vec<Config> = SHAPES.iter().map(|&shape| config(shape, 1)).collect();
+    // Shapes that are narrowed to the kernel's N may come out the same.
+    configs.dedup_by_key(|config| config.strategy);
+    for &shape in SPLIT_K_SHAPES {
+        configs.extend(split_k(hardware, &steps, |splits| config(shape, splits)));
     }
-
-    /// From the largest to the smallest. The middle one is ping-pong.
-    fn tiles(&self) -> [Config; 3] {
-        [self.config([128, 256], 8, 1, 1), self.config([128, 128], 4, 2, 1), self.config([64, 64], 4, 1, 1)]
-    }
-
-    pub fn legal(&self) -> Vec<Config> {
-        self.tiles().into()
-    }
-
-    pub fn preferred(&self) -> Vec<Config> {
-        let [widest, square, small] = self.tiles();
-        let k = Count::points(self.kernel, &[Role::Tap, Role::Depth]);
-        let (blocks, few) = (small.geometry.blocks.clone(), SM_COUNT / 2);
-        let mut configs = vec![
-            small.clone().up_to(&blocks, few).up_to(&k, LONG_K - 1),
-            self.config([64, 64], 4, 1, 4).up_to(&blocks, few),
-            small.up_to(&square.geometry.blocks, SM_COUNT),
-        ];
-        if !fills_widest_tile(self.kernel) {
-            configs.push(square);
-            return configs;
-        }
-        // The wide tile loads the least, but nothing hides its epilogue, and its last wave wastes the most.
-        configs.push(square.clone().up_to(&k, LONG_K - 1));
-        configs.push(square.up_to(&widest.geometry.blocks, 3 * SM_COUNT));
-        configs.push(widest);
-        configs
-    }
+    configs
 }
 
 pub(crate) fn print(printer: &mut Printer<'_>, contract: &Contract, block: WarpSpecialized) {
-    let (kernel, WarpSpecialized { tile, consumers, epilogue_columns, .. }) = (printer.kernel, block);
+    let (kernel, WarpSpecialized { tile, consumers, .. }) = (printer.kernel, block);
     let [lhs, rhs] =
         operands(kernel, contract).map(|it| TmaOperand::new(it).expect("TMA can load these operands"));
     tile.print_type(printer, contract.precision);
     lhs.print_smem_tile(printer, "Left", tile.rows, tile.step);
     rhs.print_smem_tile(printer, "Right", tile.columns, tile.step);
-    let epilogue = multistage::epilogue(kernel);
+    let epilogue = problem::epilogue(kernel);
     epilogue.print_type(printer);
 
     let k_axis = kernel.axes_with(Role::Depth).start;
@@ -109,13 +105,13 @@ pub(crate) fn print(printer: &mut Printer<'_>, contract: &Contract, block: WarpS
             });
         }
         print_prefetch(printer);
-        multistage::print_epilogue_op(printer, epilogue);
+        problem::print_epilogue_op(printer, epilogue);
         printer.line("return make_gemm_work(region, lhs, rhs, prefetch_epilogue, epilogue_op);");
     });
 
     let Tile { stages, splits, .. } = tile;
     let is_constant = kernel.buffers[contract.rhs.buffer].packable;
-    let shape = format!("{stages}, {consumers}, BlockEpilogue, {epilogue_columns}, {splits}");
+    let shape = format!("{stages}, {consumers}, BlockEpilogue, {}, {splits}", block.epilogue_columns());
     emit!(printer, "WarpSpecializedGemm<Accumulator, Left, Right, {shape}>::run<{is_constant}>(");
     emit!(
         printer,

@@ -136,8 +136,14 @@ template <class Accumulator, int RUN, bool COLUMN_MAJOR> struct Epilogue {
 template <class Accumulator, class BlockEpilogue, int WIDTH> struct WarpEpilogue {
     using Patch = Tile<MmaKind::Mma, typename Accumulator::Format, 16, WIDTH, 1, 1>;
     using Own = typename BlockEpilogue::template For<Patch>;
-    static constexpr int BYTES = 4 * Own::SIZE, ACROSS = Accumulator::COLUMNS / WIDTH,
+    static constexpr int BYTES = 4 * Own::SIZE, ACROSS = 8 * Accumulator::ACROSS / WIDTH,
                          PATCHES = Accumulator::DOWN * ACROSS;
+
+    // Stages in the block's shared memory, which must be free.
+    template <class Index, class EpilogueOp>
+    static DEVICE void run(Accumulator& sums, Region<Index> region, EpilogueOp epilogue_op) {
+        run(sums, shared_memory() + warp_number() * BYTES, region, epilogue_op);
+    }
 
     template <class Index, class EpilogueOp>
     static DEVICE void run(Accumulator& sums, u32 base, Region<Index> region, EpilogueOp epilogue_op) {
@@ -145,7 +151,8 @@ template <class Accumulator, class BlockEpilogue, int WIDTH> struct WarpEpilogue
 #pragma unroll 1
         for (int number = 0; number < PATCHES; ++number) {
             Region<Index> own = region;
-            own.top += sums.top + number / ACROSS * Accumulator::SPACING, own.left += number % ACROSS * WIDTH;
+            own.top += sums.top + number / ACROSS * Accumulator::SPACING;
+            own.left += sums.left + number % ACROSS * WIDTH;
             if (own.top >= own.rows || own.left >= own.columns) continue;
             __syncwarp();
             scatter<0>(sums, number, base);

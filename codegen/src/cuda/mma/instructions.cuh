@@ -34,14 +34,16 @@ template <class T, int WIDTH> DEVICE void store_shared(u32 target, Pack<T, WIDTH
     }
 }
 
+#if __CUDA_ARCH__ >= 800
+constexpr bool HAS_CP_ASYNC = true;
+#else
+constexpr bool HAS_CP_ASYNC = false;
+#endif
+
 // Starts to copy 16 bytes to shared memory, or zeros if the source is not `present`.
 DEVICE void cp_async(u32 target, const void* source, bool present) {
-#if __CUDA_ARCH__ >= 800
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
                  :: "r"(target), "l"(source), "r"(present ? 16 : 0) : "memory");
-#else
-    store_shared(target, load<4>(static_cast<const u32*>(source), present));
-#endif
 }
 
 // Makes a group of the copies started since the last call.

@@ -50,7 +50,8 @@ template <class T, int COUNT> struct Array {
 
 // Fills tiles of an operand. Each thread keeps to one 16-byte chunk of each panel, in a few rows. Its M or N
 // coordinates are computed apart from its K coordinates, so that those that stay fixed are computed once.
-template <class Format, int TILE_MN, int TILE_K, int THREADS, class Source> struct Loader {
+// If it ROUNDS, elements are rounded to TensorFloat-32 on their way.
+template <class Format, int TILE_MN, int TILE_K, int THREADS, class Source, bool ROUNDS = false> struct Loader {
     static constexpr bool TRANSPOSED = Source::FETCH == Fetch::Transposed;
     using Target = SmemTile<Format, TILE_MN, TILE_K, TRANSPOSED>;
     static constexpr int CHUNK = Target::CHUNK, CHUNKS = Target::CHUNKS, GRAIN = Source::GRAIN;
@@ -59,8 +60,14 @@ template <class Format, int TILE_MN, int TILE_K, int THREADS, class Source> stru
     static_assert(Target::ROWS % SPACING == 0);
     using Stored = typename Source::Element;
     // Whole chunks are contiguous, aligned and in the right format, which for `tf32` is `f32`, so they
-    // are copied asynchronously.
-    static constexpr bool COPIES = GRAINS == 1 && (is_same<Stored, Format> || sizeof(Stored) == 4);
+    // are copied asynchronously where the GPU can.
+    static constexpr bool IS_VERBATIM =
+        GRAINS == 1 && (is_same<Stored, Format> || sizeof(Stored) == 4) && !ROUNDS;
+    static constexpr bool COPIES = IS_VERBATIM && HAS_CP_ASYNC;
+    // A chunk on its way through registers, and all of a thread's chunks.
+    static constexpr int ITEMS = ROWS * Target::PANELS;
+    using Chunk = Array<Fetched<Stored, GRAIN>, GRAINS>;
+    using Loaded = Array<Chunk, ITEMS>;
 
     Source source;
     // The offset of this thread's first chunk in a tile.
@@ -89,7 +96,7 @@ template <class Format, int TILE_MN, int TILE_K, int THREADS, class Source> stru
             const auto coordinate = source.along_mn(position);
             const Stored* start = source.base + coordinate.offset;
             return RowStart<decltype(source.along_mn(position)), Stored>{coordinate,
-                                                                         COPIES ? opaque(start) : start};
+                                                                         IS_VERBATIM ? opaque(start) : start};
         };
         return coordinates<!TRANSPOSED>(locate, first);
     }
@@ -107,34 +114,61 @@ template <class Format, int TILE_MN, int TILE_K, int THREADS, class Source> stru
         return present;
     }
 
-    template <class MN, class K>
-    DEVICE void fill(Target smem_tile, const MN& mn_coordinates, const K& k_coordinates) const {
+    // Issues the loads of a tile. Unless it COPIES, the tile is filled only by a `store` of the result.
+    template <class MN, class K> DEVICE Loaded load(Target smem_tile, const MN& mn, const K& k) const {
+        Loaded loaded = {};
+        for_each_item([&](int item) { loaded[item] = load_chunk(smem_tile, mn, k, item); });
+        return loaded;
+    }
+
+    DEVICE void store(Target smem_tile, Loaded loaded) const {
+        for_each_item([&](int item) { store_chunk(smem_tile, loaded[item], item); });
+    }
+
+    // Loads and stores a chunk at a time, which takes fewer registers.
+    template <class MN, class K> DEVICE void fill(Target smem_tile, const MN& mn, const K& k) const {
+        for_each_item([&](int item) { store_chunk(smem_tile, load_chunk(smem_tile, mn, k, item), item); });
+    }
+
+    template <class Visit> static DEVICE void for_each_item(Visit visit) {
         if (SPACING * CHUNKS < THREADS && threadIdx.x >= SPACING * CHUNKS) return;
 #pragma unroll
-        for (int item = 0; item < ROWS * Target::PANELS; ++item) {
-            const int i = item / Target::PANELS, panel = item % Target::PANELS;
-            const u32 target = smem_tile.at(own, i * SPACING, panel * CHUNKS);
+        for (int item = 0; item < ITEMS; ++item) visit(item);
+    }
+
+    DEVICE u32 address(Target smem_tile, int item) const {
+        return smem_tile.at(own, item / Target::PANELS * SPACING, item % Target::PANELS * CHUNKS);
+    }
+
+    template <class MN, class K>
+    DEVICE Chunk load_chunk(Target smem_tile, const MN& mn, const K& k, int item) const {
+        Chunk chunk = {};
+#pragma unroll
+        for (int grain = 0; grain < GRAINS; ++grain) {
+            const int i = item / Target::PANELS, j = item % Target::PANELS * GRAINS + grain;
+            const auto& along_mn = mn.items[TRANSPOSED ? j : i];
+            const auto& along_k = k.items[TRANSPOSED ? i : j];
+            const bool present = is_present(along_mn.coordinate, along_k);
+            if constexpr (COPIES) cp_async(address(smem_tile, item), along_mn.start + along_k.offset, present);
+            else chunk[grain] = fetch<GRAIN>(along_mn.start + along_k.offset, present);
+        }
+        return chunk;
+    }
+
+    DEVICE void store_chunk(Target smem_tile, Chunk chunk, int item) const {
+        if constexpr (!IS_VERBATIM) {
             Pack<Format, CHUNK> pack;
 #pragma unroll
-            for (int grain = 0; grain < GRAINS; ++grain) {
-                const int j = panel * GRAINS + grain;
-                const auto& along_mn = mn_coordinates.items[TRANSPOSED ? j : i];
-                const auto& along_k = k_coordinates.items[TRANSPOSED ? i : j];
-                const bool present = is_present(along_mn.coordinate, along_k);
-                if constexpr (COPIES) {
-                    cp_async(target, along_mn.start + along_k.offset, present);
-                } else {
-                    const auto read = load<GRAIN>(along_mn.start + along_k.offset, present);
-#pragma unroll
-                    for (int k = 0; k < GRAIN; ++k) pack[grain * GRAIN + k] = convert(read[k]);
-                }
-            }
-            if constexpr (!COPIES) store_shared(target, pack);
+            for (int i = 0; i < CHUNK; ++i) pack[i] = convert(chunk[i / GRAIN][i % GRAIN]);
+            store_shared(address(smem_tile, item), pack);
+        } else if constexpr (!COPIES) {
+            store_shared(address(smem_tile, item), bit_cast<Pack<u32, 4>>(chunk));
         }
     }
 
     template <class T> static DEVICE Format convert(T element) {
-        if constexpr (is_same<T, Format>) return element;
+        if constexpr (ROUNDS) return {__uint_as_float(round_to_tf32(widen(element)))};
+        else if constexpr (is_same<T, Format>) return element;
         else return narrow<Format>(widen(element));
     }
 };

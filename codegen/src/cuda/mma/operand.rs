@@ -2,7 +2,7 @@
 
 use crate::Precision;
 use crate::cuda::emit::printer::{Printer, emit, index, size};
-use crate::cuda::target::MmaKind;
+use crate::cuda::target::{MmaKind, Target};
 use crate::cuda::vector::{VECTOR_BYTES, Vector, is_contiguous};
 use crate::ir::{Access, Atom, Index, Kernel, Role, Size, Window};
 
@@ -53,10 +53,16 @@ impl Operand<'_> {
         }
     }
 
-    /// Whether it reaches shared memory by asynchronous copies, without passing through registers.
-    pub fn is_copied(&self, mma: MmaKind) -> bool {
+    /// Whether it is stored in the precision's format, and each instruction reads 16 bytes of it.
+    pub fn is_vectorized(&self, mma: MmaKind) -> bool {
         let dtype = self.kernel.buffers[self.access.buffer].dtype;
         dtype == self.format.storage() && self.fetch(mma).1 as usize * dtype.size() == VECTOR_BYTES
+    }
+
+    /// Whether it reaches shared memory by `cp.async`, without passing through registers.
+    pub fn is_async(&self, target: Target, mma: MmaKind) -> bool {
+        let is_rounded = mma == MmaKind::Wgmma && self.format == Precision::TF32;
+        target.has_async_copies() && self.is_vectorized(mma) && !is_rounded
     }
 
     /// Defines the operand, for shared-memory tiles of `tile_mn` by `tile_k`.

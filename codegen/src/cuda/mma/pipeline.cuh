@@ -1,11 +1,13 @@
 // The multistage `cp.async` pipeline: a circular buffer of stages that are loaded some steps before their
 // use.
 
-// `load(stage, position)` fills the stage at that address for the STEP positions from `position` on.
+// `load(stage, position)` issues the loads of the stage at that address, for the STEP positions from `position`
+// on. It returns what it loads into registers, and `store(stage, loaded)` puts that in the stage. A
+// multiplication runs between the two and hides their latency, as in CUTLASS's kernels for Turing.
 //
 // A `wgmma` is left running through the next step's barrier, so that the tensor cores never drain. Its stage
 // is therefore refilled one step later than with other instructions.
-template <class Accumulator, int STAGES, int STAGE_BYTES, int STEP, class Index, class Load>
+template <class Accumulator, int STAGES, int STAGE_BYTES, int STEP, class Index, class Load, class Store>
 struct Pipeline {
     static constexpr bool LAGS = Accumulator::IS_ASYNCHRONOUS;
     static constexpr int LEAD = STAGES - 1 - LAGS;
@@ -15,13 +17,14 @@ struct Pipeline {
     // Where the next stage to be filled starts along the axis, and where the axis ends.
     Index position, end;
     Load load;
+    Store store;
     // The stage to be multiplied next, and the two before it.
     u32 current = base, last = base + (STAGES - 1) * STAGE_BYTES, before_last = last - STAGE_BYTES;
 
     // Copies that were started before this land with the first stage.
     DEVICE void start() {
 #pragma unroll 1
-        for (u32 stage = base; stage != base + LEAD * STAGE_BYTES; stage += STAGE_BYTES) refill(stage);
+        for (u32 stage = base; stage != base + LEAD * STAGE_BYTES; stage += STAGE_BYTES) refill(stage, [] {});
     }
 
     // Where the stage to be multiplied next starts along the axis.
@@ -34,9 +37,8 @@ struct Pipeline {
         cp_async_wait<LEAD - 1>();
         if constexpr (LAGS) fence_async_proxy();
         __syncthreads();
-        if constexpr (!LAGS) refill(last);
-        multiply(current);
-        if constexpr (LAGS) refill(before_last);
+        if constexpr (LAGS) multiply(current), refill(before_last, [] {});
+        else refill(last, [&] { multiply(current); });
         before_last = last, last = current;
         current = last == base + (STAGES - 1) * STAGE_BYTES ? base : last + STAGE_BYTES;
         return last;
@@ -49,9 +51,12 @@ struct Pipeline {
         __syncthreads();
     }
 
-    DEVICE void refill(u32 stage) {
-        if (position < end) load(stage, position);
-        position += STEP;
+    template <class Meanwhile> DEVICE void refill(u32 stage, Meanwhile meanwhile) {
+        decltype(load(stage, position)) loaded = {};
+        if (position < end) loaded = load(stage, position);
         cp_async_commit();
+        meanwhile();
+        if (position < end) store(stage, loaded);
+        position += STEP;
     }
 };

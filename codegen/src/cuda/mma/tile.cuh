@@ -72,7 +72,7 @@ struct Tile {
         wgmma_fence();
         issue_wgmma<!STARTS>(lhs, rhs, 0);
 #pragma unroll
-        for (int step = 1; step < Rhs::TILE_K / 16; ++step) issue_wgmma<true>(lhs, rhs, step);
+        for (int step = 1; step < Rhs::TILE_K / Rhs::CHUNK / 2; ++step) issue_wgmma<true>(lhs, rhs, step);
         wgmma_commit();
     }
 

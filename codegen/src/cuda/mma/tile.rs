@@ -11,7 +11,7 @@ impl Tile {
         Count::points(kernel, &[Role::Batch])
             * Count::groups(kernel, &[Role::Row], self.rows)
             * Count::groups(kernel, &[Role::Column], self.columns)
-            * self.splits.into()
+            * self.splits
     }
 
     /// The bytes of the stages that a loop over the axes of `roles` uses, if the operands' M and N add up to
@@ -21,20 +21,26 @@ impl Tile {
         steps.min(self.stages) * self.step * mn * element_bytes(format)
     }
 
-    /// The bytes in which `Epilogue` in `epilogue.cuh` stages the accumulator, with its padding in either
-    /// layout.
+    pub fn warp_count(self) -> i64 {
+        self.warps[0] * self.warps[1]
+    }
+
+    /// The shared memory in which the epilogue stages results. Split-K stages them in scratch memory instead.
     pub fn staging_bytes(self) -> i64 {
-        4 * (self.rows * self.columns + (8 * self.rows).max(4 * self.columns))
+        match self.epilogue_columns {
+            _ if self.splits > 1 => 0,
+            Some(columns) => self.warp_count() * padded_bytes(16, columns),
+            None => padded_bytes(self.rows, self.columns),
+        }
     }
 
     /// The configuration of this tile. The epilogue reuses the `operand_bytes` of shared memory.
     pub fn config(self, kernel: &Kernel, operand_bytes: i64) -> Config {
-        let threads = 32 * self.warps[0] * self.warps[1];
-        let mut config = Config::new(Strategy::Multistage(self), self.blocks(kernel), threads);
+        let mut config = Config::new(Strategy::Multistage(self), self.blocks(kernel), 32 * self.warp_count());
         config.geometry.shared_bytes = operand_bytes.max(self.staging_bytes()) as u32;
         if self.splits > 1 {
             config.geometry.passes = 2;
-            config.geometry.scratch_per_block = self.staging_bytes() as usize;
+            config.geometry.scratch_per_block = padded_bytes(self.rows, self.columns) as usize;
         }
         config
     }
@@ -67,6 +73,11 @@ impl Tile {
     }
 }
 
+/// The bytes of a tile of sums as `Epilogue` in `epilogue.cuh` pads it, in the larger of its two layouts.
+fn padded_bytes(rows: i64, columns: i64) -> i64 {
+    4 * (rows * columns + (8 * rows).max(4 * columns))
+}
+
 pub(crate) fn element_bytes(format: Precision) -> i64 {
     format.storage().size() as i64
 }
@@ -74,5 +85,5 @@ pub(crate) fn element_bytes(format: Precision) -> i64 {
 /// The width of a tile that is at most `max` wide, and no wider than the kernel needs.
 pub(crate) fn columns_needed(kernel: &Kernel, max: i64) -> i64 {
     let needed = Count::points(kernel, &[Role::Column]).fixed().unwrap_or(max).clamp(32, max);
-    (needed as u64).next_power_of_two() as i64
+    ((needed as u64).next_power_of_two() as i64).min(max)
 }

@@ -1,16 +1,14 @@
 //! The block layout and the shared-memory budget of Hopper's persistent, warp-specialised kernels.
 
-use crate::cuda::config::{Config, Strategy, TensorMap, Tile, WarpSpecialized};
+use crate::cuda::config::{Config, Strategy, TensorMap, WarpSpecialized};
 use crate::cuda::emit::printer::{Printer, emit};
-use crate::cuda::target::Target;
+use crate::cuda::hardware::Hardware;
 use crate::ir::{Kernel, Role};
 
 /// The producer warpgroup.
 const PRODUCER_THREADS: i64 = 128;
 /// Room for the mbarriers of every pipeline.
 const BARRIER_BYTES: i64 = 256;
-/// The shared memory that the GPU reserves for each block.
-const RESERVED_BYTES: i64 = 1024;
 
 impl WarpSpecialized {
     fn warps(self) -> i64 {
@@ -19,14 +17,17 @@ impl WarpSpecialized {
 
     /// The shared memory that is not for operands: the mbarriers, and each warp's epilogue staging.
     fn overhead(self) -> i64 {
-        let epilogue = Tile { rows: 16, columns: self.epilogue_columns, ..self.tile }.staging_bytes();
-        BARRIER_BYTES + if self.tile.splits > 1 { 0 } else { self.warps() * epilogue }
+        BARRIER_BYTES + self.consumers * self.tile.staging_bytes()
     }
 
     /// The shared memory that is left for operands.
-    pub fn operand_budget(self) -> i64 {
-        let all = i64::from(Target::Hopper.shared_bytes()) + RESERVED_BYTES;
-        all / self.blocks_per_sm - RESERVED_BYTES - self.overhead()
+    pub fn operand_budget(self, hardware: Hardware) -> i64 {
+        hardware.shared_budget(self.blocks_per_sm) - self.overhead()
+    }
+
+    /// The columns that a warp's epilogue stages at a time.
+    pub fn epilogue_columns(self) -> i64 {
+        self.tile.epilogue_columns.expect("consumer warps run their epilogues alone")
     }
 
     pub fn config(self, kernel: &Kernel, operand_bytes: i64, maps: Vec<TensorMap>) -> Config {

@@ -62,7 +62,7 @@ impl RowGroup {
                 && can_unroll(kernel, points)
         });
         let rows_per_block = BLOCK / self.threads * width(self.across());
-        let blocks = Count::groups(kernel, &[Role::Outer], rows_per_block) * self.splits.into();
+        let blocks = Count::groups(kernel, &[Role::Outer], rows_per_block) * self.splits;
         let mut config = Config::new(Strategy::Reduction(Self { unroll, ..self }), blocks, BLOCK);
         if self.splits > 1 {
             let reductions = kernel.body.iter().filter(|inst| matches!(inst.op, Op::Reduce(..))).count();

@@ -119,7 +119,7 @@ extern "C" fn cuDeviceGetAttribute(value: Out<u32>, attribute: u32, device: i32)
             9 | 12 | 82 => 65536, // constant bytes; registers in a block and in a multiprocessor
             10 => 32,             // warp size
             13 | 36 => 1_410_000, // clock rates in kHz
-            16 => multiprocessors(settings).0,
+            16 => settings.sms.unwrap_or(multiprocessors(settings).0),
             31 | 41 | 115 => 1, // concurrent kernels, unified addressing, stream-ordered allocation
             37 => 5120,         // memory bus width
             38 => 40 << 20,     // L2 bytes
