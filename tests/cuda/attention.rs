@@ -56,3 +56,31 @@ fn attention_survives_rows_that_are_masked_in_part_or_whole() {
         assert_eq!(case.check().kinds(), ["attention"]);
     }
 }
+
+#[test]
+fn tensor_core_softmax_takes_scores_of_any_size() {
+    // Each row has its own offset, which moves its maximum to one side of the limit for the FMA or across it.
+    let mask = |at: usize| match (at / 300, at % 300) {
+        (0, _) => f32::MIN,
+        (1, ..200) | (2, 100..) => -1e30,
+        (3, key) => 704.0 + (key / 32) as f32,
+        (4, _) => -4096.0,
+        (5, 250) => f32::NAN,
+        (6, 150) => f32::INFINITY,
+        (7, _) | (8, ..290) => f32::NEG_INFINITY,
+        _ => 0.0,
+    };
+    let case = Case::default();
+    let half = |shape: &[usize]| case.given(data(shape).cast(DType::F16).unwrap()).cast(DType::F32);
+    let (query, key, value) = (half(&[1, 2, 40, 32]), half(&[1, 2, 300, 32]), half(&[1, 2, 300, 32]));
+    let mask = case.given(Tensor::from_vec((0..40 * 300).map(mask).collect(), [40, 300]).unwrap());
+    case.output((query.matmul(key.transpose(2, 3)) * 0.25 + mask).softmax(-1).matmul(value));
+    let large = data(&[1, 2, 40, 32]).to_vec::<f32>().unwrap().into_iter().map(|it| it * 4096.0).collect();
+    let large = Tensor::from_vec(large, [1, 2, 40, 32]).unwrap().cast(DType::F16).unwrap();
+    for query in [query, case.given(large).cast(DType::F32)] {
+        for scale in [0.25, -0.25, -2.0] {
+            case.output(query.attention(key, value, Attention::new().scale(scale).causal(true)));
+        }
+    }
+    assert_eq!(case.check_with(options(Precision::F16), 1e-3).kinds(), ["attention"; 7]);
+}

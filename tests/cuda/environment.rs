@@ -45,7 +45,14 @@ fn copies_may_land_as_early_as_they_like() {
     passes(
         child(
             "sm_90",
-            &["gemm::convs", "gemm::both_tf32", "attention::attention_is", "gemm::a_long", "tma::a_named"],
+            &[
+                "gemm::convs",
+                "gemm::both_tf32",
+                "attention::tensor_core",
+                "attention::attention_is",
+                "gemm::a_long",
+                "tma::a_named",
+            ],
         )
         .env("GPUSIM_ASYNC", "early"),
     );

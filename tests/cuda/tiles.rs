@@ -1,8 +1,8 @@
-//! Each GEMM tile, on simulated GPUs with so few SMs that small problems get the large tiles.
+//! Each tile, on simulated GPUs with so few SMs that small problems get the large tiles.
 
 use std::collections::BTreeSet;
 
-use fusegraph::{Conv, DType, KernelInfo, Node, Options, Precision};
+use fusegraph::{Attention, Conv, DType, KernelInfo, Node, Options, Precision};
 
 use crate::environment::{ROLE, child, passes};
 use crate::{Case, data};
@@ -157,5 +157,20 @@ fn every_mma_tile_is_exact_on_turing() {
             "sm_75",
             &["Mma 128x64 on 2x2", "Mma 64x64 on 2x2", "Mma 32x32 on 2x2", "Mma 64x64 on 2x2 split"],
         )
+    });
+}
+
+#[test]
+fn attention_warpgroups_take_turns_through_many_tiles() {
+    with_four_sms("sm_90", || {
+        let case = Case::default();
+        for (features, keys) in [(64, 520), (128, 300), (256, 130), (32, 100)] {
+            let [query, key] =
+                [300, keys].map(|length| operand(&case, DType::F16, &[1, 3, length, features]));
+            case.output(query.attention(key, key, Attention::new()));
+        }
+        let pair = case.check_with(Options::new().precision(Precision::F16).targets(["sm_90"]), 1e-3);
+        let tiles = pair.program.explain().kernels.iter().filter_map(tile_of).collect();
+        assert_tiles(tiles, &["Wgmma 128x32 on 8x1", "Wgmma 128x64 on 8x1", "Wgmma 128x128 on 8x1"]);
     });
 }

@@ -6,27 +6,22 @@ enum class ZeroedRows { None, Masked, Nan };
 
 DEVICE f32 minus_infinity() { return __uint_as_float(0xff800000); }
 
-// The online softmax of one query, whose weights are `exp(score - row_max)`. Four adjacent threads share the
-// query, and each has the sum of its own weights.
+// The online softmax of one query. Four adjacent threads share the query, and each has the sum of its own
+// weights.
 struct Softmax {
     f32 row_max = minus_infinity(), row_sum = 0;
 
-    // Turns this thread's row number `i` of scores into weights, and returns the factor that rescales all
-    // earlier weights. A NaN is never the maximum, but it spreads through the sum.
-    template <class Scores> DEVICE f32 absorb(Scores& scores, int i) {
-        const auto exp = [](f32 x) { return Scores::MMA_KIND == MmaKind::Plain ? expf(x) : approximate_exp(x); };
-        const auto score = [&](int key) -> f32& { return scores.sums[0][key / 2][2 * i + key % 2]; };
-        const f32 earlier = row_max;
+    // Takes this thread's row number `i` of scores into the maximum, and returns what to subtract from them.
+    // A NaN is never the maximum, but it spreads through the sum.
+    template <class Scores> DEVICE f32 raise_max(const Scores& scores, int i) {
 #pragma unroll
-        for (int key = 0; key < 2 * Scores::ACROSS; ++key) row_max = fmaxf(row_max, score(key));
+        for (int key = 0; key < 2 * Scores::ACROSS; ++key) {
+            row_max = fmaxf(row_max, scores.sums[0][key / 2][2 * i + key % 2]);
+        }
         row_max = fmaxf(row_max, __shfl_xor_sync(WHOLE_WARP, row_max, 1));
         row_max = fmaxf(row_max, __shfl_xor_sync(WHOLE_WARP, row_max, 2));
         // While every key is masked, each weight is 0 and not NaN.
-        const f32 shift = row_max == minus_infinity() ? 0 : row_max, factor = exp(earlier - shift);
-        row_sum *= factor;
-#pragma unroll
-        for (int key = 0; key < 2 * Scores::ACROSS; ++key) row_sum += score(key) = exp(score(key) - shift);
-        return factor;
+        return row_max == minus_infinity() ? 0 : row_max;
     }
 };
 
@@ -79,13 +74,15 @@ template <class Scores> struct Weights {
 };
 
 // `compute(row, key, products)` gives the scores of RUN adjacent keys. The keys are a multiple of RUN.
+// A score's weight is `exp(score)` for the plain kernel, and `exp2(score * scale)` with tensor cores.
 template <int RUN_, class Compute> struct Scoring {
     static constexpr int RUN = RUN_;
+    f32 scale;
     Compute compute;
 };
 
-template <int RUN, class Compute> DEVICE auto make_scoring(Compute compute) {
-    return Scoring<RUN, Compute>{compute};
+template <int RUN, class Compute> DEVICE auto make_scoring(f32 scale, Compute compute) {
+    return Scoring<RUN, Compute>{scale, compute};
 }
 
 // Replaces each product of a query and a key with its score. Rows past the end repeat the last row. Only the
@@ -120,7 +117,35 @@ struct Softmaxes {
         const bool is_whole = keys % Scores::COLUMNS == 0 || first_key + Scores::COLUMNS <= keys;
         if (is_whole) adjust<false>(scores, region, first_key, keys, score);
         else adjust<true>(scores, region, first_key, keys, score);
-        factors[0] = rows[0].absorb(scores, 0), factors[1] = rows[1].absorb(scores, 1);
+        exponentiate(scores, score.scale);
+    }
+
+    // With tensor cores each weight is one FMA and one `ex2`, as in FlashAttention-3:
+    // `exp2(score * scale - max * scale)`. That needs the rounding of `max * scale` to be negligible. Where
+    // the maximum is large, as in a row that is masked with the lowest `f32`, it is subtracted first instead.
+    template <class Scores> DEVICE void exponentiate(Scores& scores, f32 scale) {
+        constexpr bool IS_PLAIN = Scores::MMA_KIND == MmaKind::Plain;
+        constexpr f32 MAX_SHIFT = 1024;
+        const auto weight = [=](f32 score, f32 shift) {
+            return IS_PLAIN ? expf(score) : approximate_exp2(fmaf(score, scale, -shift));
+        };
+        f32 maxes[2], shifts[2];
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+            const f32 earlier = rows[i].row_max;
+            maxes[i] = rows[i].raise_max(scores, i);
+            shifts[i] = op::mul(maxes[i], scale);
+            factors[i] = weight(earlier - maxes[i], 0);
+            rows[i].row_sum *= factors[i];
+        }
+        if (IS_PLAIN || __any_sync(WHOLE_WARP, fmaxf(fabsf(shifts[0]), fabsf(shifts[1])) > MAX_SHIFT)) {
+            scores.for_each_pair([&](int i, int, f32* pair) { pair[0] -= maxes[i], pair[1] -= maxes[i]; });
+            shifts[0] = shifts[1] = 0;
+        }
+        scores.for_each_pair([&](int i, int, f32* pair) {
+            rows[i].row_sum += pair[0] = weight(pair[0], shifts[i]);
+            rows[i].row_sum += pair[1] = weight(pair[1], shifts[i]);
+        });
     }
 
     template <class Output> DEVICE void rescale(Output& output) const {

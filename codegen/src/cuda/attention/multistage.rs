@@ -1,19 +1,15 @@
 //! Fused attention after FlashAttention-2, for any `MmaKind`. A block keeps one tile of queries in shared
 //! memory and streams all keys and values past it through a `cp.async` pipeline, with an online softmax.
 
-use std::collections::BTreeMap;
-
-use crate::DType;
+use super::score::print_score;
 use crate::cuda::config::{Config, Count, Tile};
-use crate::cuda::emit::body::{Part, constant, name};
 use crate::cuda::emit::printer::{Printer, emit};
 use crate::cuda::hardware::Hardware;
 use crate::cuda::mma::epilogue::Epilogue;
 use crate::cuda::mma::operand::{Operand, widest};
 use crate::cuda::mma::tile::{columns_needed, element_bytes};
 use crate::cuda::target::{MmaKind, Target};
-use crate::cuda::vector::{Vector, width};
-use crate::ir::{Attention, BinaryOp, Kernel, Op, Role, Scalar, Value};
+use crate::ir::{Attention, Kernel, Role};
 
 /// The head dimension of the queries and keys in shared memory, padded to a multiple of 64 bytes.
 pub(crate) fn features(kernel: &Kernel, attention: &Attention) -> i64 {
@@ -69,28 +65,6 @@ pub(crate) fn configs(
     vec![small.up_to(&queries, rows), few, large]
 }
 
-/// The values that are `product` multiplied or divided by constants, each folded into one multiplication.
-/// Exact division would cost as much as the rest of the softmax, and tensor-core operands have already lost
-/// far more than the last bit.
-fn scalings(kernel: &Kernel, product: &str) -> impl Iterator<Item = (Value, String)> {
-    let mut factors = BTreeMap::new();
-    for (value, inst) in kernel.body.iter().enumerate() {
-        let Op::Binary(op @ (BinaryOp::Mul | BinaryOp::Div), scaled, by) = inst.op else { continue };
-        let Op::Constant(Scalar { dtype: DType::F32, bits }) = kernel.body[by.0].op else { continue };
-        let earlier =
-            (kernel.body[scaled.0].op == Op::Product).then_some(1.0).or(factors.get(&scaled).copied());
-        let by = f32::from_bits(bits as u32);
-        let factor =
-            earlier.map(|earlier: f32| if op == BinaryOp::Mul { earlier * by } else { earlier / by });
-        let overflows_alike = |factor: &f32| factor.is_normal() && factor.abs() <= 1.0;
-        factors.extend(factor.filter(overflows_alike).map(|factor| (Value(value), factor)));
-    }
-    factors.into_iter().map(move |(value, factor)| {
-        let scalar = Scalar { dtype: DType::F32, bits: factor.to_bits().into() };
-        (value, format!("op::mul({product}, {})", constant(scalar)))
-    })
-}
-
 /// The query, the key and the value.
 pub(crate) fn operands<'k>(kernel: &'k Kernel, attention: &'k Attention) -> [Operand<'k>; 3] {
     let format = attention.precision;
@@ -104,28 +78,6 @@ pub(crate) fn operands<'k>(kernel: &'k Kernel, attention: &'k Attention) -> [Ope
 
 pub(crate) fn epilogue(kernel: &Kernel, Attention { output, .. }: &Attention) -> Epilogue {
     Epilogue::new(kernel, [output].into_iter(), |axis, max| widest(kernel, output, axis, max))
-}
-
-/// Defines `score`, the kernel's body. A thread holds two adjacent keys, so it can load a mask in pairs.
-pub(crate) fn print_score(printer: &mut Printer<'_>, attention: &Attention, mma: MmaKind) {
-    let kernel = printer.kernel;
-    let vector = kernel.axes_with(Role::Key).last().and_then(|axis| Vector::along(kernel, axis, 2));
-    let (run, lane) = (width(vector), if vector.is_some() { "lane" } else { "0" });
-    let head = format!(
-        "const auto score = make_scoring<{run}>([=](Index row, Index position, Pack<f32, {run}> run)"
-    );
-    printer.enclose(head, "});", |printer| {
-        printer.unravel("row", &[Role::Row], None);
-        printer.unravel("position", &[Role::Key], None);
-        let product = format!("run[{lane}]");
-        let mut given = printer.products(&product);
-        if mma != MmaKind::Plain {
-            given.extend(scalings(kernel, &product));
-        }
-        let effects = vec![(attention.score, format!("{product} = {};", name(attention.score)))];
-        printer.evaluate(Part { vector, effects, given, ..Part::default() });
-        printer.line("return run;");
-    });
 }
 
 /// Defines `epilogue_op`, which stores the output.

@@ -1,5 +1,31 @@
 // Persistent, warp-specialised attention, after FlashAttention-3. Producer warps load with TMA. A consumer
 // warpgroup computes the softmax of one step while the tensor cores multiply the values of the step before.
+// Two such warpgroups run ping-pong: one's softmax overlaps the other's multiplications.
+
+// Makes the first two warpgroups of a block, if it has two, take turns. Each waits on a named barrier of its
+// own, at which the other arrives when its turn ends. Both must take the same number of turns.
+template <int WARPS> struct PingPong {
+    u32 warpgroup;
+
+    // The first warpgroup starts.
+    DEVICE PingPong(u32 warp) : warpgroup(warp / 4) {
+        if (warpgroup == 1) end_turn();
+    }
+
+    // Barrier 0 is that of `__syncthreads`.
+    DEVICE void begin_turn() const {
+        if constexpr (WARPS == 8) asm volatile("bar.sync %0, 256;" :: "r"(1 + warpgroup) : "memory");
+    }
+
+    DEVICE void end_turn() const {
+        if constexpr (WARPS == 8) asm volatile("bar.arrive %0, 256;" :: "r"(2 - warpgroup) : "memory");
+    }
+
+    // Takes the turn that the second warpgroup passed on last, so that no barrier is left half full.
+    DEVICE void finish() const {
+        if (warpgroup == 0) begin_turn();
+    }
+};
 
 // One tile's work. `query(smem_tile, full, step)`, `key` and `value` each start the TMA loads of a tile.
 template <class Index, class Query, class Key, class Value, class Score, class EpilogueOp> struct AttentionWork {
@@ -46,6 +72,7 @@ DEVICE void warp_specialized_attention(Index tiles, Index keys, WorkOf work_of) 
     };
 
     const auto consume = [&](u32 warp) {
+        const PingPong<WARPS> ping_pong(warp);
 #pragma unroll 1
         for (u32 tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
             const auto work = work_of(Index(tile));
@@ -64,9 +91,11 @@ DEVICE void warp_specialized_attention(Index tiles, Index keys, WorkOf work_of) 
                 if (KEYS < keys) key = key_stages.wait_full();
 #pragma unroll 1
                 for (Index first_key = KEYS; first_key < keys; first_key += KEYS) {
+                    ping_pong.begin_turn();
                     scores.template add<true>(Query{query.stage}, Key{key.stage});
                     const auto value = values.wait_full();
                     output.add(weights, Value{value.stage});
+                    ping_pong.end_turn();
                     scores.template wait<1>();
                     scores.fence_registers();
                     key.release.arrive();
@@ -88,6 +117,7 @@ DEVICE void warp_specialized_attention(Index tiles, Index keys, WorkOf work_of) 
             softmaxes.normalize(output, keys == 0, ZEROED);
             PerWarp::run(output, staging + warp * PerWarp::BYTES, work.region, work.epilogue_op);
         }
+        ping_pong.finish();
     };
     WarpRoles<WARPS>::dispatch(init, produce, consume);
 }

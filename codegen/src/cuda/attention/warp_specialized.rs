@@ -3,6 +3,7 @@
 //! with `wgmma`.
 
 use super::multistage::{self, features, operands};
+use super::score::print_score;
 use crate::cuda::config::{Config, Count, Tile, WarpSpecialized};
 use crate::cuda::emit::printer::{Printer, emit};
 use crate::cuda::hardware::Hardware;
@@ -74,7 +75,7 @@ pub(crate) fn print(printer: &mut Printer<'_>, attention: &Attention, block: War
                 emit!(printer, "const Index i{key} = step * {}, i{depth} = 0;", tile.step);
             });
         }
-        multistage::print_score(printer, attention, tile.mma);
+        print_score(printer, attention, tile.mma);
         multistage::print_epilogue_op(printer, attention, epilogue);
         printer.line("return make_attention_work(region, query, key, value, score, epilogue_op);");
     });

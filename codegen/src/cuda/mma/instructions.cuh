@@ -80,9 +80,9 @@ DEVICE u32 round_to_tf32(f32 x) {
     return word;
 }
 
-// `exp(x)` to a few more bits than a tensor core's operands have.
-DEVICE f32 approximate_exp(f32 x) {
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.44269504f));
+// `exp2(x)` to a few more bits than a tensor core's operands have.
+DEVICE f32 approximate_exp2(f32 x) {
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x));
     return x;
 }
 
