@@ -185,7 +185,7 @@ fn a_kernel_is_tuned_though_made_up_data_gives_it_bad_indices() {
 
 #[test]
 fn no_kernel_races_in_global_memory() {
-    let tests = ["gemm::a_long", "reduce::", "runtime::loops"];
+    let tests = ["gemm::a_long", "pointwise::a_parallel", "reduce::", "runtime::loops"];
     passes(child("sm_80", &tests).env("GPUSIM_GLOBAL_RACES", "1"));
 }
 

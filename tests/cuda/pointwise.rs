@@ -173,6 +173,45 @@ fn scatters_that_collide_take_effect_in_order() {
 }
 
 #[test]
+fn a_parallel_scatter_gives_the_bits_of_one_in_order() {
+    // Sums of these round differently in any other order.
+    let values = |count: usize| {
+        (0..count).map(|at| (at as f32).sin() * 3.0_f32.powi(at as i32 % 19)).collect::<Vec<_>>()
+    };
+    let graph = Graph::new();
+    let (updates, width) = (graph.dim("updates"), graph.dim("width"));
+    let x = graph.input("x", DType::F32, (graph.dim("slots"), width));
+    let at = graph.input("at", DType::I64, (updates, width));
+    let new = graph.input("new", DType::F32, (updates, width));
+    let rows = at.slice(1, ..1).expand((updates, width));
+    graph.output("elements added", x.scatter_add(0, at, new));
+    graph.output("elements replaced", x.scatter(0, at, new));
+    graph.output("rows added", x.scatter_add(0, rows, new));
+    graph.output("rows replaced", x.scatter(0, rows, new));
+    let program = graph.compile(&gpu(), Options::new()).unwrap();
+
+    for (slots, updates, width) in [(5, 16, 3), (1, 17, 1), (7, 1000, 1), (900, 2000, 2), (40, 300, 70)] {
+        let at: Vec<usize> = (0..updates * width).map(|it| it * it / 3 % slots).collect();
+        let (x, new) = (values(slots * width), values(updates * width));
+        let signed = at.iter().map(|&slot| slot as i64 - (slot % 2 * slots) as i64).collect();
+        let inputs = [
+            ("x", Tensor::from_vec(x.clone(), [slots, width]).unwrap()),
+            ("at", Tensor::from_vec(signed, [updates, width]).unwrap()),
+            ("new", Tensor::from_vec(new.clone(), [updates, width]).unwrap()),
+        ];
+        for (name, got) in program.run(inputs).unwrap().iter() {
+            let mut wanted = x.clone();
+            for (update, &value) in new.iter().enumerate() {
+                let slot = at[if name.starts_with("rows") { update - update % width } else { update }];
+                let element = &mut wanted[slot * width + update % width];
+                *element = if name.ends_with("added") { *element + value } else { value };
+            }
+            assert_eq!(got.to_vec::<f32>().unwrap(), wanted, "{name}: {updates} updates of width {width}");
+        }
+    }
+}
+
+#[test]
 fn an_index_out_of_range_fails_only_its_own_run() {
     let graph = Graph::new();
     graph.output("y", graph.input("ids", DType::I64, [3]).embedding(data(&[10, 8])).exp());

@@ -123,3 +123,45 @@ fn scans_and_top_k_keep_their_order() {
     let awkward = vec![-0.0, f32::NEG_INFINITY, 0.0, f32::NAN, -1.0, f32::INFINITY];
     pair.check(&[Tensor::from_vec(awkward, [1, 6]).unwrap()]);
 }
+
+/// Values with many ties, among them both zeros, both infinities and NaN.
+fn with_ties(shape: [usize; 2]) -> Tensor {
+    let value = |at: usize| match at * 7919 % 1009 {
+        0 => f32::NAN,
+        1 | 2 => f32::INFINITY,
+        3 | 4 => f32::NEG_INFINITY,
+        5..50 => -0.0,
+        other => (other % 101) as f32 - 50.0,
+    };
+    Tensor::from_vec((0..shape[0] * shape[1]).map(value).collect(), shape).unwrap()
+}
+
+#[test]
+fn top_k_takes_any_k_of_a_row_of_any_length() {
+    let graph = Graph::new();
+    let x = graph.input("x", DType::F32, [graph.dim("rows"), graph.dim("length")]);
+    let k = graph.input("k", DType::F32, [graph.dim("k")]).dim(0);
+    graph.output("largest", x.top_k(1, k).1);
+    graph.output("of doubles", x.cast(DType::F64).top_k(1, k).1);
+    let pair = Pair::new(&graph);
+    let short = [(70, 1, 1), (70, 32, 5), (9, 33, 33), (9, 256, 0), (2, 257, 64), (2, 2048, 2048), (0, 9, 2)];
+    let long = [(2, 2049, 1), (1, 2049, 0), (2, 4100, 4100), (1, 9000, 2500), (1, 80_000, 50)];
+    for (rows, length, k) in short.into_iter().chain(long) {
+        pair.check(&[with_ties([rows, length]), data(&[k])]);
+    }
+    for step in [1.0, 0.0, -1.0] {
+        let sorted = Tensor::from_vec((0..7000).map(|at| at as f32 * step).collect(), [1, 7000]).unwrap();
+        pair.check(&[sorted, data(&[100])]);
+    }
+}
+
+#[test]
+fn top_k_of_a_fixed_size_runs_along_any_axis_of_any_type() {
+    let case = Case::default();
+    let x = case.given(with_ties([300, 7]));
+    case.output(x.top_k(1, 2).1);
+    case.output(x.top_k(0, 10).1);
+    case.output(x.cast(DType::I8).top_k(0, 300).1);
+    case.output(case.given(with_ties([5000, 3])).cast(DType::I64).top_k(0, 3).1);
+    case.check();
+}

@@ -169,3 +169,20 @@ fn a_loop_over_named_axes_does_not_divide_by_them() {
         "{source}"
     );
 }
+
+#[test]
+fn top_k_reads_a_long_row_once_and_a_scatter_fills_the_gpu() {
+    if ran_in_child() {
+        return;
+    }
+    let top = Traffic::of(Precision::F32, |case| case.input(&[128_000]).top_k(0, 50).1);
+    assert_eq!((top.0.len(), top.blocks()), (2, 63));
+    assert_eq!(top.0[0]["global_load_bytes"], 4 * 128_000);
+
+    let scatter = Traffic::of(Precision::F32, |case| {
+        let at =
+            fusegraph::Tensor::from_vec((0..2048_i64).map(|it| it * it % 999).collect(), [2048]).unwrap();
+        case.input(&[999]).scatter_add(0, case.given(at), case.input(&[2048]))
+    });
+    assert_eq!(scatter.0.last().unwrap()["grid"][0], 16, "a warp for each 16 updates");
+}

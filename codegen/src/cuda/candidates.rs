@@ -7,11 +7,12 @@ use super::emit::printer::Printer;
 use super::gemm::packing::Packing;
 use super::hardware::Hardware;
 use super::index_bound::{self, MAX_INDEX32};
-use super::pointwise::{elementwise, transpose};
+use super::pointwise::{elementwise, scatter, transpose};
+use super::scan::{cumulative_sum, top_k};
 use super::target::MmaKind;
-use super::{attention, gemm, reduce, scan};
+use super::{attention, gemm, reduce};
 use crate::Precision;
-use crate::ir::{Kernel, Size, Skeleton};
+use crate::ir::{Kernel, Size, Skeleton, Sweep};
 
 /// The ways to run one kernel.
 #[derive(Clone, Debug)]
@@ -143,9 +144,11 @@ impl Candidates {
     fn preferred(&self, mma: MmaKind) -> Vec<Config> {
         let Self { ref kernel, hardware, .. } = *self;
         match &kernel.skeleton {
-            Skeleton::Map | Skeleton::Scatter(_) => elementwise::configs(kernel),
+            Skeleton::Map => elementwise::configs(kernel),
+            Skeleton::Scatter(_) => scatter::configs(kernel, hardware),
             Skeleton::Row => reduce::configs(kernel),
-            Skeleton::Sweep(_) => scan::configs(kernel),
+            Skeleton::Sweep(Sweep::CumSum) => cumulative_sum::configs(kernel),
+            &Skeleton::Sweep(Sweep::TopK { count, .. }) => top_k::configs(kernel, count),
             Skeleton::Attention(it) => {
                 let mut configs = Vec::new();
                 if mma == MmaKind::Tma {
@@ -218,7 +221,16 @@ fn print_body(printer: &mut Printer<'_>, strategy: Strategy) {
         (Strategy::Elementwise(elementwise), _) => elementwise::print(printer, elementwise),
         (Strategy::Transpose(square), _) => transpose::print(printer, square),
         (Strategy::Depthwise(strip), _) => gemm::depthwise::print(printer, strip),
-        (Strategy::Reduction(group), &Skeleton::Sweep(sweep)) => scan::print(printer, sweep, group),
+        (Strategy::Scatter(scatter), &Skeleton::Scatter(combiner)) => {
+            scatter::print(printer, scatter, combiner)
+        }
+        (Strategy::Reduction(group), Skeleton::Sweep(Sweep::CumSum)) => cumulative_sum::print(printer, group),
+        (Strategy::Reduction(group), &Skeleton::Sweep(Sweep::TopK { count, largest })) => {
+            top_k::print(printer, group, count, largest)
+        }
+        (Strategy::ChunkedTopK, &Skeleton::Sweep(Sweep::TopK { count, largest })) => {
+            top_k::print_chunked(printer, count, largest)
+        }
         (Strategy::Reduction(group), _) => reduce::print(printer, group),
         (Strategy::Multistage(tile), Skeleton::Contract(contract)) => {
             gemm::multistage::print(printer, contract, tile)
@@ -232,9 +244,7 @@ fn print_body(printer: &mut Printer<'_>, strategy: Strategy) {
         (Strategy::WarpSpecialized(block), Skeleton::Attention(attention)) => {
             attention::warp_specialized::print(printer, attention, block)
         }
-        (Strategy::Multistage(_) | Strategy::WarpSpecialized(_), _) => {
-            unreachable!("only GEMM and attention are tiled")
-        }
+        (strategy, _) => unreachable!("{strategy:?} is for another kind of kernel"),
     }
 }
 

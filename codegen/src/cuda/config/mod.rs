@@ -11,7 +11,7 @@ pub(crate) use arithmetic::Saturating;
 pub use count::{Count, Limit};
 pub(crate) use shortlist::shortlist;
 pub(crate) use strategy::{
-    DepthwiseStrip, Elementwise, RowGroup, Strategy, Tile, Transpose, WarpSpecialized,
+    DepthwiseStrip, Elementwise, RowGroup, Scatter, Strategy, Tile, Transpose, WarpSpecialized,
 };
 pub use tensor_map::TensorMap;
 

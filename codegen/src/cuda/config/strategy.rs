@@ -15,6 +15,10 @@ pub(crate) enum Strategy {
     Depthwise(DepthwiseStrip),
     /// A group of threads reduces or scans each row.
     Reduction(RowGroup),
+    /// Each block finds the top-k of a chunk of a row, and a second pass merges the chunks.
+    ChunkedTopK,
+    /// Updates that may collide are applied in order.
+    Scatter(Scatter),
     /// Each block computes one tile of a GEMM or of attention, and loads its own operands.
     Multistage(Tile),
     /// Persistent blocks in which producer warps load operands with TMA and consumer warpgroups run `wgmma`.
@@ -26,6 +30,16 @@ pub(crate) enum Strategy {
 pub(crate) struct Elementwise {
     pub vector: Option<Vector>,
     pub unroll: i64,
+}
+
+/// Who applies a scatter's updates.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Scatter {
+    /// One thread applies all the updates that may collide.
+    Serial,
+    /// Destinations are hashed into buckets, and a warp applies the updates of one bucket. Its lanes take
+    /// different updates or, if indices do not vary along the axis `slice`, adjacent points of one update.
+    Bucketed { slice: Option<usize> },
 }
 
 /// The two axes that a block's square spans.

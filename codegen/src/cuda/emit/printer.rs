@@ -8,7 +8,7 @@ use std::fmt::Display;
 
 use crate::cuda::config::Geometry;
 use crate::cuda::vector::{Vector, width};
-use crate::ir::{Atom, AxisSet, Index, Kernel, Role, Size};
+use crate::ir::{Atom, AxisSet, Index, Kernel, Role, Size, Skeleton};
 
 /// Longer lines of a comment are wrapped.
 const COMMENT_WIDTH: usize = 100;
@@ -101,7 +101,9 @@ impl<'k> Printer<'k> {
         let index = if index64 { "i64" } else { "i32" };
         let buffers = self.kernel.buffers.iter().enumerate().map(|(number, buffer)| {
             let constness = if buffer.written { "" } else { "const " };
-            let promise = if pdl { "" } else { " __restrict__" };
+            // In a scatter, threads read and write what others wrote.
+            let is_shared = buffer.written && matches!(self.kernel.skeleton, Skeleton::Scatter(_));
+            let promise = if pdl || is_shared { "" } else { " __restrict__" };
             format!("{constness}{}*{promise} {}", buffer.dtype, self.buffer(number))
         });
         let mut arguments: Vec<String> = buffers.collect();

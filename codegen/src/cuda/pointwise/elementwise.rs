@@ -1,13 +1,13 @@
-//! Elementwise and scatter kernels: each thread takes a few points, or vectors of points, of the `Outer`
+//! Elementwise kernels: each thread takes a few points, or vectors of points, of the `Outer`
 //! axes, with coalesced and vectorised accesses.
 
 use super::transpose;
 use crate::cuda::config::{BLOCK, Config, Count, Elementwise, Strategy};
-use crate::cuda::emit::body::{Part, binary, name};
+use crate::cuda::emit::body::Part;
 use crate::cuda::emit::printer::{Printer, emit};
 use crate::cuda::emit::unroll::can_unroll;
 use crate::cuda::vector::{Vector, bulk, loads, width};
-use crate::ir::{BinaryOp, Kernel, Role, Skeleton};
+use crate::ir::{Kernel, Role};
 
 /// The bytes that each thread should have in flight to saturate memory.
 const BYTES_IN_FLIGHT: i64 = 32;
@@ -36,24 +36,17 @@ impl Elementwise {
 }
 
 pub(crate) fn configs(kernel: &Kernel) -> Vec<Config> {
-    let is_map = kernel.skeleton == Skeleton::Map;
-    let elementwise = if is_map { Elementwise::of(kernel) } else { Elementwise { vector: None, unroll: 1 } };
+    let elementwise = Elementwise::of(kernel);
     let blocks =
         Count::groups(kernel, &[Role::Outer], BLOCK * elementwise.unroll * width(elementwise.vector));
     let plain = Config::new(Strategy::Elementwise(elementwise), blocks, BLOCK);
-    is_map.then(|| transpose::configs(kernel, &plain)).flatten().unwrap_or_else(|| vec![plain])
+    transpose::configs(kernel, &plain).unwrap_or_else(|| vec![plain])
 }
 
 pub(crate) fn print(printer: &mut Printer<'_>, Elementwise { vector, unroll }: Elementwise) {
     let kernel = printer.kernel;
     emit!(printer, "const Index vectors = {};", printer.vectors(&[Role::Outer], vector));
     emit!(printer, "const Index first = Index(blockIdx.x) * {} + threadIdx.x;", BLOCK * unroll);
-    if let Skeleton::Scatter(combiner) = kernel.skeleton {
-        printer.line("if (first >= vectors) return;");
-        printer.line("Index point = first;");
-        printer.unravel("point", &[Role::Outer], None);
-        return scatter(printer, combiner);
-    }
 
     let part = |vector| Part { vector, stores: kernel.stores.iter().collect(), ..Part::default() };
     printer.unrolled_loop(unroll, part(vector), |printer| {
@@ -67,19 +60,4 @@ pub(crate) fn print(printer: &mut Printer<'_>, Elementwise { vector, unroll }: E
             printer.evaluate(part(None));
         });
     }
-}
-
-/// One thread applies, in order, all the updates that may collide, so no atomics are needed.
-fn scatter(printer: &mut Printer<'_>, combiner: Option<BinaryOp>) {
-    let store = &printer.kernel.stores[0];
-    let update = match combiner {
-        Some(op) => binary(op, &printer.loaded(&store.target, None), &name(store.value)),
-        None => name(store.value),
-    };
-    printer.for_each_point(Role::Inner, |printer| {
-        for value in printer.kernel.needed(store.target.index.values().chain([store.value]), |_| false) {
-            printer.define(value, None, None);
-        }
-        printer.store(&store.target, &update, None);
-    });
 }

@@ -18,6 +18,7 @@ template <int LANES, auto COMBINE, int SPACING = 1, class T> DEVICE T reduce_lan
 // where it would have one value.
 template <int BLOCK, int THREADS, bool STRIDED, int SPLITS> struct RowGroup {
     static constexpr int ROWS = BLOCK / THREADS, SIZE = THREADS * SPLITS;
+    static constexpr bool IS_STRIDED = STRIDED;
 
     static DEVICE int thread() { return STRIDED ? threadIdx.x / ROWS : threadIdx.x % THREADS; }
     static DEVICE int row_in_block() { return STRIDED ? threadIdx.x % ROWS : threadIdx.x / THREADS; }
