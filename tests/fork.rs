@@ -121,3 +121,15 @@ fn a_child_has_the_runs_that_were_submitted_and_can_submit_more() {
     });
     assert_eq!(session.unwrap().state("count").unwrap().item::<i64>().unwrap(), 200);
 }
+
+#[test]
+fn a_child_is_told_that_its_parents_gpu_is_not_for_it() {
+    gpusim_harness::ensure_cuda();
+    let graph = Graph::new();
+    graph.output("y", graph.input("x", DType::F32, ()) + 1.0);
+    let program = graph.compile(&Device::cuda(0).unwrap(), Options::new()).unwrap();
+    in_children(1, || {
+        assert!(program.run([("x", 1.0)]).unwrap_err().to_string().contains("forked"));
+        assert_eq!(Device::best(), Device::cpu());
+    });
+}

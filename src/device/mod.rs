@@ -107,7 +107,7 @@ impl Device {
         gpu.memory().map(|(free, total)| DeviceMemory { free, total })
     }
 
-    fn gpu(&self) -> Option<Gpu> {
+    pub(crate) fn gpu(&self) -> Option<Gpu> {
         if let DeviceKind::Cuda(gpu) = self.0 { Some(gpu) } else { None }
     }
 

@@ -6,7 +6,7 @@ use super::Program;
 use super::explain::describe;
 use crate::backend::cuda::formula::{Formulas, Values};
 use crate::backend::cuda::plan::{self, Place};
-use crate::backend::cuda::{Lowered, lower_without_maps};
+use crate::backend::cuda::{Lowered, lower, lower_on};
 use crate::error::Result;
 use crate::tensor::{DType, Sizes, Tensor};
 
@@ -36,7 +36,7 @@ pub struct KernelLaunch {
     pub blocks: u32,
     /// The threads in a block.
     pub threads: u32,
-    /// The dynamic shared memory of a block.
+    /// The dynamic shared memory of a block. More than 48 KiB needs the function's opt-in.
     pub shared_bytes: u32,
     /// In the order of the function's parameters.
     pub arguments: Vec<KernelArgument>,
@@ -70,6 +70,44 @@ pub enum KernelArgument {
     Int32(i32),
     /// A `long long`.
     Int64(i64),
+    /// A `CUtensorMap`, passed by value. Only kernels for sm_90 on 16-bit operands take these.
+    TensorMap(TensorMap),
+}
+
+/// The arguments of `cuTensorMapEncodeTiled` or `cuTensorMapEncodeIm2col` for a tensor of 16-bit elements, which
+/// is not interleaved and reads as zeros out of bounds. Axes are listed from the innermost.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct TensorMap {
+    /// The place, among the launch's arguments, of the pointer that the tensor is at.
+    pub pointer: usize,
+    /// The elements from that pointer to the tensor's first.
+    pub offset: i64,
+    /// The extent of each axis. If one is 0, the kernel never reads the map.
+    pub extents: Vec<u64>,
+    /// The stride in bytes of each axis but the first.
+    pub stride_bytes: Vec<u64>,
+    /// A box's extent along the first axis and its rows; for im2col, its channels and its pixels. The swizzle is
+    /// 64 bytes wide if the first is 32, and otherwise 128.
+    pub box_dims: [u32; 2],
+    /// Empty for a tiled map. For an im2col map, the lower corner, the upper corner and the traversal stride of
+    /// each axis but the first and the last.
+    pub windows: Vec<[i32; 3]>,
+}
+
+impl TensorMap {
+    fn at(map: &plan::TensorMap, values: &Values<'_>) -> Result<Self> {
+        let extents = map.axes.iter().map(|&[extent, _]| Ok(values.count(extent)? as u64));
+        let stride_bytes = map.axes[1..].iter().map(|&[_, stride]| Ok(2 * values.count(stride)? as u64));
+        Ok(Self {
+            pointer: map.pointer,
+            offset: values.get(map.offset)?,
+            extents: extents.collect::<Result<_>>()?,
+            stride_bytes: stride_bytes.collect::<Result<_>>()?,
+            box_dims: map.box_dims,
+            windows: map.windows.clone(),
+        })
+    }
 }
 
 impl Program {
@@ -79,8 +117,8 @@ impl Program {
     /// GPU, or else for sm_80 and later. Each named size is 64, or as near as its range allows;
     /// [`kernels_at`](Self::kernels_at) takes others. Large weights must still be at hand, as for `save`.
     ///
-    /// They take only pointers and integers. So on sm_90 they do without TMA, which the
-    /// faster kernels of a run or an [export](Self::export) use.
+    /// For the program's GPU they are those that a run compiles, with the choices of tuning and without any family
+    /// that is disabled or has failed.
     ///
     /// ```
     /// # use fusegraph::{DType, Device, Graph, Options};
@@ -104,8 +142,11 @@ impl Program {
     fn kernels_for(&self, sizes: &Sizes) -> Result<Vec<Kernel>> {
         let source = &self.0.source;
         let scheduled = source.cuda_plan()?;
-        let formulas = Formulas::new(source.options.bounds.clone());
-        let lowered = lower_without_maps(&scheduled, source.hardware(self.device()), formulas)?;
+        let (options, hardware) = (&source.options, source.hardware(self.device()));
+        let lowered = match self.device().gpu().filter(|gpu| gpu.hardware() == hardware) {
+            Some(gpu) => lower_on(&scheduled, gpu, &options.bounds, options.tune)?,
+            None => lower(&scheduled, hardware, Formulas::new(options.bounds.clone()))?,
+        };
         let Lowered { plan, sources, tensors, .. } = &lowered;
         let weights = plan.weights.iter().map(|weight| weight.make(tensors)).collect::<Result<Vec<_>>>()?;
         let (values, signature) = (Values::new(&plan.formulas, sizes), &self.0.signature);
@@ -132,17 +173,21 @@ impl Program {
                 plan::Argument::Scratch => values.count(variant.scratch_bytes).map(KernelArgument::Scratch),
             };
             let launches = variant.calls.iter().map(|call| {
-                let plan::Function { name: function, threads, shared_bytes, .. } =
+                let plan::Function { name: function, threads, shared_bytes, blocks_per_sm, .. } =
                     plan.functions[call.function].clone();
-                let arguments = call.arguments.iter().map(argument).collect::<Result<_>>()?;
-                Ok(KernelLaunch { function, blocks: call.blocks(&values)?, threads, shared_bytes, arguments })
+                let maps =
+                    call.maps.iter().map(|map| TensorMap::at(map, &values).map(KernelArgument::TensorMap));
+                let arguments = call.arguments.iter().map(argument).chain(maps).collect::<Result<_>>()?;
+                let at_once = blocks_per_sm.map_or(u32::MAX, |each| each * hardware.sm_count as u32);
+                let blocks = call.blocks(&values)?.min(at_once);
+                Ok(KernelLaunch { function, blocks, threads, shared_bytes, arguments })
             });
             let functions: BTreeSet<_> = variant.calls.iter().map(|call| call.function).collect();
             Ok(Kernel {
                 name: info.name,
                 ops: info.ops,
                 loop_depth: info.loop_depth,
-                source: sources.unit(plan, functions),
+                source: sources.unit(plan, &functions)?,
                 launches: launches.collect::<Result<_>>()?,
             })
         });

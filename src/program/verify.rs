@@ -31,10 +31,11 @@ impl fmt::Display for Difference {
 }
 
 impl Device {
-    /// An error if some of this GPU's tensor-core kernels have failed their self-check in this process.
+    /// An error if a family of this GPU's tensor-core kernels has failed in this process.
     ///
-    /// Each family of them is checked when a program first needs it. One that fails is replaced by
-    /// a slower one, with a warning through `tracing`, so results stay right.
+    /// Each kind of kernel is checked before a program first runs it. A family that does not compile, is refused,
+    /// gives wrong numbers or does not finish is replaced by a slower one, with a warning through `tracing`, so
+    /// results stay right.
     pub fn self_check(&self) -> Result<()> {
         if let DeviceKind::Cuda(gpu) = self.0 { cuda::self_check_verdict(gpu) } else { Ok(()) }
     }

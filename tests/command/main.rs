@@ -2,7 +2,10 @@
 
 #![cfg(feature = "cli")]
 
+mod devices;
 mod files;
+#[path = "../planted/mod.rs"]
+mod planted;
 mod writes;
 
 use std::fs;

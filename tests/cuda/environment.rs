@@ -1,12 +1,11 @@
-//! Other GPUs, several of them, and a compiler that is at fault. A process finds its driver
+//! Other GPUs, several of them, and other users of the driver. A process finds its driver
 //! once, so each test runs a test of this file again in a child process.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use cudarc::driver::{CudaContext, result};
-use fusegraph::{DType, Device, Graph, Options, Precision, Recurrent};
-use sha2::{Digest, Sha256};
+use cudarc::driver::{CudaContext, result, sys};
+use fusegraph::{DType, Device, Graph, Options, Recurrent};
 
 use crate::{Pair, assert_close, data, gpu};
 
@@ -88,41 +87,6 @@ fn hopper_keeps_its_wgmma_in_flight_with_no_spill_or_bank_conflict() {
     let products: Vec<_> = launches.filter(|launch| launch["tensor_instructions"] != 0).collect();
     assert!(!products.is_empty());
     products.iter().for_each(|launch| assert_eq!(launch["bank_conflicts"], 0, "{launch}"));
-}
-
-#[test]
-fn a_family_that_fails_its_self_check_is_replaced() {
-    if let Ok(state) = std::env::var(ROLE) {
-        let (graph, options) = (Graph::new(), Options::new().precision(Precision::BF16));
-        graph.output("y", graph.input("x", DType::F32, [16, 16]).matmul(data(&[16, 8])));
-        let x = data(&[16, 16]);
-        let [got, wanted] = [gpu(), Device::reference()]
-            .map(|device| graph.compile(&device, options.clone()).unwrap().run([("x", &x)]).unwrap());
-        assert_close("y", got.get("y").unwrap(), wanted.get("y").unwrap(), 0.0);
-        return match graph.verify(&gpu(), options, [("x", &x)]) {
-            Ok(difference) => assert!(state == "sound" && difference.is_none()),
-            Err(error) => {
-                assert!(state == "faulty" && error.to_string().contains("self-check failed"), "{error}")
-            }
-        };
-    }
-    let cache = tempfile::tempdir().unwrap();
-    let run = |state| {
-        passes(child("sm_90", &["a_family"]).env("FUSEGRAPH_CACHE_DIR", cache.path()).env(ROLE, state))
-    };
-    run("sound");
-    // As a faulty compiler might, make each `wgmma` take its operands for another type.
-    let (right, wrong) = (b"k16.f32.bf16.bf16 {%", b"k16.f32.f16.f16   {%");
-    for path in entries(cache.path(), "kernels") {
-        let mut parts = std::fs::read(&path).unwrap().split_off(32);
-        while let Some(at) = parts.windows(right.len()).position(|bytes| bytes == right) {
-            parts[at..][..wrong.len()].copy_from_slice(wrong);
-        }
-        let name = path.file_stem().unwrap().as_encoded_bytes();
-        let checksum = Sha256::new().chain_update(name).chain_update(&parts).finalize();
-        std::fs::write(&path, [&checksum[..], &parts].concat()).unwrap();
-    }
-    run("faulty");
 }
 
 #[test]
@@ -244,4 +208,27 @@ fn a_warm_run_calls_the_driver_as_often_however_many_kernels_it_has() {
     assert!(long[0] > 100 && long[2] < 8, "{long:?}");
     assert_eq!((long[2], long[6]), (short[2], short[6]), "{long:?} and {short:?}");
     println!("{long:?} and {short:?}");
+}
+
+#[test]
+fn a_capture_on_another_thread_is_neither_spoilt_nor_in_the_way() {
+    if std::env::var_os(ROLE).is_none() {
+        return passes(child("sm_80", &["a_capture_on"]).env(ROLE, ""));
+    }
+    gpu();
+    CudaContext::new(0).unwrap().bind_to_thread().unwrap();
+    // The default stream waits for a stream of this kind.
+    let stream = result::stream::create(result::stream::StreamKind::Default).unwrap();
+    // SAFETY: the stream is live.
+    unsafe { result::stream::begin_capture(stream, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL) }
+        .unwrap();
+    let life = || {
+        let graph = Graph::new();
+        graph.output("y", graph.input("x", DType::F32, [8]).cumsum(0) - data(&[8]));
+        Pair::new(&graph).check(&[data(&[8]).to_device(&gpu()).unwrap()]);
+        gpu().trim_pool();
+    };
+    std::thread::spawn(life).join().unwrap();
+    // SAFETY: as above.
+    unsafe { result::stream::end_capture(stream) }.unwrap();
 }

@@ -2,10 +2,13 @@
 
 mod attention;
 mod cache;
+mod containment;
 mod environment;
 mod faults;
 mod gemm;
 mod kernels;
+#[path = "../planted/mod.rs"]
+mod planted;
 mod pointwise;
 mod reduce;
 mod runtime;
@@ -52,7 +55,6 @@ impl Pair {
 
     fn with(graph: &Graph, options: Options, tolerance: f64) -> Self {
         let program = graph.compile(&gpu(), options).unwrap();
-        gpu().self_check().unwrap();
         Self { program, reference: graph.compile(&Device::reference(), Options::new()).unwrap(), tolerance }
     }
 
@@ -66,6 +68,7 @@ impl Pair {
         for ((name, got), (_, wanted)) in run(&self.program).iter().zip(run(&self.reference).iter()) {
             assert_close(name, got, wanted, self.tolerance);
         }
+        gpu().self_check().unwrap();
     }
 
     fn kinds(&self) -> Vec<&str> {

@@ -1,11 +1,14 @@
 //! The warp-specialised TMA kernels. Without a Hopper GPU, each test runs on a simulated one.
 
-use fusegraph::{Attention, Conv, DType, Graph, Node, Options, Precision, Tensor};
+use std::collections::VecDeque;
+
+use fusegraph::{Attention, Conv, DType, Graph, Node, Options, Outputs, Precision, Tensor};
 
 use crate::environment::{child, passes};
+use crate::seeded::noise;
 use crate::{Case, Pair, data, gpu};
 
-fn on_hopper(test: impl FnOnce()) {
+pub fn on_hopper(test: impl FnOnce()) {
     if gpu().compute_capability() == Some((9, 0)) {
         return test();
     }
@@ -143,4 +146,47 @@ fn blocks_start_with_all_the_registers_that_their_warps_share_out() {
     let kernels = program.explain().kernels.iter();
     let sharing = kernels.filter(|it| it.source.as_ref().unwrap().contains("__launch_bounds__(384"));
     assert_eq!(Vec::from_iter(sharing.map(|it| it.registers)), [Some((2 * 232 + 40) / 3); 3]);
+}
+
+#[test]
+fn replays_on_fresh_data_in_moving_buffers_have_the_bits_of_plain_launches() {
+    on_hopper(|| {
+        let graph = Graph::new();
+        let x = graph.input("x", DType::F16, [1, 8, 8, 32]);
+        let image = x.cast(DType::F32).permute([0, 3, 1, 2]).abs();
+        let pixels = image.conv(data(&[32, 32, 3, 3]), Conv::new().pad(1)).permute([0, 2, 3, 1]);
+        let tokens = pixels.reshape([1, 1, 64, 32]).layer_norm(data(&[32]), data(&[32]), 1e-5);
+        graph.output("mixed", tokens.attention(tokens, tokens, Attention::new()));
+        // Its operand is the input itself, so its tensor map moves. Its K is long enough to be split.
+        let long = graph.input("long", DType::F16, [8, 8192]);
+        graph.output("split", long.matmul(halves(&[8192, 8])));
+        assert_uses_tma(&graph);
+        let kernels = graph.compile(&gpu(), in_f16()).unwrap().kernels().unwrap();
+        assert!(kernels.iter().any(|kernel| kernel.launches.len() == 2), "no matmul is split");
+
+        let program = graph.compile(&gpu(), in_f16()).unwrap();
+        assert!(program.explain().kernels.iter().any(|kernel| kernel.stream > 0));
+        let inputs = |seed: usize| {
+            let fresh =
+                |shape: &[usize]| noise(shape, seed).cast(DType::F16).unwrap().to_device(&gpu()).unwrap();
+            [("x", fresh(&[1, 8, 8, 32])), ("long", fresh(&[8, 8192]))]
+        };
+        let bits = |outputs: &Outputs| {
+            let values =
+                outputs.iter().flat_map(|(_, it)| it.cast(DType::F32).unwrap().to_vec::<f32>().unwrap());
+            values.map(f32::to_bits).collect::<Vec<_>>()
+        };
+        // A program's first run has no CUDA graph.
+        let plain = |seed| bits(&graph.compile(&gpu(), in_f16()).unwrap().run(inputs(seed)).unwrap());
+        let (wanted, mut kept) = ([0, 1, 2, 3, 4].map(plain), VecDeque::new());
+        for seed in (0..wanted.len()).cycle().take(200) {
+            let given = inputs(seed);
+            let outputs = program.run(given.clone()).unwrap();
+            assert!(bits(&outputs) == wanted[seed], "a replay differs");
+            // Three sets of buffers take turns, so each meets all five sets of data.
+            kept.push_back((given, outputs));
+            kept.drain(..kept.len().saturating_sub(2));
+        }
+        gpu().check_feature("graph-replay").unwrap();
+    });
 }

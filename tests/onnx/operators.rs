@@ -240,7 +240,8 @@ fn a_computed_size_of_zero_never_gives_another_shape_than_the_standard_s() {
 fn a_tiny_scale_of_attention_comes_before_the_products() {
     let scale = Message::default().bytes(1, "scale");
     let scale = Message([&scale.0[..], &[2 << 3 | 5], &1e-37_f32.to_le_bytes()].concat());
-    let model = ["q", "k", "v"].into_iter().fold(Model::default(), |model, name| model.input(name, F32, "1 1 2 1"));
+    let model =
+        ["q", "k", "v"].into_iter().fold(Model::default(), |model, name| model.input(name, F32, "1 1 2 1"));
     let case = Case::new(model.node(node("y = Attention q k v").bytes(5, scale)).outputs("y").load(23));
     for (name, values) in [("q", [1e20_f32, -1e20]), ("k", [1e20, 2e20]), ("v", [1.0, 5.0])] {
         _ = case.give(name, tensor(&[1, 1, 2, 1], values));

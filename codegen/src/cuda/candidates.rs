@@ -8,6 +8,7 @@ use super::gemm::packing::Packing;
 use super::hardware::Hardware;
 use super::index_bound::{self, MAX_INDEX32};
 use super::pointwise::{elementwise, scatter, transpose};
+use super::probe::Probe;
 use super::scan::{cumulative_sum, top_k};
 use super::target::MmaKind;
 use super::{attention, gemm, reduce};
@@ -59,6 +60,9 @@ impl Candidates {
     /// The default configurations when no instruction faster than `mma` may be used. The packing stays the
     /// same.
     pub fn limited_to(self, mma: MmaKind) -> Self {
+        if mma == self.mma {
+            return self;
+        }
         Self { mma, first: self.first.filter(|first| first.mma() <= mma), ..self }.select()
     }
 
@@ -84,6 +88,15 @@ impl Candidates {
         Self { first: Some(first), ..self }.select()
     }
 
+    /// Prefers the tile with this [name](super::TileShape) wherever it is legal.
+    pub fn with_tile(self, name: &str) -> Self {
+        let mut tiles = self.mma.min(self.fastest_mma()).and_slower().flat_map(|mma| self.tiles(mma));
+        match tiles.find(|config| config.tile().is_some_and(|tile| tile.to_string() == name)) {
+            Some(config) => Self { first: Some(config), ..self }.select(),
+            None => self,
+        }
+    }
+
     fn select(mut self) -> Self {
         let defaults = self.preferred(self.mma.min(self.fastest_mma()));
         self.configs = config::reachable(self.first.iter().cloned().chain(defaults).collect());
@@ -99,7 +112,7 @@ impl Candidates {
     pub fn legal(&self, params: &[i64]) -> Vec<Config> {
         let (mut legal, needs_index64) = (Vec::<Config>::new(), self.needs_index64(params));
         let suits = |config: &Config| config.suits(params, needs_index64);
-        for mma in self.fastest_mma().and_slower() {
+        for mma in self.mma.min(self.fastest_mma()).and_slower() {
             let mut defaults = self.preferred(mma).into_iter().filter(suits);
             let mut tiles = self.tiles(mma);
             tiles.retain(suits);
@@ -193,6 +206,11 @@ impl Candidates {
     /// Whether the variant takes long enough to compile that nothing is gained by batching it.
     pub fn is_heavy(&self, variant: Variant) -> bool {
         self.configs[variant.config].is_tiled()
+    }
+
+    /// A small problem that checks what the variant asks of the GPU, if it is a tiled GEMM or attention kernel.
+    pub fn probe(&self, variant: Variant) -> Option<Probe> {
+        Probe::of(&self.kernel, &self.configs[variant.config])
     }
 
     /// The definition of a `__global__` function called `name`, with `ops` in a comment above it.

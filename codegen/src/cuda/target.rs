@@ -19,6 +19,23 @@ pub enum MmaKind {
 }
 
 impl MmaKind {
+    /// One lower-case word, as in the names of tiles.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Plain => "plain",
+            Self::Mma => "mma",
+            Self::Wgmma => "wgmma",
+            Self::Tma => "tma",
+        }
+    }
+
+    /// The fastest kind that some PTX uses.
+    pub fn in_ptx(ptx: &str) -> Self {
+        let opcodes =
+            [(Self::Tma, "cp.async.bulk.tensor"), (Self::Wgmma, "wgmma.mma_async"), (Self::Mma, "mma.sync")];
+        opcodes.into_iter().find(|(_, opcode)| ptx.contains(opcode)).map_or(Self::Plain, |(kind, _)| kind)
+    }
+
     /// This kind and then each slower one. A GPU that has a kind for some precision has those too.
     pub fn and_slower(self) -> impl Iterator<Item = Self> {
         [Self::Tma, Self::Wgmma, Self::Mma, Self::Plain].into_iter().filter(move |&mma| mma <= self)
@@ -31,7 +48,7 @@ impl fmt::Display for MmaKind {
             Self::Plain => "plain",
             Self::Mma => "mma.sync",
             Self::Wgmma => "wgmma",
-            Self::Tma => "wgmma and TMA",
+            Self::Tma => "TMA",
         })
     }
 }

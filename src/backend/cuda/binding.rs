@@ -5,6 +5,7 @@ use smallvec::SmallVec;
 
 use super::CudaExecutable;
 use super::formula::Values;
+use super::health::Fault;
 use super::plan::{ALIGNMENT, Argument, Launch, Motion, Place, Step, TensorMap, Variant};
 use crate::device::cuda::{Address, Dispatch, Function, TmaDescriptor};
 use crate::error::{Result, error};
@@ -81,7 +82,7 @@ pub(super) fn reserve(end: &mut usize, bytes: usize) -> Result<usize> {
 }
 
 impl Binding {
-    pub fn new(executable: &CudaExecutable, sizes: &Sizes) -> Result<Self> {
+    pub fn new(executable: &CudaExecutable, sizes: &Sizes) -> Result<Self, Fault> {
         let plan = &executable.plan;
         let values = Values::new(&plan.formulas, sizes);
         let variants =
@@ -149,9 +150,9 @@ fn bind(
     launch: &Launch,
     variant: &Variant,
     values: &Values<'_>,
-) -> Result<Vec<BoundCall>> {
+) -> Result<Vec<BoundCall>, Fault> {
     let CudaExecutable { gpu, plan, functions, weights, .. } = executable;
-    let word = |argument: &Argument| {
+    let word = |argument: &Argument| -> Result<Word> {
         Ok(match *argument {
             Argument::Int32(value) | Argument::Int64(value) => Word::Integer(values.get(value)?),
             Argument::FailureFlag => Word::FailureFlag,
@@ -174,6 +175,7 @@ fn bind(
         let axes = map.axes.iter().map(|&[extent, stride]| Ok([values.get(extent)?, values.get(stride)?]));
         let axes = axes.collect::<Result<Vec<_>>>()?;
         let descriptor = TmaDescriptor::new(values.get(map.offset)?, &axes, map.box_dims, &map.windows)?;
+        gpu.enter().and_then(|_entered| descriptor.check(weights.start()))?;
         Ok((word(&Argument::Pointer(map.pointer))?, descriptor))
     };
     let mut calls = Vec::new();
@@ -181,12 +183,13 @@ fn bind(
         if let blocks @ 1.. = call.blocks(values)? {
             let function = &plan.functions[call.function];
             let at_once = function.blocks_per_sm.map(|each| each.max(1).saturating_mul(gpu.sm_count()));
+            let maps = call.maps.iter().map(map).collect::<Result<_>>();
             calls.push(BoundCall {
                 function: functions.get(call.function)?.clone(),
                 blocks: blocks.min(at_once.unwrap_or(blocks)),
                 threads: function.threads,
                 arguments: call.arguments.iter().map(word).collect::<Result<_>>()?,
-                maps: call.maps.iter().map(map).collect::<Result<_>>()?,
+                maps: maps.map_err(Fault::of(functions.family(call.function)))?,
                 pdl: function.pdl,
             });
         }

@@ -4,9 +4,12 @@ use std::collections::BTreeSet;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use fusegraph_codegen::cuda::MmaKind;
 use parking_lot::Mutex;
 
+use super::health::Fault;
 use super::plan::LaunchPlan;
+use super::self_check::self_check;
 use super::sources::{Sources, Unit};
 use crate::device::cuda::{Function, Gpu, Module};
 use crate::error::{Result, error};
@@ -15,19 +18,26 @@ pub(super) struct Functions {
     gpu: Gpu,
     /// Numbered as in the plan.
     loaded: Vec<OnceLock<Function>>,
-    /// Held during a round, so that threads that miss together compile once. A saved program has none.
-    sources: Mutex<Option<Sources>>,
+    /// A saved program has none.
+    sources: Option<Sources>,
+    /// Held during a round, so that threads that miss together compile once.
+    compiling: Mutex<()>,
     rounds: AtomicUsize,
 }
 
 impl Functions {
     pub fn new(gpu: Gpu, plan: &LaunchPlan, sources: Option<Sources>) -> Self {
         let loaded = plan.functions.iter().map(|_| OnceLock::new()).collect();
-        Self { gpu, loaded, sources: Mutex::new(sources), rounds: AtomicUsize::new(0) }
+        Self { gpu, loaded, sources, compiling: Mutex::default(), rounds: AtomicUsize::new(0) }
     }
 
     pub fn rounds(&self) -> usize {
         self.rounds.load(Ordering::Relaxed)
+    }
+
+    /// The family to blame if a function fails. A saved program has no other to turn to, so it blames none.
+    pub fn family(&self, function: usize) -> MmaKind {
+        self.sources.as_ref().map_or(MmaKind::Plain, |sources| sources.family(function))
     }
 
     /// A function that has been [prepared](Self::prepare) or [loaded](Self::load).
@@ -35,32 +45,33 @@ impl Functions {
         self.loaded[function].get().ok_or_else(|| error!(Internal, "a kernel has not been compiled"))
     }
 
-    /// Compiles those of `wanted` that are not loaded.
+    /// Checks and compiles those of `wanted` that are not loaded.
     ///
     /// The first round compiles only what is asked for, as many programs see one size alone. A later
     /// miss shows that sizes vary, so that round compiles every variant, and no third is needed until
     /// a kernel outgrows 32-bit indices.
-    pub fn prepare(&self, plan: &LaunchPlan, wanted: BTreeSet<usize>) -> Result<()> {
+    pub fn prepare(&self, plan: &LaunchPlan, wanted: BTreeSet<usize>) -> Result<(), Fault> {
         let is_missing = |function: &usize| self.loaded[*function].get().is_none();
-        if !wanted.iter().any(is_missing) {
+        let missing = || self.sources.as_ref().filter(|_| wanted.iter().any(is_missing));
+        let Some((_round, sources)) = missing().map(|_| self.compiling.lock()).zip(missing()) else {
             return Ok(());
-        }
-        let sources = self.sources.lock();
-        let Some(sources) = sources.as_ref().filter(|_| wanted.iter().any(is_missing)) else { return Ok(()) };
+        };
         let mut wanted = if self.rounds() == 0 { wanted } else { sources.with_siblings(&wanted) };
         wanted.retain(is_missing);
         let (nvrtc, architecture) = self.gpu.compiler()?;
+        self_check(self.gpu, sources.probes(&wanted))?;
         self.load(plan, &sources.compile(plan, &wanted, nvrtc, architecture)?)?;
         self.rounds.fetch_add(1, Ordering::Relaxed);
         Ok(())
     }
 
-    pub fn load(&self, plan: &LaunchPlan, units: &[Unit]) -> Result<()> {
+    pub fn load(&self, plan: &LaunchPlan, units: &[Unit]) -> Result<(), Fault> {
         for unit in units {
-            let module = Module::load(self.gpu, &unit.binary)?;
+            let blame = Fault::of(unit.functions.first().map_or(MmaKind::Plain, |&it| self.family(it)));
+            let module = Module::load(self.gpu, &unit.binary).map_err(&blame)?;
             for &number in &unit.functions {
                 let function = &plan.functions[number];
-                let function = module.function(&function.name, function.shared_bytes)?;
+                let function = module.function(&function.name, function.shared_bytes).map_err(&blame)?;
                 self.loaded[number].get_or_init(|| function);
             }
         }

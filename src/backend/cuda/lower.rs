@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use fusegraph_codegen::cuda::{self as codegen, Arithmetic, Candidates, Hardware, MAX_INDEX32, MmaKind};
+use fusegraph_codegen::cuda::{self as codegen, Arithmetic, Candidates, Hardware, MAX_INDEX32};
 use fusegraph_codegen::ir::Size;
 use rustc_hash::FxHashMap;
 
@@ -32,12 +32,6 @@ pub(crate) struct Lowered {
 pub(crate) fn lower(plan: &Plan, hardware: Hardware, formulas: Formulas) -> Result<Lowered> {
     let candidate_sets = plan.work.kernels.iter().map(|kernel| Candidates::new(kernel, hardware)).collect();
     lower_with(plan, candidate_sets, formulas)
-}
-
-/// As [`lower`], with no kernel that takes a tensor map.
-pub(crate) fn lower_without_maps(plan: &Plan, hardware: Hardware, formulas: Formulas) -> Result<Lowered> {
-    let candidates = |kernel| Candidates::new(kernel, hardware).limited_to(MmaKind::Wgmma);
-    lower_with(plan, plan.work.kernels.iter().map(candidates).collect(), formulas)
 }
 
 /// As [`lower`], with given candidates for each kernel.

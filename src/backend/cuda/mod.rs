@@ -5,13 +5,17 @@
 //! uploads the constants; [`binding`] works the plan out for one set of sizes, and [`runner`] submits
 //! that, call by call, as a [`replay`] or with [`timing`].
 //!
-//! Before that, [`select`] settles how this GPU runs each kernel, with the [`self_check`] and by [`tuning`].
-//! Both make a [`trial`] of a kernel.
+//! Before that, [`select`] settles how this GPU runs each kernel, by the [`settings`] and by [`tuning`]. A
+//! tensor-core kernel must pass the [`self_check`] before it is loaded. Both make a [`trial`] of a kernel.
+//! [`health`] records what has failed, and a program then takes its [`fallback`].
 
 mod binding;
 mod check;
+mod fallback;
+mod features;
 pub(crate) mod formula;
 mod functions;
+mod health;
 mod inspect;
 mod lower;
 pub(crate) mod plan;
@@ -19,6 +23,7 @@ mod replay;
 mod runner;
 mod select;
 mod self_check;
+mod settings;
 mod sources;
 mod timing;
 mod trial;
@@ -29,15 +34,19 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use binding::Binding;
+use fallback::WithFallback;
+pub(crate) use features::kernel_features;
 use formula::Formulas;
 use functions::Functions;
-use fusegraph_codegen::cuda::Hardware;
+use fusegraph_codegen::cuda::{Hardware, MmaKind};
+pub(crate) use health::{Fault, Switch, fastest_family, self_check_verdict};
 pub(crate) use inspect::inspect;
-pub(crate) use lower::{Lowered, lower, lower_without_maps};
+pub(crate) use lower::{Lowered, lower};
 use parking_lot::Mutex;
 use plan::LaunchPlan;
 use runner::Runner;
-pub(crate) use self_check::self_check_verdict;
+pub(crate) use self_check::{Check, CheckSource, Waits};
+use sources::Sources;
 pub(crate) use sources::{Unit, architecture};
 use weights::Weights;
 
@@ -57,7 +66,7 @@ struct CudaExecutable {
     /// One for each concurrent run so far. Their CUDA graphs are dropped before the functions in them.
     idle: Mutex<Vec<Runner>>,
     functions: Functions,
-    weights: Weights,
+    weights: Arc<Weights>,
     /// The one used last is at the back.
     bindings: Mutex<VecDeque<Arc<Binding>>>,
 }
@@ -70,7 +79,7 @@ pub(crate) fn hardware(architecture: u32, device: &Device) -> Hardware {
     }
 }
 
-/// As [`lower`], with the kernels that pass the self-check on `gpu` and, if it `tunes`, are fastest there.
+/// As [`lower`], with the kernels that `gpu` may use and, if it `tunes`, that are fastest there.
 pub(crate) fn lower_on(plan: &Plan, gpu: Gpu, bounds: &Bounds, tunes: bool) -> Result<Lowered> {
     lower::lower_with(
         plan,
@@ -82,12 +91,18 @@ pub(crate) fn lower_on(plan: &Plan, gpu: Gpu, bounds: &Bounds, tunes: bool) -> R
 /// Uploads the weights. If every named size has bounds the kernels are compiled now, and otherwise as
 /// runs call for them.
 pub(crate) fn compile(plan: Plan, gpu: Gpu, bounds: &Bounds, tunes: bool) -> Result<Box<dyn Executable>> {
-    let Lowered { plan, sources, tensors, is_bounded } = lower_on(&plan, gpu, bounds, tunes)?;
-    let functions = Functions::new(gpu, &plan, Some(sources));
-    if is_bounded {
-        functions.prepare(&plan, (0..plan.functions.len()).collect())?;
+    let lowered = lower_on(&plan, gpu, bounds, tunes)?;
+    let (is_bounded, executable) = (lowered.is_bounded, CudaExecutable::upload(gpu, lowered)?);
+    let prepare = |it: &CudaExecutable| {
+        it.functions.prepare(&it.plan, (0..it.plan.functions.len()).filter(|_| is_bounded).collect())
+    };
+    if (0..executable.plan.functions.len()).all(|it| executable.functions.family(it) == MmaKind::Plain) {
+        prepare(&executable)?;
+        return Ok(Box::new(executable));
     }
-    CudaExecutable::start(gpu, plan, functions, &tensors)
+    let executable = WithFallback::new(executable, plan, bounds);
+    executable.prepared(prepare)?;
+    Ok(Box::new(executable))
 }
 
 /// Uploads the weights of a plan that has been [checked](LaunchPlan::check), and loads all its functions.
@@ -97,30 +112,24 @@ pub(crate) fn load(
     units: &[Unit],
     gpu: Gpu,
 ) -> Result<Box<dyn Executable>> {
-    let functions = Functions::new(gpu, &plan, None);
-    functions.load(&plan, units)?;
-    CudaExecutable::start(gpu, plan, functions, tensors)
+    let weights = Arc::new(Weights::upload(&plan.weights, tensors, gpu)?);
+    let executable = CudaExecutable::new(gpu, plan, None, weights);
+    executable.functions.load(&executable.plan, units)?;
+    Ok(Box::new(executable))
 }
 
 impl CudaExecutable {
-    fn start(
-        gpu: Gpu,
-        plan: LaunchPlan,
-        functions: Functions,
-        tensors: &[Tensor],
-    ) -> Result<Box<dyn Executable>> {
-        let weights = Weights::upload(&plan.weights, tensors, gpu)?;
-        Ok(Box::new(Self {
-            gpu,
-            plan,
-            functions,
-            weights,
-            bindings: Mutex::default(),
-            idle: Mutex::default(),
-        }))
+    fn new(gpu: Gpu, plan: LaunchPlan, sources: Option<Sources>, weights: Arc<Weights>) -> Self {
+        let functions = Functions::new(gpu, &plan, sources);
+        Self { gpu, plan, functions, weights, bindings: Mutex::default(), idle: Mutex::default() }
     }
 
-    fn bind(&self, sizes: &Sizes) -> Result<Arc<Binding>> {
+    fn upload(gpu: Gpu, Lowered { plan, sources, tensors, .. }: Lowered) -> Result<Self> {
+        let weights = Arc::new(Weights::upload(&plan.weights, &tensors, gpu)?);
+        Ok(Self::new(gpu, plan, Some(sources), weights))
+    }
+
+    fn bind(&self, sizes: &Sizes) -> Result<Arc<Binding>, Fault> {
         let take = |bindings: &mut VecDeque<Arc<Binding>>| {
             bindings.remove(bindings.iter().rposition(|binding| binding.sizes == *sizes)?)
         };
@@ -140,6 +149,22 @@ impl CudaExecutable {
         bindings.push_back(binding.clone());
         Ok(binding)
     }
+
+    fn run_bound(
+        &self,
+        binding: &Binding,
+        inputs: &[Location<'_>],
+        outputs: &mut [Destination<'_>],
+        stopwatch: Option<&Stopwatch>,
+    ) -> Result<()> {
+        let _entered = self.gpu.enter()?;
+        let idle = self.idle.lock().pop();
+        let mut runner = idle.map_or_else(|| Runner::new(self.gpu, &self.plan), Ok)?;
+        // A runner that the driver failed in is in an unknown state, and is dropped.
+        let outcome = runner.run(&self.plan, binding, inputs, outputs, stopwatch)?;
+        self.idle.lock().push(runner);
+        outcome
+    }
 }
 
 impl Executable for CudaExecutable {
@@ -150,14 +175,7 @@ impl Executable for CudaExecutable {
         outputs: &mut [Destination<'_>],
         stopwatch: Option<&Stopwatch>,
     ) -> Result<()> {
-        let binding = self.bind(sizes)?;
-        let _entered = self.gpu.enter()?;
-        let idle = self.idle.lock().pop();
-        let mut runner = idle.map_or_else(|| Runner::new(self.gpu, &self.plan), Ok)?;
-        // A runner that the driver failed in is in an unknown state, and is dropped.
-        let outcome = runner.run(&self.plan, &binding, inputs, outputs, stopwatch)?;
-        self.idle.lock().push(runner);
-        outcome
+        self.run_bound(&*self.bind(sizes)?, inputs, outputs, stopwatch)
     }
 
     fn compilations(&self) -> usize {

@@ -9,8 +9,9 @@ use std::ops::RangeInclusive;
 use smallvec::SmallVec;
 
 use super::binding::{Addresses, Binding};
+use super::health::Switch;
 use super::plan::LaunchPlan;
-use crate::device::cuda::{CudaGraph, Gpu, GraphBuilder};
+use crate::device::cuda::{CudaGraph, Dispatch, Gpu, GraphBuilder};
 use crate::error::{ErrorKind, Result};
 use crate::tensor::Sizes;
 
@@ -29,7 +30,7 @@ pub(super) struct Replays(VecDeque<(Sizes, VecDeque<Graph>)>);
 type Graph = (Addresses, CudaGraph);
 
 impl Replays {
-    /// The graph of a run, unless its sizes are new, it is not worth one, or there is no memory for one.
+    /// The graph of a run, unless its sizes are new, it is not worth one, or the driver cannot make one.
     pub fn prepare(
         &mut self,
         gpu: Gpu,
@@ -37,7 +38,7 @@ impl Replays {
         binding: &Binding,
         addresses: &Addresses,
     ) -> Result<Option<&CudaGraph>> {
-        if !GRAPH_CALLS.contains(&binding.call_count) {
+        if !GRAPH_CALLS.contains(&binding.call_count) || !Switch::Graphs.is_on(gpu)? {
             return Ok(None);
         }
         let seen = self.0.iter().rposition(|(sizes, _)| *sizes == binding.sizes);
@@ -49,24 +50,47 @@ impl Replays {
             return Ok(None);
         };
         let same = graphs.iter().position(|(recorded, _)| recorded == addresses);
-        let graph = match same
-            .or((graphs.len() == GRAPHS_FOR_EACH).then_some(0))
-            .and_then(|it| graphs.remove(it))
-        {
-            Some(graph) if same.is_some() => graph,
-            Some((_, cuda_graph)) => (addresses.clone(), update_graph(cuda_graph, plan, binding, addresses)?),
-            None => match build_graph(gpu, plan, binding, addresses) {
-                Err(why) if why.kind() == ErrorKind::OutOfMemory => return Ok(None),
-                cuda_graph => (addresses.clone(), cuda_graph?),
-            },
-        };
-        graphs.push_back(graph);
+        let graph =
+            match same.or((graphs.len() == GRAPHS_FOR_EACH).then_some(0)).and_then(|it| graphs.remove(it)) {
+                Some((_, cuda_graph)) if same.is_some() => Some(cuda_graph),
+                Some((_, cuda_graph)) => match update_graph(cuda_graph, plan, binding, addresses) {
+                    Ok(cuda_graph) => Some(cuda_graph),
+                    Err(why) => Switch::Graphs.give_up(gpu, why).map(|()| None)?,
+                },
+                None => build_any_graph(gpu, plan, binding, addresses)?,
+            };
+        let Some(graph) = graph else { return Ok(None) };
+        graphs.push_back((addresses.clone(), graph));
         self.0.push_back((sizes, graphs));
         Ok(self.0.back().and_then(|(_, graphs)| graphs.back()).map(|(_, cuda_graph)| cuda_graph))
     }
 }
 
-fn build_graph(gpu: Gpu, plan: &LaunchPlan, binding: &Binding, addresses: &Addresses) -> Result<CudaGraph> {
+/// A graph with programmatic edges. If the driver refuses that, one without, and then none.
+fn build_any_graph(
+    gpu: Gpu,
+    plan: &LaunchPlan,
+    binding: &Binding,
+    addresses: &Addresses,
+) -> Result<Option<CudaGraph>> {
+    while Switch::Graphs.is_on(gpu)? {
+        let pdl = plan.functions.iter().any(|function| function.pdl) && Switch::Pdl.is_on(gpu)?;
+        match build_graph(gpu, plan, binding, addresses, pdl) {
+            Ok(cuda_graph) => return Ok(Some(cuda_graph)),
+            Err(why) if why.kind() == ErrorKind::OutOfMemory => break,
+            Err(why) => if pdl { Switch::Pdl } else { Switch::Graphs }.give_up(gpu, why)?,
+        }
+    }
+    Ok(None)
+}
+
+fn build_graph(
+    gpu: Gpu,
+    plan: &LaunchPlan,
+    binding: &Binding,
+    addresses: &Addresses,
+    pdl: bool,
+) -> Result<CudaGraph> {
     let _span = tracing::debug_span!("build_graph", calls = binding.call_count).entered();
     let mut builder = GraphBuilder::new(gpu)?;
     // The calls that must end before each stream goes on, and before each task counts as ended.
@@ -79,7 +103,7 @@ fn build_graph(gpu: Gpu, plan: &LaunchPlan, binding: &Binding, addresses: &Addre
         front.sort_unstable();
         front.dedup();
         binding.calls(&task.step, task.stream, addresses, &mut |_, call| {
-            *front = smallvec::smallvec![builder.add(call, front)?];
+            *front = smallvec::smallvec![builder.add(Dispatch { pdl: pdl && call.pdl, ..call }, front)?];
             Ok(())
         })?;
         ends.push(front.clone());

@@ -9,6 +9,7 @@ use smallvec::SmallVec;
 
 use super::binding::{Addresses, Base, Binding, reserve};
 use super::formula::Values;
+use super::health::Switch;
 use super::plan::{LaunchPlan, PORT_ALIGNMENT};
 use super::replay::Replays;
 use super::timing::launch_timed;
@@ -169,7 +170,10 @@ impl Runner {
             flag.map(|flag| first.clear(flag, failed.len())).transpose()?;
 
             match (cuda_graph, stopwatch) {
-                (Some(cuda_graph), _) => first.replay(cuda_graph)?,
+                (Some(cuda_graph), _) => first.replay(cuda_graph).or_else(|refusal| {
+                    Switch::Graphs.give_up(self.gpu, refusal)?;
+                    self.queues.launch_all(plan, binding, addresses)
+                })?,
                 (_, Some(stopwatch)) => launch_timed(self.gpu, first, plan, binding, addresses, stopwatch)?,
                 _ => self.queues.launch_all(plan, binding, addresses)?,
             }

@@ -1,10 +1,10 @@
-//! Selects each kernel's configuration on one GPU: by the heuristic of the fastest family that passes its
-//! self-check or, with autotuning, by timing.
+//! Selects each kernel's configurations on one GPU, within the families that it may use: by the cost model, by
+//! the user's choice of a tile, or by timing.
 
-use fusegraph_codegen::cuda::{Candidates, Config, MmaKind};
-use fusegraph_codegen::ir::Kernel;
+use fusegraph_codegen::cuda::Candidates;
 
-use super::self_check::is_trusted;
+use super::health::fastest_family;
+use super::settings::{Settings, TILE, TileChoice};
 use super::tuning::tune;
 use crate::device::cuda::Gpu;
 use crate::error::Result;
@@ -13,23 +13,25 @@ use crate::tensor::Bounds;
 
 /// The candidates for each kernel. If there are bounds to tune within, they are tuned.
 pub(super) fn candidate_sets(work: &Work, gpu: Gpu, tune_within: Option<&Bounds>) -> Result<Vec<Candidates>> {
-    let sets = work.kernels.iter().map(|kernel| trusted(gpu, kernel)).collect::<Result<Vec<_>>>()?;
-    match tune_within {
-        Some(bounds) => tune(work, gpu, bounds, sets),
-        None => Ok(sets),
+    loop {
+        let (family, hardware) = (fastest_family(gpu)?, gpu.hardware());
+        let sets = work.kernels.iter().map(|kernel| Candidates::new(kernel, hardware).limited_to(family));
+        match (&Settings::get()?.tile, tune_within) {
+            (TileChoice::Named(name), _) => return Ok(with_tile(sets, name)),
+            (_, None) => return Ok(sets.collect()),
+            (_, Some(bounds)) => match tune(work, gpu, bounds, sets.collect()) {
+                Ok(sets) => return Ok(sets),
+                Err(fault) => fault.contain(gpu)?,
+            },
+        }
     }
 }
 
-fn trusted(gpu: Gpu, kernel: &Kernel) -> Result<Candidates> {
-    let mut candidates = Candidates::new(kernel, gpu.hardware());
-    let target = candidates.hardware.target;
-    let mma_kinds = |candidates: &Candidates| candidates.configs.iter().map(Config::mma).collect::<Vec<_>>();
-    // From the fastest, since a family's kernels may fall back on those of the next.
-    for mma in MmaKind::Tma.and_slower() {
-        if mma_kinds(&candidates).contains(&mma) && !is_trusted(gpu, target, kernel, mma)? {
-            candidates =
-                candidates.limited_to(mma.and_slower().nth(1).expect("the plain family is always trusted"));
-        }
+fn with_tile(sets: impl Iterator<Item = Candidates>, name: &str) -> Vec<Candidates> {
+    let sets: Vec<_> = sets.map(|candidates| candidates.with_tile(name)).collect();
+    let mut tiles = sets.iter().flat_map(|candidates| &candidates.configs).filter_map(|config| config.tile());
+    if !tiles.any(|tile| tile.to_string() == name) {
+        tracing::warn!("{TILE} is {name:?}, and no kernel of this program has such a tile");
     }
-    Ok(candidates)
+    sets
 }

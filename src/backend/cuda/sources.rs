@@ -3,11 +3,13 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use fusegraph_codegen::cuda::{Candidates, Variant, translation_unit};
+use fusegraph_codegen::cuda::{Candidates, Config, Headers, MmaKind, Probe, Variant};
 
+use super::health::Fault;
 use super::plan::LaunchPlan;
+use super::settings::Settings;
 use crate::device::cuda::{Binary, Nvrtc, compile_cached};
-use crate::error::{Result, error};
+use crate::error::{Result, ensure, error};
 use crate::fuse::Work;
 
 /// Light kernels share a translation unit, as starting one costs as much as compiling several.
@@ -41,12 +43,34 @@ impl Sources {
         self.candidate_sets[kernel].source(variant, name, &self.ops[kernel])
     }
 
+    fn config(&self, function: usize) -> &Config {
+        let (kernel, variant) = self.forms[function];
+        &self.candidate_sets[kernel].configs[variant.config]
+    }
+
+    pub fn family(&self, function: usize) -> MmaKind {
+        self.config(function).mma()
+    }
+
+    /// The distinct probes of those of `functions` that use tensor cores.
+    pub fn probes(&self, functions: &BTreeSet<usize>) -> Vec<Probe> {
+        let forms = functions.iter().map(|&function| self.forms[function]);
+        let mut probes = Vec::new();
+        for probe in forms.filter_map(|(kernel, variant)| self.candidate_sets[kernel].probe(variant)) {
+            if probe.tile.mma != MmaKind::Plain && !probes.contains(&probe) {
+                probes.push(probe);
+            }
+        }
+        probes
+    }
+
     /// A translation unit that defines these functions of `plan`.
-    pub fn unit(&self, plan: &LaunchPlan, functions: impl IntoIterator<Item = usize>) -> String {
-        let define = |function| self.definition(function, &plan.functions[function].name);
-        let definitions: Vec<String> = functions.into_iter().map(define).collect();
+    pub fn unit(&self, plan: &LaunchPlan, functions: &BTreeSet<usize>) -> Result<String> {
+        let define = |&function: &usize| self.definition(function, &plan.functions[function].name);
+        let definitions: Vec<String> = functions.iter().map(define).collect();
         definitions.iter().for_each(|definition| tracing::trace!("\n{definition}"));
-        translation_unit(definitions.iter().map(String::as_str))
+        let headers = functions.iter().map(|&function| self.config(function).headers()).max();
+        Ok(Settings::get()?.translation_unit(headers.unwrap_or(Headers::MemoryBound), &definitions))
     }
 
     /// These functions and the other forms of their kernels with the same index width.
@@ -63,16 +87,35 @@ impl Sources {
         functions: &BTreeSet<usize>,
         nvrtc: &Nvrtc,
         architecture: u32,
-    ) -> Result<Vec<Unit>> {
+    ) -> Result<Vec<Unit>, Fault> {
         let (heavy, light): (Vec<usize>, Vec<usize>) = functions.iter().partition(|&&function| {
             let (kernel, variant) = self.forms[function];
             self.candidate_sets[kernel].is_heavy(variant)
         });
         let batches = || heavy.chunks(1).chain(light.chunks(BATCH));
-        let units: Vec<String> = batches().map(|batch| self.unit(plan, batch.iter().copied())).collect();
+        let units = batches().map(|batch| self.unit(plan, &batch.iter().copied().collect()));
         tracing::info!("compiling {} kernels for sm_{architecture}", functions.len());
-        let binaries = compile_cached(nvrtc, &units, architecture)?;
-        Ok(batches().zip(binaries).map(|(batch, binary)| Unit { functions: batch.into(), binary }).collect())
+        let binaries = compile_cached(nvrtc, &units.collect::<Result<Vec<_>>>()?, architecture);
+        let unit = |(batch, binary): (&[usize], Result<Binary>)| {
+            let unit = binary.and_then(|binary| self.accept(plan, batch.into(), binary));
+            unit.map_err(Fault::of(self.family(batch[0])))
+        };
+        batches().zip(binaries).map(unit).collect()
+    }
+
+    /// The unit of these functions, unless one was compiled so that it would hang.
+    pub(super) fn accept(&self, plan: &LaunchPlan, functions: Vec<usize>, binary: Binary) -> Result<Unit> {
+        for &function in &functions {
+            let (name, needed) =
+                (&plan.functions[function].name, self.config(function).geometry.min_registers);
+            let registers = binary.usage(name).map_or(0, |(registers, _)| registers);
+            ensure!(
+                registers >= needed,
+                Internal,
+                "NVRTC gave {name} {registers} registers per thread, and its `setmaxnreg` needs {needed}"
+            );
+        }
+        Ok(Unit { functions, binary })
     }
 }
 

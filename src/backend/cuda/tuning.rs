@@ -1,15 +1,17 @@
 //! Autotuning: times each kernel's most promising configurations on the GPU, and keeps the fastest.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
-use fusegraph_codegen::cuda::{Candidates, Config, MmaKind, Variant, translation_unit};
+use fusegraph_codegen::cuda::{Candidates, Config, Headers, MmaKind, Variant};
 use fusegraph_codegen::ir::Kernel;
 
-use super::self_check::is_trusted;
-use super::trial::Trial;
+use super::health::Fault;
+use super::settings::{Settings, TileChoice};
+use super::trial::{time_launches, trial_plan};
 use crate::device::cuda::{Gpu, choose_cached};
 use crate::error::{ErrorKind, Result};
-use crate::fuse::{Launch, Work};
+use crate::fuse::{Home, Launch, Work};
 use crate::tensor::{Bounds, Dim, Sizes};
 
 /// A configuration must take less than this share of the default's time to replace it, so that noise does not.
@@ -37,7 +39,12 @@ impl Problem {
 }
 
 /// Tunes the candidates of each kernel, with each named size at its typical value within `bounds`.
-pub(super) fn tune(work: &Work, gpu: Gpu, bounds: &Bounds, sets: Vec<Candidates>) -> Result<Vec<Candidates>> {
+pub(super) fn tune(
+    work: &Work,
+    gpu: Gpu,
+    bounds: &Bounds,
+    sets: Vec<Candidates>,
+) -> Result<Vec<Candidates>, Fault> {
     let _stage = tracing::info_span!("tuning").entered();
     let params = work.launches.iter().flat_map(|launch| launch.params.iter().copied());
     let dims = params.chain(work.buffers.iter().map(|buffer| buffer.elements));
@@ -50,7 +57,7 @@ pub(super) fn tune(work: &Work, gpu: Gpu, bounds: &Bounds, sets: Vec<Candidates>
         };
         let winner = match fastest(gpu, &work.kernels[number], &candidates, &problem) {
             // The sizes that the program will run at may fit where the typical ones do not.
-            Err(why) if why.kind() == ErrorKind::OutOfMemory && !problem.params.is_empty() => {
+            Err(fault) if fault.error.kind() == ErrorKind::OutOfMemory && !problem.params.is_empty() => {
                 tracing::warn!("kernel {} is not tuned, as it does not fit when {sizes}", number + 1);
                 None
             }
@@ -65,17 +72,22 @@ pub(super) fn tune(work: &Work, gpu: Gpu, bounds: &Bounds, sets: Vec<Candidates>
 }
 
 /// The configuration that is timed as the fastest, if there is more than one to try.
-fn fastest(gpu: Gpu, kernel: &Kernel, candidates: &Candidates, problem: &Problem) -> Result<Option<Config>> {
+fn fastest(
+    gpu: Gpu,
+    kernel: &Kernel,
+    candidates: &Candidates,
+    problem: &Problem,
+) -> Result<Option<Config>, Fault> {
     let Problem { params, elements } = problem;
     let variant = candidates.choose(params);
     // The default's family competes with each slower one that has tensor cores. The default comes first.
     let default = candidates.configs[variant.config].mma();
-    let mut configs: Vec<Config> = Vec::new();
+    let (settings, mut configs) = (Settings::get()?, Vec::<Config>::new());
+    let per_family = if settings.tile == TileChoice::All { usize::MAX } else { TRIED_PER_FAMILY };
     for config in candidates.legal(params) {
         let mma = config.mma();
-        let competes = (mma == default || (MmaKind::Mma..default).contains(&mma))
-            && configs.iter().filter(|other| other.mma() == mma).count() < TRIED_PER_FAMILY;
-        if competes && is_trusted(gpu, candidates.hardware.target, kernel, mma)? {
+        let competes = mma == default || (MmaKind::Mma..default).contains(&mma);
+        if competes && configs.iter().filter(|other| other.mma() == mma).count() < per_family {
             configs.push(config);
         }
     }
@@ -83,15 +95,29 @@ fn fastest(gpu: Gpu, kernel: &Kernel, candidates: &Candidates, problem: &Problem
         return Ok(None);
     }
 
-    let source =
-        |config| candidates.clone().only(config).source(Variant { config: 0, ..variant }, "kernel", &[""]);
-    let sources: Vec<String> = configs.iter().map(source).chain([format!("// {params:?}")]).collect();
-    let question = translation_unit(sources.iter().map(String::as_str));
-    let best = choose_cached(gpu, &question, configs.len(), || {
-        let times = Trial { gpu, kernel, candidates, configs: &configs, params, elements }.times()?;
-        tracing::debug!("the configurations take {times:?}");
+    let sets: Vec<_> = configs.iter().map(|config| candidates.clone().only(config)).collect();
+    let source = |only: &Candidates| only.source(Variant { config: 0, ..variant }, "kernel", &[""]);
+    let sources: Vec<String> = sets.iter().map(source).chain([format!("// {params:?}")]).collect();
+    let question = settings.translation_unit(Headers::Tma, &sources);
+    let best = choose_cached::<Fault>(gpu, &question, configs.len(), || {
+        let plan = trial_plan(kernel, params, elements, &vec![Home::Workspace; configs.len()])?;
+        let times = time_launches(gpu, &plan, sets)?;
+        configs.iter().zip(&times).for_each(|(config, &time)| log_time(config, params, time));
         let wins = (1..times.len()).filter(|&config| times[config] < times[0].mul_f64(CLEAR_WIN));
         Ok(wins.min_by_key(|&config| times[config]).unwrap_or(0))
     })?;
     Ok(Some(configs.swap_remove(best)))
+}
+
+fn log_time(config: &Config, params: &[i64], time: Duration) {
+    let microseconds = time.as_secs_f64() * 1e6;
+    match (config.tile(), config.cycles.as_ref().map(|cycles| cycles.get(params))) {
+        (Some(tile), Some(cycles)) => {
+            tracing::debug!("tile {tile} takes {microseconds:.2} us, estimated at {cycles} cycles");
+        }
+        (Some(tile), None) => tracing::debug!("tile {tile} takes {microseconds:.2} us"),
+        (None, _) => {
+            tracing::debug!("blocks of {} threads take {microseconds:.2} us", config.geometry.threads)
+        }
+    }
 }

@@ -24,6 +24,11 @@ impl Weights {
         Ok(Self { memory, offsets })
     }
 
+    /// Where the block starts, even if it holds no weight.
+    pub fn start(&self) -> Address {
+        self.memory.address()
+    }
+
     pub fn address(&self, weight: usize) -> Address {
         self.memory.address() + self.offsets[weight] as Address
     }

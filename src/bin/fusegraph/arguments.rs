@@ -1,7 +1,7 @@
 //! The command line. Clap turns these doc comments into the help text.
 
 use std::ffi::OsStr;
-use std::num::NonZeroUsize;
+use std::num::{NonZeroU64, NonZeroUsize};
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
@@ -12,7 +12,7 @@ use fusegraph::{Device, ErrorKind, Options, Precision};
 const PRECISIONS: [(&str, Precision); 4] =
     [("f32", Precision::F32), ("tf32", Precision::TF32), ("f16", Precision::F16), ("bf16", Precision::BF16)];
 
-const EXIT_STATUS: &str = "Exit status: 0 done; 1 an error, or `verify` found a difference; 2 bad usage; \
+const EXIT_STATUS: &str = "Exit status: 0 done; 1 an error, a difference in `verify` or a failed check; 2 bad usage; \
     3 the model uses something unsupported.";
 
 /// Runs ONNX models through fused kernels, on a CUDA GPU or on the CPU.
@@ -89,7 +89,20 @@ pub enum Command {
         force: bool,
     },
     /// List the devices that can run models
-    Devices,
+    Devices {
+        /// Try each feature of each GPU on small problems, in a process of its own
+        #[arg(long)]
+        check: bool,
+        /// The time limit for each feature
+        #[arg(long, value_name = "N", default_value = "60", requires = "check")]
+        seconds: NonZeroU64,
+        /// Print a line of JSON for each feature
+        #[arg(long, requires = "check")]
+        json: bool,
+        /// Try one feature in this process, as the children of --check do
+        #[arg(long, hide = true, num_args = 2, value_names = ["DEVICE", "FEATURE"])]
+        check_here: Vec<String>,
+    },
 }
 
 /// A model, its inputs, and how to compile it.

@@ -110,23 +110,3 @@ pub fn verify(model: &Model) -> Result<ExitCode> {
             .and(Ok(ExitCode::SUCCESS)),
     }
 }
-
-pub fn devices() -> Result<ExitCode> {
-    for device in Device::list() {
-        let details = match device.compute_capability() {
-            Some((major, minor)) => {
-                let memory = device.memory()?;
-                let [free, total] =
-                    [memory.free, memory.total].map(|bytes| bytes as f64 / f64::from(1 << 30));
-                format!("sm_{major}{minor}, {free:.1} of {total:.1} GiB free")
-            }
-            None => format!("{} threads", std::thread::available_parallelism().map_or(1, NonZeroUsize::get)),
-        };
-        print(format_args!("{device:8}{}, {details}", device.name()))?;
-    }
-    match Device::best_gpu() {
-        Ok(gpu) => print(format_args!("auto    {gpu}"))?,
-        Err(why) => print(format_args!("auto    cpu, because {why}"))?,
-    }
-    Ok(ExitCode::SUCCESS)
-}

@@ -5,6 +5,7 @@
 
 mod arguments;
 mod commands;
+mod devices;
 mod inputs;
 mod job;
 mod json;
@@ -17,6 +18,7 @@ mod report;
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::process::ExitCode;
+use std::time::Duration;
 
 use arguments::Command;
 use clap::Parser;
@@ -41,7 +43,11 @@ fn main() -> ExitCode {
         Command::Export { model, target, prefix, output, force } => {
             commands::export(&model, target, &prefix, force, &output)
         }
-        Command::Devices => commands::devices(),
+        Command::Devices { check, seconds, json, check_here } => match &check_here[..] {
+            [device, feature] => devices::check_here(device, feature),
+            _ if check => devices::check(Duration::from_secs(seconds.get()), json),
+            _ => devices::list(),
+        },
     });
     done.unwrap_or_else(|error| {
         log(format_args!("error: {error}"));

@@ -18,7 +18,7 @@ use tracing_subscriber::{Layer, registry};
 
 use crate::{Result, printable};
 
-const LOG: &str = "FUSEGRAPH_LOG";
+pub const LOG: &str = "FUSEGRAPH_LOG";
 const REDRAW: Duration = Duration::from_millis(100);
 
 pub fn start() -> Result<()> {

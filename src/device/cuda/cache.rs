@@ -15,7 +15,7 @@ use sha2::{Digest, Sha256};
 
 use super::nvrtc::OPTIONS;
 use super::{Binary, Gpu, Nvrtc};
-use crate::error::{Result, error};
+use crate::error::{Error, Result, error};
 use crate::files::replace;
 
 const EXTENSION: &str = "kernels";
@@ -25,8 +25,8 @@ const MOST_BYTES: u64 = 512 << 20;
 /// NVRTC recurses deeply over long bodies.
 const COMPILER_STACK: usize = 64 << 20;
 
-/// A binary for each source, in order.
-pub(crate) fn compile_cached(nvrtc: &Nvrtc, sources: &[String], architecture: u32) -> Result<Vec<Binary>> {
+/// A binary or an error for each source, in order.
+pub(crate) fn compile_cached(nvrtc: &Nvrtc, sources: &[String], architecture: u32) -> Vec<Result<Binary>> {
     let (folder, has_grown) = (folder(), AtomicBool::new(false));
     let obtain = |source: &String| {
         let name = name_of(nvrtc, architecture, source);
@@ -75,12 +75,12 @@ pub(crate) fn compile_cached(nvrtc: &Nvrtc, sources: &[String], architecture: u3
 
 /// The best of the `count` kernels in `source` on this model of GPU, which `choose` finds if it is not
 /// known. The entry is the kernel's number as text. It needs no checksum, as any of them is right.
-pub(crate) fn choose_cached(
+pub(crate) fn choose_cached<E: From<Error>>(
     gpu: Gpu,
     source: &str,
     count: usize,
-    choose: impl FnOnce() -> Result<usize>,
-) -> Result<usize> {
+    choose: impl FnOnce() -> Result<usize, E>,
+) -> Result<usize, E> {
     let (nvrtc, architecture) = gpu.compiler()?;
     let name = name_of(nvrtc, architecture, &format!("{}\n{source}", gpu.name()));
     let Some(path) = folder().map(|folder| folder.join(name).with_extension(CHOICE_EXTENSION)) else {

@@ -3,15 +3,16 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::marker::PhantomData;
+use std::process;
 use std::sync::LazyLock;
 
 use cudarc::driver::result::{self, DriverError};
-use cudarc::driver::sys::{self, CUdevice_attribute, CUresult};
+use cudarc::driver::sys::{self, CUdevice_attribute, CUresult, CUstreamCaptureMode};
 use fusegraph_codegen::cuda::{Hardware, Target};
 use parking_lot::Mutex;
 
-use super::Nvrtc;
 use super::memory::Pool;
+use super::{Nvrtc, Stream};
 use crate::error::{Error, ErrorKind, Result, bail, ensure, error};
 
 /// CUDA 12.0, as the driver writes it.
@@ -26,9 +27,10 @@ const FUNCTIONS: &str = "cuCtxPopCurrent_v2 cuCtxPushCurrent_v2 cuDeviceGet cuDe
     cuEventCreate cuEventDestroy_v2 cuEventElapsedTime cuEventRecord cuFuncSetAttribute cuGetErrorName \
     cuGraphAddKernelNode_v2 cuGraphCreate cuGraphDestroy cuGraphExecDestroy cuGraphExecKernelNodeSetParams_v2 \
     cuGraphInstantiateWithFlags cuGraphLaunch cuInit cuLaunchKernel cuMemAlloc_v2 cuMemHostAlloc cuMemFree_v2 \
-    cuMemGetInfo_v2 cuMemcpyDtoDAsync_v2 cuMemcpyDtoHAsync_v2 cuMemcpyDtoH_v2 cuMemcpyHtoDAsync_v2 \
+    cuMemGetInfo_v2 cuMemcpyDtoDAsync_v2 cuMemcpyDtoHAsync_v2 cuMemcpyHtoDAsync_v2 \
     cuMemsetD8Async cuModuleGetFunction cuModuleLoadData cuModuleUnload cuStreamCreate \
-    cuStreamDestroy_v2 cuStreamSynchronize cuStreamWaitEvent cuTensorMapEncodeIm2col cuTensorMapEncodeTiled";
+    cuStreamDestroy_v2 cuStreamSynchronize cuStreamWaitEvent cuTensorMapEncodeIm2col cuTensorMapEncodeTiled \
+    cuThreadExchangeStreamCaptureMode";
 
 /// Turns the driver's failure into an error that says what was being done.
 pub(super) trait While<T> {
@@ -53,8 +55,14 @@ fn name_of(failure: DriverError) -> String {
 
 /// The newest CUDA version that the driver supports, as `1000 * major + 10 * minor`.
 pub(super) fn version() -> Result<i32> {
-    static VERSION: LazyLock<Result<i32>> = LazyLock::new(start);
-    VERSION.clone()
+    static STARTED: LazyLock<(u32, Result<i32>)> = LazyLock::new(|| (process::id(), start()));
+    let (starter, version) = &*STARTED;
+    ensure!(
+        version.is_err() || *starter == process::id(),
+        Unavailable,
+        "CUDA cannot be used in a child that was forked after its parent had started it: fork first"
+    );
+    version.clone()
 }
 
 fn start() -> Result<i32> {
@@ -112,16 +120,18 @@ unsafe impl Send for Context {}
 // SAFETY: as above.
 unsafe impl Sync for Context {}
 
-/// Gives the thread its earlier context back when it is dropped. To the CUDA runtime, and so to any
-/// other library, the current context is the current device.
+/// Gives the thread its earlier context and capture mode back when it is dropped. To the CUDA runtime, and so
+/// to any other library, the current context is the current device.
 #[must_use]
-pub(crate) struct Entered(PhantomData<sys::CUcontext>);
+pub(crate) struct Entered(CUstreamCaptureMode, PhantomData<sys::CUcontext>);
 
 impl Drop for Entered {
     fn drop(&mut self) {
         let mut popped = std::ptr::null_mut();
-        // SAFETY: the pointer is to a live handle. This thread pushed the context, as `self` cannot leave it.
-        _ = unsafe { sys::cuCtxPopCurrent_v2(&mut popped) };
+        // SAFETY: both pointers are live. This thread pushed the context, as `self` cannot leave it.
+        _ = unsafe {
+            [sys::cuThreadExchangeStreamCaptureMode(&mut self.0), sys::cuCtxPopCurrent_v2(&mut popped)]
+        };
     }
 }
 
@@ -133,6 +143,7 @@ impl Gpu {
 
     pub fn open(ordinal: usize) -> Result<Self> {
         static OPEN: Mutex<BTreeMap<usize, Gpu>> = Mutex::new(BTreeMap::new());
+        version()?;
         let mut open = OPEN.lock();
         if let Some(&gpu) = open.get(&ordinal) {
             return Ok(gpu);
@@ -175,9 +186,20 @@ impl Gpu {
 
     /// Makes this the GPU that the calling thread's calls to the driver go to, while the result lives.
     pub fn enter(self) -> Result<Entered> {
+        version()?;
         // SAFETY: the context is never released.
         unsafe { sys::cuCtxPushCurrent_v2(self.0.context.0) }.result().when("selecting a GPU")?;
-        Ok(Entered(PhantomData))
+        // In any other mode, allocating or waiting here would fail, and spoil a capture on another thread.
+        let mut entered = Entered(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED, PhantomData);
+        // SAFETY: the pointer is to a live mode.
+        unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut entered.0) }.result().when("selecting a GPU")?;
+        Ok(entered)
+    }
+
+    /// Whether a fault has ended its context, so that every later call fails.
+    pub fn is_lost(self) -> bool {
+        let waited = self.enter().and_then(|_entered| Stream::new(self)?.synchronize());
+        waited.is_err_and(|why| why.kind() != ErrorKind::OutOfMemory)
     }
 
     /// Makes a call that the driver needs memory for. If it has none, the pool gives back what is idle

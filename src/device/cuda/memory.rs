@@ -5,9 +5,9 @@
 use cudarc::driver::{result, sys};
 use parking_lot::Mutex;
 
-use super::Gpu;
 use super::driver::While;
 use super::staging::Staging;
+use super::{Gpu, Stream};
 use crate::device::ledger::{Charge, Ledger};
 use crate::error::{ErrorKind, Result, error};
 
@@ -26,6 +26,8 @@ struct Block {
 pub(in crate::device) struct Pool {
     pub ledger: Ledger,
     staging: Mutex<Option<Staging>>,
+    /// The streams for downloads that no thread is using.
+    readers: Mutex<Vec<Stream>>,
     /// In the order that they were freed.
     idle: Mutex<Vec<Block>>,
     max_idle_bytes: usize,
@@ -36,6 +38,7 @@ impl Pool {
         Self {
             ledger: Ledger::new(),
             staging: Mutex::default(),
+            readers: Mutex::default(),
             idle: Mutex::default(),
             max_idle_bytes: device_bytes / 8,
         }
@@ -133,9 +136,15 @@ impl GpuMemory {
             return Ok(());
         }
         let _entered = self.gpu.enter()?;
-        // SAFETY: the range is inside the block, and the call returns when the copy is complete.
-        unsafe { result::memcpy_dtoh_sync(target, self.range(offset, target.len())) }
-            .when("copying from the GPU")
+        // The default stream would wait for the caller's other work, which is an error while that is captured.
+        let readers = &self.gpu.pool().readers;
+        let idle = readers.lock().pop();
+        let (stream, source) =
+            (idle.map_or_else(|| Stream::new(self.gpu), Ok)?, self.range(offset, target.len()));
+        // SAFETY: the range is inside the block, and the stream is waited for before `target` is given back.
+        let copied = unsafe { stream.download(target, source) }.and(stream.synchronize());
+        readers.lock().push(stream);
+        copied
     }
 
     /// Overwrites the bytes from `offset` on, and returns when every stream can see them.

@@ -50,6 +50,11 @@ impl TmaDescriptor {
         })
     }
 
+    /// Fails if the driver refuses the map. The calling thread must have entered the GPU that `address` is on.
+    pub fn check(&self, address: Address) -> Result<()> {
+        self.encode(address).map(drop)
+    }
+
     /// The map of the tensor in the buffer at `address`.
     pub(super) fn encode(&self, address: Address) -> Result<Encoded> {
         let mut map = Encoded([0; 16]);

@@ -78,7 +78,12 @@ fn refuse_copied_zeros(x: Node<'_>, sizes: &[Dim]) -> Result<()> {
     if copies.len() < 2 || !(is_filled - changes.min(1)).is_defined() {
         return Ok(());
     }
-    let complaint = || format!("{} has a 0 that copies a size of {x:?}: pin the sizes when loading the model", Shape::from(sizes));
+    let complaint = || {
+        format!(
+            "{} has a 0 that copies a size of {x:?}: pin the sizes when loading the model",
+            Shape::from(sizes)
+        )
+    };
     x.graph().require(changes.min(1), is_filled, complaint)
 }
 

@@ -134,8 +134,9 @@ impl Program {
         let architecture = self.0.source.architecture(self.device());
         let contents = Contents::of(self, &prefix, architecture)?;
         let Lowered { plan, sources, .. } = &contents.lowered;
-        let source = include_str!("c/kernels.cu").to_owned() + &sources.unit(plan, 0..plan.functions.len());
-        let binary = compile_cached(Nvrtc::get()?, std::slice::from_ref(&source), architecture)?.remove(0);
+        let source = include_str!("c/kernels.cu").to_owned()
+            + &sources.unit(plan, &(0..plan.functions.len()).collect())?;
+        let binary = compile_cached(Nvrtc::get()?, std::slice::from_ref(&source), architecture).remove(0)?;
         let ptx = String::from_utf8_lossy(&binary.ptx);
         // It may have a suffix, as code for Hopper's own instructions does.
         let target = ptx.lines().find_map(|line| line.strip_prefix(".target ")?.split([',', ' ']).next());

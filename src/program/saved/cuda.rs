@@ -3,13 +3,17 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use fusegraph_codegen::cuda::{Hardware, Target};
+use fusegraph_codegen::cuda::{Hardware, MmaKind, Target};
 
 use super::decode::item;
 use super::encode::Tensors;
 use super::schema::{self, Code, Notes};
+use crate::backend::Executable;
 use crate::backend::cuda::formula::Formulas;
-use crate::backend::cuda::{self, Lowered, Unit, lower, lower_on};
+use crate::backend::cuda::plan::LaunchPlan;
+use crate::backend::cuda::{
+    self, Check, CheckSource, Fault, Lowered, Unit, Waits, fastest_family, lower, lower_on,
+};
 use crate::device::cuda::{Binary, Gpu, Nvrtc};
 use crate::device::{Device, DeviceKind};
 use crate::error::{Result, bail, ensure};
@@ -19,7 +23,7 @@ use crate::program::explain::{Unfused, describe};
 use crate::program::signature::Signature;
 use crate::program::source::PORTABLE_ARCHITECTURE;
 use crate::program::{Compiled, Explanation, KernelInfo, Options, Program, Source};
-use crate::tensor::Tensor;
+use crate::tensor::{DType, Tensor};
 
 /// A plan for each class of GPU among `architectures`, with its code for each. If `options` ask
 /// for tuning, the plan for the class of `device` is tuned there.
@@ -61,27 +65,42 @@ pub(super) fn compile(
             _ => lower(&scheduled, hardware, Formulas::new(options.bounds.clone()))?,
         };
         let weights = weights.iter().map(|weight| tensors.add(weight)).collect();
-        let mut add = |bytes: Vec<u8>| tensors.add(&Tensor::over_bytes(bytes));
+        let functions = (0..plan.functions.len()).collect();
+        let checks = sources.probes(&functions).into_iter().map(|probe| CheckSource::new(probe, hardware));
+        let checks = checks.collect::<Result<Vec<_>>>()?;
         let mut code = Vec::new();
         for &architecture in architectures.iter().filter(|&&it| Target::of(it) == target) {
-            let units = sources.compile(&plan, &(0..plan.functions.len()).collect(), nvrtc, architecture)?;
-            let unit = |Unit { functions, mut binary }| {
-                // PTX is stored as text, without the zero at its end.
-                binary.ptx.pop();
-                schema::Unit { functions, cubin: add(binary.cubin), ptx: add(binary.ptx) }
-            };
-            let units = units.into_iter().map(unit).collect();
+            let units = sources.compile(&plan, &functions, nvrtc, architecture)?;
+            let check_units = CheckSource::compile(&checks, Waits::Bounded, nvrtc, architecture)?;
             code.push(Code {
                 architecture,
                 exclusive: is_exclusive(architecture),
                 driver: nvrtc.version().0,
-                units,
+                units: units.into_iter().map(|unit| store_unit(unit, tensors)).collect(),
+                checks: check_units
+                    .into_iter()
+                    .map(|unit| Ok(store_unit(unit?, tensors)))
+                    .collect::<Result<_>>()?,
             });
         }
         let notes = describe(&scheduled, true).iter().map(notes).collect();
-        Ok(schema::Cuda { plan, tensors: weights, notes, code })
+        let checks = checks.into_iter().map(|source| store_check(source.check, tensors)).collect();
+        Ok(schema::Cuda { plan, tensors: weights, notes, code, checks })
     };
     classes.into_iter().map(plan_for).collect()
+}
+
+fn store_unit(Unit { functions, mut binary }: Unit, tensors: &mut Tensors) -> schema::Unit {
+    // PTX is stored as text, without the zero at its end.
+    binary.ptx.pop();
+    let [cubin, ptx] = [binary.cubin, binary.ptx].map(|bytes| tensors.add(&Tensor::over_bytes(bytes)));
+    schema::Unit { functions, cubin, ptx }
+}
+
+fn store_check(check: Check, tensors: &mut Tensors) -> schema::Check {
+    let Check { name, plan, tensors: operands, expected, tolerance } = check;
+    let operands = operands.iter().map(|operand| tensors.add(operand)).collect();
+    schema::Check { name, plan, tensors: operands, expected: tensors.add(&expected), tolerance }
 }
 
 fn is_exclusive(architecture: u32) -> bool {
@@ -110,19 +129,16 @@ pub(super) struct Chosen<'a> {
 impl SavedPlan {
     pub fn new(saved: schema::Cuda, dag: &Dag, tensors: &Arc<[Tensor]>) -> Result<Self> {
         let plan = Self { saved, tensors: tensors.clone() };
-        let schema::Cuda { plan: launches, notes, code, .. } = &plan.saved;
-        launches.check(dag.inputs.len(), dag.outputs.len(), &plan.weights()?)?;
-        for Code { units, .. } in code {
-            let held: BTreeSet<usize> = units.iter().flat_map(|unit| &unit.functions).copied().collect();
-            ensure!(
-                held.into_iter().eq(0..launches.functions.len()),
-                Format,
-                "some code lacks a function of its plan"
-            );
-            units
+        let schema::Cuda { plan: launches, tensors: weights, notes, code, checks } = &plan.saved;
+        launches.check(dag.inputs.len(), dag.outputs.len(), &plan.pick(weights)?)?;
+        checks.iter().try_for_each(|check| plan.check(check).map(drop))?;
+        for code in code {
+            plan.check_code(launches, &code.units)?;
+            ensure!(code.checks.len() == checks.len(), Format, "some code lacks a self-check of its plan");
+            checks
                 .iter()
-                .flat_map(|unit| [unit.cubin, unit.ptx])
-                .try_for_each(|place| item(tensors, place, "tensor").map(drop))?;
+                .zip(code.checks.chunks(1))
+                .try_for_each(|(check, unit)| plan.check_code(&check.plan, unit))?;
         }
         let count = launches.launches.len();
         let is_noted = notes.len() == count
@@ -133,23 +149,76 @@ impl SavedPlan {
         Ok(plan)
     }
 
-    fn weights(&self) -> Result<Vec<Tensor>> {
-        self.saved.tensors.iter().map(|&place| item(&self.tensors, place, "tensor").cloned()).collect()
+    /// Succeeds if `units` are in the file, and hold exactly the functions of `plan`.
+    fn check_code(&self, plan: &LaunchPlan, units: &[schema::Unit]) -> Result<()> {
+        let held: BTreeSet<usize> = units.iter().flat_map(|unit| &unit.functions).copied().collect();
+        ensure!(
+            held.into_iter().eq(0..plan.functions.len()),
+            Format,
+            "some code lacks a function of its plan"
+        );
+        units.iter().try_for_each(|unit| self.pick(&[unit.cubin, unit.ptx]).map(drop))
+    }
+
+    fn pick(&self, places: &[usize]) -> Result<Vec<Tensor>> {
+        places.iter().map(|&place| item(&self.tensors, place, "tensor").cloned()).collect()
+    }
+
+    fn check(&self, saved: &schema::Check) -> Result<Check> {
+        let (tensors, expected) =
+            (self.pick(&saved.tensors)?, item(&self.tensors, saved.expected, "tensor")?.clone());
+        saved.plan.check(0, 1, &tensors)?;
+        ensure!(expected.dtype() == DType::F32, Format, "the result of a self-check is not f32");
+        Ok(Check {
+            name: saved.name.clone(),
+            plan: saved.plan.clone(),
+            tensors,
+            expected,
+            tolerance: saved.tolerance,
+        })
+    }
+
+    fn unit(&self, unit: &schema::Unit) -> Result<Unit> {
+        let [cubin, ptx] = [unit.cubin, unit.ptx].map(|place| self.tensors[place].to_vec::<u8>());
+        let binary = Binary { cubin: cubin?, ptx: [ptx?, vec![0]].concat(), log: Vec::new() };
+        Ok(Unit { functions: unit.functions.clone(), binary })
+    }
+
+    /// The fastest family in some code. The format does not say, but its PTX shows it.
+    fn family(&self, units: &[schema::Unit]) -> Result<MmaKind> {
+        let mut fastest = MmaKind::Plain;
+        for unit in units {
+            let ptx = self.tensors[unit.ptx].to_vec::<u8>()?;
+            fastest = fastest.max(MmaKind::in_ptx(&String::from_utf8_lossy(&ptx)));
+        }
+        Ok(fastest)
     }
 
     pub fn architectures(&self) -> impl Iterator<Item = u32> {
         self.saved.code.iter().map(|code| code.architecture)
     }
 
-    /// The code for the latest architecture that `gpu` runs.
+    /// The code for the latest architecture that `gpu` runs, with no family that is disabled or has failed.
     pub fn choose(plans: &[Self], gpu: Gpu) -> Result<Chosen<'_>> {
         let own = gpu.architecture();
         let all =
             plans.iter().flat_map(|plan| plan.saved.code.iter().map(move |code| Chosen { plan, code, gpu }));
-        let runs =
-            all.filter(|it| it.code.architecture == own || it.code.architecture < own && !it.code.exclusive);
-        let Some(chosen) = runs.max_by_key(|it| it.code.architecture) else {
-            bail!(Unavailable, "the program was saved with no code that sm_{own} runs")
+        let mut runs: Vec<_> = all
+            .filter(|it| it.code.architecture == own || it.code.architecture < own && !it.code.exclusive)
+            .collect();
+        ensure!(!runs.is_empty(), Unavailable, "the program was saved with no code that sm_{own} runs");
+        runs.sort_by_key(|it| it.code.architecture);
+        let fastest = fastest_family(gpu)?;
+        let chosen = loop {
+            let Some(it) = runs.pop() else {
+                bail!(
+                    Unavailable,
+                    "the program's saved code has tensor-core kernels that are disabled or have failed"
+                )
+            };
+            if fastest == MmaKind::Tma || it.plan.family(&it.code.units)? <= fastest {
+                break it;
+            }
         };
         let (needed, driver) = (chosen.code.driver, gpu.driver_version()?);
         ensure!(
@@ -162,16 +231,28 @@ impl SavedPlan {
 }
 
 impl Chosen<'_> {
-    pub fn load(&self, source: Source, device: &Device) -> Result<Program> {
-        let SavedPlan { saved, tensors, .. } = self.plan;
-        let unit = |unit: &schema::Unit| {
-            let [cubin, ptx] = [unit.cubin, unit.ptx].map(|place| tensors[place].to_vec::<u8>());
-            let binary = Binary { cubin: cubin?, ptx: [ptx?, vec![0]].concat(), log: Vec::new() };
-            Ok(Unit { functions: unit.functions.clone(), binary })
-        };
-        let units = self.code.units.iter().map(unit).collect::<Result<Vec<_>>>()?;
-        let executable = cuda::load(saved.plan.clone(), &self.plan.weights()?, &units, self.gpu)?;
+    /// Runs the code's self-checks, and loads it. `None` if its family has failed, and other code must be chosen.
+    pub fn load(&self) -> Result<Option<Box<dyn Executable>>> {
+        let Self { plan, code, gpu } = *self;
+        let contain = |error| Fault { family: plan.family(&code.units)?, error }.contain(gpu).map(|()| None);
+        for (check, unit) in plan.saved.checks.iter().zip(&code.checks) {
+            if let Err(error) = plan.check(check)?.run(gpu, plan.unit(unit)) {
+                return contain(error);
+            }
+        }
+        let units = code.units.iter().map(|unit| plan.unit(unit)).collect::<Result<Vec<_>>>()?;
+        let loaded = cuda::load(plan.saved.plan.clone(), &plan.pick(&plan.saved.tensors)?, &units, gpu);
+        loaded.map(Some).or_else(contain)
+    }
 
+    /// The program that runs what [`load`](Self::load) gave.
+    pub fn program(
+        &self,
+        executable: Box<dyn Executable>,
+        source: Source,
+        device: &Device,
+    ) -> Result<Program> {
+        let saved = &self.plan.saved;
         // What kernels cost is worked out by fusing again, which another release may do differently.
         let dag = source.dag()?;
         let signature = Signature::of(&dag, device, &source.options.bounds)?;

@@ -158,32 +158,32 @@ impl ProgramFile {
     /// The program, on `device`.
     ///
     /// A GPU runs the saved code if some suits it, and if `options` differ from the [saved ones](Self::options)
-    /// only in narrower ranges and in what concerns the CPU. Otherwise the graph is compiled anew, with NVRTC.
+    /// only in narrower ranges and in what concerns the CPU. Code that fails its self-check gives way to that for
+    /// an earlier architecture. Otherwise the graph is compiled anew, with NVRTC.
     pub fn load(&self, device: &Device, options: Options) -> Result<Program> {
         let dag = self.graph.snapshot(&options)?;
-        let saved = match device.0 {
-            DeviceKind::Cuda(gpu) => {
-                Some(self.covers(&options).and_then(|()| SavedPlan::choose(&self.plans, gpu)))
-            }
-            _ => None,
-        };
+        let is_covered = self.covers(&options);
         let mut source = Source::new(dag, options)?;
         if source.architectures.is_empty() {
             source.architectures.clone_from(&self.architectures);
         }
         let source = if self.owns_memory { source.lent_by(&self.graph) } else { source };
-        match saved {
-            Some(Ok(chosen)) => chosen.load(source, device),
-            Some(Err(why)) => {
-                tracing::info!("compiling a saved program anew: {why}");
-                let explain = |error: Error| match error.kind() {
-                    ErrorKind::Unavailable => error.within(format_args!("{why}, so it must be compiled")),
-                    _ => error,
-                };
-                Program::new(source, device).map_err(explain)
+        let Some(gpu) = device.gpu() else { return Program::new(source, device) };
+        let why = loop {
+            match is_covered.clone().and_then(|()| SavedPlan::choose(&self.plans, gpu)) {
+                Ok(chosen) => match chosen.load()? {
+                    Some(executable) => return chosen.program(executable, source, device),
+                    None => continue,
+                },
+                Err(why) => break why,
             }
-            None => Program::new(source, device),
-        }
+        };
+        tracing::info!("compiling a saved program anew: {why}");
+        let explain = |error: Error| match error.kind() {
+            ErrorKind::Unavailable => error.within(format_args!("{why}, so it must be compiled")),
+            _ => error,
+        };
+        Program::new(source, device).map_err(explain)
     }
 
     /// Succeeds if the saved plans compute what the graph now does with `options`.

@@ -64,6 +64,19 @@ pub(super) struct Cuda {
     /// One for each launch, in the order of submission.
     pub notes: Vec<Notes>,
     pub code: Vec<Code>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub checks: Vec<Check>,
+}
+
+/// A small problem that a GPU must get right before it runs the plan's tensor-core kernels.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Check {
+    pub name: String,
+    pub plan: LaunchPlan,
+    pub tensors: Vec<usize>,
+    /// A tensor of `f32`.
+    pub expected: usize,
+    pub tolerance: f32,
 }
 
 /// What a launch is to the user.
@@ -85,6 +98,9 @@ pub(super) struct Code {
     /// The major version of CUDA that a driver must be for.
     pub driver: i32,
     pub units: Vec<Unit>,
+    /// One for each of the plan's checks.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub checks: Vec<Unit>,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -32,6 +32,8 @@ pub struct Settings {
     pub stub: bool,
     /// What a cubin is answered with.
     pub cubin_refusal: Status,
+    /// The entry points that fail with `NOT_SUPPORTED`, separated by commas.
+    refused: String,
     pub staged: Staged,
 }
 
@@ -51,6 +53,7 @@ impl Default for Settings {
             driver_version: NEWEST_DRIVER,
             stub: false,
             cubin_refusal: Status::NoBinaryForGpu,
+            refused: String::new(),
             staged: Staged::default(),
         }
     }
@@ -93,11 +96,20 @@ impl Settings {
                 let code = number()?;
                 self.cubin_refusal = known.into_iter().find(|&it| it as u64 == code).ok_or_else(invalid)?;
             }
+            "REFUSE" => self.refused = value.into(),
             "FAIL_ALLOCATION" => self.staged.fail_allocation = number()?,
             "EXHAUST_MEMORY" => self.staged.exhaust_memory = number()?,
             "FAIL_LAUNCH" => self.staged.fail_launch = number()?,
             "LOSE_DEVICE" => self.staged.lose_device = number()?,
             _ => fail!(InvalidValue, "GPUSIM_{name} is not a setting"),
+        }
+        Ok(())
+    }
+
+    /// Fails if `GPUSIM_REFUSE` names this entry point.
+    pub fn allow(&self, entry_point: &str) -> Result {
+        if self.refused.split(',').any(|name| name == entry_point) {
+            fail!(NotSupported, "staged refusal of {entry_point}");
         }
         Ok(())
     }

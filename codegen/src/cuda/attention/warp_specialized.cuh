@@ -5,6 +5,12 @@
 // Makes the first two warpgroups of a block, if it has two, take turns. Each waits on a named barrier of its
 // own, at which the other arrives when its turn ends. Both must take the same number of turns.
 template <int WARPS> struct PingPong {
+#ifdef BOUNDED_WAITS
+    // A wait at a named barrier has no time limit, and taking turns changes no result.
+    static constexpr bool TAKES_TURNS = false;
+#else
+    static constexpr bool TAKES_TURNS = WARPS == 8;
+#endif
     u32 warpgroup;
 
     // The first warpgroup starts.
@@ -14,11 +20,11 @@ template <int WARPS> struct PingPong {
 
     // Barrier 0 is that of `__syncthreads`.
     DEVICE void begin_turn() const {
-        if constexpr (WARPS == 8) asm volatile("bar.sync %0, 256;" :: "r"(1 + warpgroup) : "memory");
+        if constexpr (TAKES_TURNS) asm volatile("bar.sync %0, 256;" :: "r"(1 + warpgroup) : "memory");
     }
 
     DEVICE void end_turn() const {
-        if constexpr (WARPS == 8) asm volatile("bar.arrive %0, 256;" :: "r"(2 - warpgroup) : "memory");
+        if constexpr (TAKES_TURNS) asm volatile("bar.arrive %0, 256;" :: "r"(2 - warpgroup) : "memory");
     }
 
     // Takes the turn that the second warpgroup passed on last, so that no barrier is left half full.

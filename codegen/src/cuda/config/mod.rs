@@ -10,11 +10,13 @@ pub use arithmetic::Arithmetic;
 pub(crate) use arithmetic::Saturating;
 pub use count::{Count, Limit};
 pub(crate) use shortlist::shortlist;
+pub use strategy::TileShape;
 pub(crate) use strategy::{
     DepthwiseStrip, Elementwise, RowGroup, Scatter, Strategy, Tile, Transpose, WarpSpecialized,
 };
 pub use tensor_map::TensorMap;
 
+use crate::cuda::headers::Headers;
 use crate::cuda::target::MmaKind;
 
 /// The threads in a block, unless a strategy has a number of its own.
@@ -45,6 +47,9 @@ pub struct Geometry {
     pub scratch_per_block: usize,
     /// The occupancy that the kernel's registers must allow, as in `__launch_bounds__`.
     pub blocks_per_sm: u32,
+    /// The registers per thread that a kernel with `setmaxnreg` must be compiled with. With fewer, its
+    /// consumers would wait for ever for registers that the block does not have.
+    pub min_registers: u32,
     /// The kernel has a grid-stride loop over tiles: launch at most `blocks_per_sm` blocks per SM.
     pub is_persistent: bool,
     /// The kernel's last arguments. A kernel that has any has no variant with 64-bit indices.
@@ -60,6 +65,7 @@ impl Config {
             passes: 1,
             scratch_per_block: 0,
             blocks_per_sm: 1,
+            min_registers: 0,
             is_persistent: false,
             maps: Vec::new(),
         };
@@ -67,15 +73,29 @@ impl Config {
     }
 
     pub fn mma(&self) -> MmaKind {
+        self.tile().map_or(MmaKind::Plain, |tile| tile.mma)
+    }
+
+    /// Its tile, if it is a tiled GEMM or attention kernel.
+    pub fn tile(&self) -> Option<TileShape> {
+        let (Tile { mma, rows, columns, splits, .. }, consumers) = match self.strategy {
+            Strategy::Multistage(tile) => (tile, 1),
+            Strategy::WarpSpecialized(block) => (block.tile, block.consumers),
+            _ => return None,
+        };
+        Some(TileShape { mma, rows, columns, is_ping_pong: consumers > 1, splits })
+    }
+
+    pub fn headers(&self) -> Headers {
         match self.strategy {
-            Strategy::Multistage(tile) | Strategy::WarpSpecialized(WarpSpecialized { tile, .. }) => tile.mma,
-            _ => MmaKind::Plain,
+            Strategy::WarpSpecialized(_) => Headers::Tma,
+            Strategy::Multistage(_) => Headers::Tiled,
+            _ => Headers::MemoryBound,
         }
     }
 
-    /// Whether it is a tiled GEMM or attention kernel.
     pub(crate) fn is_tiled(&self) -> bool {
-        matches!(self.strategy, Strategy::Multistage(_) | Strategy::WarpSpecialized(_))
+        self.tile().is_some()
     }
 
     /// Whether it has a variant with 64-bit indices. TMA's coordinates have only 32 bits.

@@ -1,5 +1,7 @@
 //! The strategies and their parameters, as plain data. Each kind of kernel's folder chooses and prints its own.
 
+use std::fmt;
+
 use crate::cuda::target::MmaKind;
 use crate::cuda::vector::Vector;
 use crate::ir::Window;
@@ -100,4 +102,23 @@ pub(crate) struct WarpSpecialized {
     pub consumers: i64,
     /// The occupancy.
     pub blocks_per_sm: i64,
+}
+
+/// What tells a kernel's tiles apart. It prints as the tile's name, such as `tma-128x128-pingpong`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct TileShape {
+    pub mma: MmaKind,
+    pub rows: i64,
+    pub columns: i64,
+    pub is_ping_pong: bool,
+    /// The split-K factor.
+    pub splits: i64,
+}
+
+impl fmt::Display for TileShape {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { mma, rows, columns, is_ping_pong, splits } = *self;
+        write!(f, "{}-{rows}x{columns}{}", mma.name(), if is_ping_pong { "-pingpong" } else { "" })?;
+        if splits > 1 { write!(f, "-split{splits}") } else { Ok(()) }
+    }
 }

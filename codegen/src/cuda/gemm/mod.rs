@@ -5,7 +5,7 @@ pub(crate) mod depthwise;
 pub(crate) mod gemv;
 pub(crate) mod multistage;
 pub(crate) mod packing;
-mod problem;
+pub(crate) mod problem;
 #[cfg(test)]
 mod tests;
 pub(crate) mod warp_specialized;

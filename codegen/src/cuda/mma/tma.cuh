@@ -26,9 +26,20 @@ struct MBarrier {
 
     // Waits for the latest phase of this parity to complete. The phase before the first counts as complete.
     DEVICE void wait(u32 parity) const {
+#ifdef BOUNDED_WAITS
+        // The self-check must not hang, and a trap would cost it the context. So after a second the thread exits.
+        asm volatile("{ .reg .pred ended, in_time; .reg .u64 now, deadline;\n"
+                     "mov.u64 now, %%globaltimer; add.u64 deadline, now, 1000000000; again:\n"
+                     "mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1, 10000000;\n"
+                     "@ended bra done;\n"
+                     "mov.u64 now, %%globaltimer; setp.lt.u64 in_time, now, deadline;\n"
+                     "@in_time bra again;\n"
+                     "exit; done: }" :: "r"(address), "r"(parity) : "memory");
+#else
         asm volatile("{ .reg .pred ended; again:\n"
                      "mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1;\n"
                      "@!ended bra again; }" :: "r"(address), "r"(parity) : "memory");
+#endif
     }
 };
 
@@ -124,7 +135,8 @@ template <int STAGES, int STAGE_BYTES> struct TmaPipeline {
 // elected thread at work in each.
 template <int WARPS> struct WarpRoles {
     // Registers per thread after `setmaxnreg` has moved most of the producers' to the consumers.
-    static constexpr int PRODUCER_REGISTERS = WARPS == 8 ? 40 : 32, CONSUMER_REGISTERS = WARPS == 8 ? 232 : 160;
+    static constexpr int PRODUCER_REGISTERS = 40, CONSUMER_REGISTERS = 232;
+    static_assert(WARPS == 4 || WARPS == 8);
 
     // Calls `init()` in one thread, and then `produce(producer)` or `consume(warp)` in each warp.
     template <class Init, class Produce, class Consume>

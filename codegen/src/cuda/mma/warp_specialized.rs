@@ -9,6 +9,8 @@ use crate::ir::{Kernel, Role};
 const PRODUCER_THREADS: i64 = 128;
 /// Room for the mbarriers of every pipeline.
 const BARRIER_BYTES: i64 = 256;
+/// The registers per thread that `setmaxnreg` redistributes in a block of three warpgroups: see `WarpRoles`.
+const REDISTRIBUTED_REGISTERS: u32 = (40 + 2 * 232) / 3;
 
 impl WarpSpecialized {
     fn warps(self) -> i64 {
@@ -38,6 +40,7 @@ impl WarpSpecialized {
         geometry.threads = (32 * self.warps() + PRODUCER_THREADS) as u32;
         geometry.shared_bytes = (operand_bytes + self.overhead()) as u32;
         (geometry.blocks_per_sm, geometry.is_persistent) = (self.blocks_per_sm as u32, self.tile.splits == 1);
+        geometry.min_registers = if self.warps() > 4 { REDISTRIBUTED_REGISTERS } else { 0 };
         geometry.maps = maps;
         config
     }

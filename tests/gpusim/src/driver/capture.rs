@@ -1,5 +1,6 @@
 //! Stream capture: work submitted to a stream becomes nodes of a graph.
 
+use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::thread::ThreadId;
 
@@ -11,6 +12,9 @@ use crate::fault::{Result, Status, ensure, fail};
 
 const GLOBAL_MODE: u32 = 0;
 const THREAD_MODE: u32 = 1;
+const RELAXED_MODE: u32 = 2;
+
+thread_local!(static OWN_MODE: Cell<u32> = const { Cell::new(GLOBAL_MODE) });
 
 /// A point in a graph being captured: the nodes that the next one will depend on.
 #[derive(Clone)]
@@ -27,9 +31,14 @@ pub struct Capture {
 }
 
 impl Capture {
-    /// Whether the capture's mode forbids this thread the calls that may synchronise.
+    /// Whether its mode and the calling thread's forbid that thread the calls that may synchronise.
     pub fn restricts_thread(&self) -> bool {
-        self.mode == GLOBAL_MODE || self.mode == THREAD_MODE && self.thread == std::thread::current().id()
+        let is_own = self.thread == std::thread::current().id() && self.mode != RELAXED_MODE;
+        match OWN_MODE.get() {
+            GLOBAL_MODE => is_own || self.mode == GLOBAL_MODE,
+            THREAD_MODE => is_own,
+            _ => false,
+        }
     }
 }
 
@@ -75,6 +84,13 @@ impl Current<'_> {
         own.after.extend(position.after);
         Ok(())
     }
+}
+
+/// It touches only the thread's own state, so it is not counted as a call.
+#[unsafe(no_mangle)]
+extern "C" fn cuThreadExchangeStreamCaptureMode(mode: &mut u32) -> Status {
+    *mode = OWN_MODE.replace(*mode);
+    Status::Success
 }
 
 #[unsafe(no_mangle)]

@@ -146,8 +146,11 @@ macro_rules! node_kind {
             node: Handle,
             parameters: Option<&$parameters>,
         ) -> Status {
-            // SAFETY: the caller passes parameters whose pointers are valid.
-            set_node(executable, node, |current| unsafe { required(parameters)?.work(current) })
+            set_node(executable, node, |current| {
+                current.settings.allow("cuGraphExecNodeSetParams")?;
+                // SAFETY: the caller passes parameters whose pointers are valid.
+                unsafe { required(parameters)?.work(current) }
+            })
         }
     };
 }
@@ -176,6 +179,7 @@ unsafe extern "C" fn cuGraphAddDependencies_v2(
     count: usize,
 ) -> Status {
     call(|driver| {
+        driver.settings.allow("cuGraphAddDependencies")?;
         let nodes = &mut driver.graphs.get(graph)?.nodes;
         // SAFETY: the caller passes `count` handles in each list.
         for (number, (&from, &to)) in unsafe { items(from, count).iter().zip(items(to, count)) }.enumerate() {
@@ -223,6 +227,7 @@ unsafe extern "C" fn cuGraphGetNodes(graph: Handle, handles: *mut Handle, count:
 #[unsafe(no_mangle)]
 extern "C" fn cuGraphInstantiateWithFlags(executable: Out<Handle>, graph: Handle, _flags: u64) -> Status {
     allocating(|current| {
+        current.settings.allow("cuGraphInstantiate")?;
         let instance = Executable::new(current.graphs.get(graph)?.nodes.clone())?;
         put(executable, current.executables.add(instance))
     })
@@ -264,6 +269,7 @@ extern "C" fn cuGraphUpload(executable: Handle, stream: Handle) -> Status {
 #[unsafe(no_mangle)]
 extern "C" fn cuGraphLaunch(executable: Handle, stream: Handle) -> Status {
     allocating(|current| {
+        current.settings.allow("cuGraphLaunch")?;
         current.forbid_capturing(stream, "launching a graph")?;
         let start = current.clock(stream)?;
         let mut instance = current.executables.remove(executable)?;

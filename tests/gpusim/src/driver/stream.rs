@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use super::capture::Position;
+use super::capture::{Capture, Position};
 use super::order::Clock;
 use super::work::Work;
 use super::{Current, Handle, Out, allocating, in_context, put, release};
@@ -78,6 +78,7 @@ impl Current<'_> {
 
     pub(super) fn synchronize(&mut self, stream: Handle) -> Result {
         self.forbid_capturing(stream, "waiting for a stream")?;
+        self.forbid_in_capture("waiting for a stream", Capture::restricts_thread)?;
         let clock = self.clock(stream)?;
         self.wait_for(&clock)
     }

@@ -25,6 +25,7 @@ impl Request {
     /// There must be room for a map, a size and a step for each axis, and a stride for each but the first.
     unsafe fn encode(self, shape: impl FnOnce(&mut TensorMap) -> Result) -> Status {
         call(|driver| {
+            driver.settings.allow("cuTensorMapEncode")?;
             ensure!(driver.settings.arch >= 90, NotSupported, "tensor maps need sm_90 or later");
             let is_aligned = !self.map.is_null() && self.map.addr().is_multiple_of(64);
             ensure!(is_aligned, InvalidValue, "a tensor map is 64-byte aligned");

@@ -48,11 +48,13 @@ pub fn memory_barrier(decoder: &mut Decoder) -> Result<Operation> {
             |block, thread, at, phase| Ok(block.try_wait(thread, at, u64::from(phase % 2))?.then_some(1))
         }
     };
+    let has_time_limit = verb == "try_wait" && decoder.operand_count() == 4;
     steering(move |warp, block, mask| {
         let (request, mut results) = (aligned(&barrier, warp, mask, 8)?, [0; 32]);
         for lane in lanes(mask) {
             match run(block, 32 * warp.index + lane, request.offset(lane), warp.row(operand)[lane])? {
                 Some(value) => results[lane] = value,
+                None if has_time_limit && block.is_idle => results[lane] = 0,
                 None => return Ok(Flow::Stall),
             }
         }

@@ -3,10 +3,11 @@
 use super::decoder::{Decoder, SINK};
 use super::float::Finish;
 use super::number::{Format, Real, Rounding};
-use super::pure;
+use super::{effect, pure};
 use crate::fault::{Result, ensure};
 use crate::machine::Operation;
 use crate::machine::warp::each_lane;
+use crate::ptx::body::Operand;
 use crate::ptx::{Class, Type};
 
 /// The integer that the low bits stand for.
@@ -24,6 +25,13 @@ fn saturate(element: Type, value: i128) -> u64 {
 pub fn mov(decoder: &mut Decoder) -> Result<Operation> {
     let element = decoder.take_type()?;
     let (results, sources) = (decoder.items(0)?, decoder.items(1)?);
+    if matches!(sources, [Operand::Special("%globaltimer")]) {
+        let result = decoder.destination(0)?;
+        return effect(move |warp, block, mask| {
+            result.set(warp, mask, [block.nanoseconds; 32]);
+            Ok(())
+        });
+    }
     let is_plain =
         decoder.source(1).is_ok() && decoder.destination(0).is_ok_and(|slot| slot.register != SINK);
     match element {

@@ -11,6 +11,9 @@ use super::warp::{Mask, Warp, lanes};
 use super::{Launch, position};
 use crate::fault::{Result, ensure, fail};
 
+/// The time that passes whenever no warp can go on. At any other moment the clock stands still.
+const IDLE_NANOSECONDS: u64 = 10_000_000;
+
 /// How many threads came to a barrier, and for how many of them its predicate held.
 #[derive(Clone, Copy, Default)]
 pub struct Tally {
@@ -38,6 +41,10 @@ pub struct Block<'a> {
     pub counters: Counters,
     /// The `mbarrier` objects, by address.
     pub memory_barriers: BTreeMap<usize, MemoryBarrier>,
+    /// What `%globaltimer` reads.
+    pub nanoseconds: u64,
+    /// No warp could go on in the last round, so waits that have a time limit run out in this one.
+    pub is_idle: bool,
     barriers: [Barrier; 16],
     /// What each warp learns from the barrier that released it.
     tallies: [Tally; 32],
@@ -59,6 +66,8 @@ impl<'a> Block<'a> {
             races: launch.settings.global_races.then(Races::default),
             counters: Counters::default(),
             memory_barriers: BTreeMap::new(),
+            nanoseconds: 0,
+            is_idle: false,
             barriers: Default::default(),
             tallies: Default::default(),
             live: 0,
@@ -71,7 +80,7 @@ impl<'a> Block<'a> {
         self.races.iter_mut().for_each(|races| races.block = index as u32);
         self.shared.clear();
         self.memory_barriers.clear();
-        self.barriers = Default::default();
+        (self.barriers, self.nanoseconds) = Default::default();
         self.live = !0 >> (32 - warps.len());
         warps.iter_mut().for_each(|warp| warp.start(self));
         self.take_turns(warps, index % 2 == 1)
@@ -91,12 +100,15 @@ impl<'a> Block<'a> {
                     self.live &= !(1 << warp.index);
                 }
             }
-            if steps(warps) + self.barrier_events == before {
+            let is_stuck = steps(warps) + self.barrier_events == before;
+            if std::mem::replace(&mut self.is_idle, is_stuck) && is_stuck {
                 fail!(LaunchTimeout, "deadlock: {}", self.describe_waits(warps));
             }
+            self.nanoseconds += IDLE_NANOSECONDS * u64::from(is_stuck);
         }
         self.counters.instructions += steps(warps);
-        warps.iter().try_for_each(|warp| warp.in_flight.check_finished())
+        // What was in flight has had time to finish if the block ever stood idle.
+        warps.iter().filter(|_| self.nanoseconds == 0).try_for_each(|warp| warp.in_flight.check_finished())
     }
 
     fn describe_waits(&self, warps: &[Warp]) -> String {
