@@ -75,10 +75,13 @@ fn a_child_that_outlasts_its_time_limit_is_killed() {
     let folder = Folder::new();
     std::fs::create_dir(folder.path("mma")).unwrap();
     let tile = include_str!("../../codegen/src/cuda/mma/tile.cuh");
-    let spinning = tile.replace("void clear() {", "void clear() { while (true) __syncthreads();");
+    let spinning =
+        tile.replace("void clear() {", r#"void clear() { while (true) asm volatile("nanosleep.u32 1000;");"#);
     assert_ne!(tile, spinning);
     folder.write("mma/tile.cuh", spinning.as_bytes());
     let mut command = check("sm_80", "--json --seconds 1");
+    // The simulator would otherwise stop the loop itself.
+    command.env("GPUSIM_STEP_LIMIT", (1_u64 << 62).to_string());
     let done = Done::of(command.env("FUSEGRAPH_CUDA_TEMPLATES", folder.path("")));
     assert_eq!(with_status(&done, "failed")[0]["error"], "it did not finish in 1 s");
 }

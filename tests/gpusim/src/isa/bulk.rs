@@ -48,16 +48,21 @@ pub fn memory_barrier(decoder: &mut Decoder) -> Result<Operation> {
             |block, thread, at, phase| Ok(block.try_wait(thread, at, u64::from(phase % 2))?.then_some(1))
         }
     };
-    let has_time_limit = verb == "try_wait" && decoder.operand_count() == 4;
+    let time_limit =
+        (verb == "try_wait" && decoder.operand_count() == 4).then(|| decoder.source(3)).transpose()?;
     steering(move |warp, block, mask| {
-        let (request, mut results) = (aligned(&barrier, warp, mask, 8)?, [0; 32]);
+        let (request, mut results, mut waited) = (aligned(&barrier, warp, mask, 8)?, [0; 32], 0_u64);
         for lane in lanes(mask) {
-            match run(block, 32 * warp.index + lane, request.offset(lane), warp.row(operand)[lane])? {
-                Some(value) => results[lane] = value,
-                None if has_time_limit && block.is_idle => results[lane] = 0,
-                None => return Ok(Flow::Stall),
+            match (
+                run(block, 32 * warp.index + lane, request.offset(lane), warp.row(operand)[lane])?,
+                time_limit,
+            ) {
+                (Some(value), _) => results[lane] = value,
+                (None, Some(limit)) if block.is_idle => waited = warp.row(limit.register)[lane].into(),
+                (None, _) => return Ok(Flow::Stall),
             }
         }
+        block.nanoseconds += waited;
         result.set(warp, mask, results);
         Ok(Flow::Next)
     })

@@ -11,9 +11,6 @@ use super::warp::{Mask, Warp, lanes};
 use super::{Launch, position};
 use crate::fault::{Result, ensure, fail};
 
-/// The time that passes whenever no warp can go on. At any other moment the clock stands still.
-const IDLE_NANOSECONDS: u64 = 10_000_000;
-
 /// How many threads came to a barrier, and for how many of them its predicate held.
 #[derive(Clone, Copy, Default)]
 pub struct Tally {
@@ -41,7 +38,7 @@ pub struct Block<'a> {
     pub counters: Counters,
     /// The `mbarrier` objects, by address.
     pub memory_barriers: BTreeMap<usize, MemoryBarrier>,
-    /// What `%globaltimer` reads.
+    /// What `%globaltimer` reads. Only a wait that runs out advances it.
     pub nanoseconds: u64,
     /// No warp could go on in the last round, so waits that have a time limit run out in this one.
     pub is_idle: bool,
@@ -104,10 +101,9 @@ impl<'a> Block<'a> {
             if std::mem::replace(&mut self.is_idle, is_stuck) && is_stuck {
                 fail!(LaunchTimeout, "deadlock: {}", self.describe_waits(warps));
             }
-            self.nanoseconds += IDLE_NANOSECONDS * u64::from(is_stuck);
         }
         self.counters.instructions += steps(warps);
-        // What was in flight has had time to finish if the block ever stood idle.
+        // What was in flight has had time to finish if a wait ever ran out.
         warps.iter().filter(|_| self.nanoseconds == 0).try_for_each(|warp| warp.in_flight.check_finished())
     }
 
