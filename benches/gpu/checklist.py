@@ -54,7 +54,7 @@ def sizes(model: Path) -> list[list[str]]:
 
 
 def spills(args: argparse.Namespace) -> Iterator[Finding]:
-    """No kernel of any model spills, or has its wgmma serialised"""
+    """No kernel of any model spills, has its wgmma serialised, or has its setmaxnreg ignored"""
     models = sorted(args.models.glob(f"{args.only}/model.onnx"))
     for model, arch, precision in itertools.product(models, args.arch, args.precision):
         with tempfile.TemporaryDirectory() as cache:
@@ -63,7 +63,7 @@ def spills(args: argparse.Namespace) -> Iterator[Finding]:
             log = "".join(unit.log for unit in Unit.read_all(Path(cache)))
         frames = re.findall(r"Function properties for (\w+)\n.*?(\d+) bytes spill stores", log)
         faults = [f"{kernel} spills {size} bytes" for kernel, size in frames if size != "0"]
-        faults += re.findall(r".*wgmma.* serialized.*", log)
+        faults += re.findall(r".*(?:wgmma.* serialized|C7508|setmaxnreg.* ignored).*", log)
         registers = max(map(int, re.findall(r"Used (\d+) registers", log)))
         summary = f"{model.parent.name} on {arch} in {precision}: {len(frames)} kernels, at most {registers} registers"
         yield bool(frames) and not faults, "\n      ".join([summary, *faults])

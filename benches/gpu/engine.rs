@@ -15,15 +15,17 @@ thread_local!(static LAST_ERROR: RefCell<CString> = RefCell::default());
 
 /// A compiled model, its inputs on the GPU, and the outputs of its last run.
 pub struct Entrant {
+    gpu: Device,
     session: Session,
     inputs: Vec<(String, Tensor)>,
     outputs: Option<Outputs>,
 }
 
 impl Entrant {
-    /// `request` names a `precision`, whether to `tune`, a file of `tensors`, and either an ONNX `model` or the `blocks` and
-    /// `heads` of a transformer to train. Tensors that are not inputs are that one's first weights.
+    /// `request` names a `precision`, whether to `tune`, a file of `inputs`, and either an ONNX `model` or the
+    /// `weights`, `blocks` and `heads` of a transformer to train. It may name a file to `save` the program in.
     fn open(request: &Value) -> Result<Self> {
+        start_log();
         let missing = |key| format!("the request has no {key}");
         let text = |key| request[key].as_str().ok_or_else(|| missing(key));
         let count = |key| request[key].as_u64().map(|count| count as usize).ok_or_else(|| missing(key));
@@ -33,21 +35,27 @@ impl Entrant {
         let options = Options::new().precision(precision.ok_or_else(|| missing("precision"))?);
         let options = options.tune(request["tune"] == true);
 
-        let (gpu, tensors) = (Device::cuda(0)?, Tensors::load(text("tensors")?)?);
-        let graph = match text("model") {
-            Ok(model) => Graph::from_onnx(model)?,
-            Err(_) => training_step(&tensors, count("blocks")?, count("heads")?)?,
+        let (gpu, inputs) = (Device::cuda(0)?, Tensors::load(text("inputs")?)?);
+        let weights = text("weights").ok().map(Tensors::load).transpose()?;
+        let graph = match &weights {
+            Some(weights) => training_step(&inputs, weights, count("blocks")?, count("heads")?)?,
+            None => Graph::from_onnx(text("model")?)?,
         };
-        let (mut session, ports, mut inputs) =
-            (graph.compile(&gpu, options)?.session()?, graph.inputs(), vec![]);
-        for (name, tensor) in tensors.iter() {
-            match ports.iter().any(|port| port.name() == name) {
-                true => inputs.push((name.to_owned(), tensor.to_device(&gpu)?)),
-                false => session.set_state(name, tensor)?,
-            }
+        let program = graph.compile(&gpu, options)?;
+        text("save").ok().map(|path| program.save(path)).transpose()?;
+        let mut session = program.session()?;
+        for (name, weight) in weights.iter().flat_map(Tensors::iter) {
+            session.set_state(name, weight)?;
         }
-        gpu.self_check()?;
-        Ok(Self { session, inputs, outputs: None })
+        let mut entrant = Self { gpu, session, inputs: Vec::new(), outputs: None };
+        entrant.feed(&inputs)?;
+        Ok(entrant)
+    }
+
+    fn feed(&mut self, inputs: &Tensors) -> Result<()> {
+        let upload = |(name, tensor): (&str, &Tensor)| Ok((name.to_owned(), tensor.to_device(&self.gpu)?));
+        self.inputs = inputs.iter().map(upload).collect::<Result<_>>()?;
+        Ok(())
     }
 
     fn run(&mut self) -> Result<()> {
@@ -72,16 +80,16 @@ impl Entrant {
 }
 
 /// The twin of `Transformer` in `cases.py`, with its loss and AdamW.
-fn training_step(tensors: &Tensors, blocks: usize, heads: usize) -> Result<Graph> {
+fn training_step(inputs: &Tensors, weights: &Tensors, blocks: usize, heads: usize) -> Result<Graph> {
     let graph = Graph::new();
-    let input = |name| tensors.get(name).map(|tensor| graph.input(name, tensor.dtype(), tensor.shape()));
+    let input = |name| inputs.get(name).map(|tensor| graph.input(name, tensor.dtype(), tensor.shape()));
     let mut layers = Layers::new(&graph, 0).training(true);
     let mut x = input("x0")?;
-    let width = tensors.get("x0")?.shape()[2];
+    let width = inputs.get("x0")?.shape()[2];
     for number in 0..blocks {
         x = block(&mut layers, &format!("blocks.{number}"), x, width, heads);
     }
-    let classes = tensors.get("head.bias")?.elements();
+    let classes = weights.get("head.bias")?.elements();
     let loss = layers.linear("head", x, classes).cross_entropy(input("x1")?);
     Optimizer::adamw(1e-3).minimize(loss, layers.parameters());
     graph.output("y", loss);
@@ -102,6 +110,21 @@ fn block<'g>(layers: &mut Layers<'g>, prefix: &str, x: Node<'g>, width: usize, h
     let normed = layers.layer_norm(&name("norm1"), x);
     let wide = layers.linear(&name("widen"), normed, 4 * width).gelu();
     x + layers.linear(&name("narrow"), wide, width)
+}
+
+/// Sends the library's warnings to standard error, and the time of each tile that tuning tries.
+fn start_log() {
+    #[cfg(feature = "cli")]
+    {
+        use tracing::Level;
+        use tracing_subscriber::{filter::Targets, fmt, prelude::*};
+
+        let tuning = "fusegraph::backend::cuda::tuning";
+        let filter = Targets::new().with_default(Level::WARN).with_target(tuning, Level::DEBUG);
+        let log = fmt::layer().with_writer(std::io::stderr);
+        // It fails only if it has been done before.
+        let _ = tracing_subscriber::registry().with(log).with(filter).try_init();
+    }
 }
 
 /// Keeps an error for [`race_error`].
@@ -134,6 +157,23 @@ pub unsafe extern "C" fn race_open(request: *const c_char) -> Option<Box<Entrant
 #[unsafe(no_mangle)]
 pub extern "C" fn race_run(entrant: &mut Entrant) -> bool {
     noted(entrant.run()).is_some()
+}
+
+/// Replaces the inputs with those of a file.
+///
+/// # Safety
+/// `path` must be a string that ends with a zero.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn race_feed(entrant: &mut Entrant, path: *const c_char) -> bool {
+    // SAFETY: the caller's promise.
+    let path = unsafe { CStr::from_ptr(path) }.to_string_lossy();
+    noted(Tensors::load(&*path).map_err(Into::into).and_then(|inputs| entrant.feed(&inputs))).is_some()
+}
+
+/// Whether no family of kernels has given way to a slower one.
+#[unsafe(no_mangle)]
+pub extern "C" fn race_self_check(entrant: &Entrant) -> bool {
+    noted(entrant.gpu.self_check().map_err(Into::into)).is_some()
 }
 
 /// Copies out the last run's output.

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 TOKENS = 128
+# What each precision stores.
+DTYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "tf32": torch.float32, "f32": torch.float32}
 
 
 @dataclass
@@ -20,6 +22,9 @@ class Case:
     inputs: list[Tensor]
     # The arithmetic of one run. A case with none is measured by the bytes of its inputs and output.
     flops: int = 0
+    precision: str = "f16"
+    # Whether `torch.compile` has anything to fuse. For a lone product it calls the same library as eager mode.
+    is_fusible: bool = True
     # For a training step, what `engine.rs` needs to build the same model.
     training: dict[str, int] | None = None
     onnx_options: dict[str, Any] = field(default_factory=dict)
@@ -38,8 +43,8 @@ class Formula(nn.Module):
         return self.function(*inputs, *[self.weights[number] for number in range(self.count)])
 
 
-def noise(*shape: int, scale: float = 1.0) -> Tensor:
-    return (torch.randn(shape) * scale).half()
+def noise(*shape: int, scale: float = 1.0, precision: str = "f16") -> Tensor:
+    return (torch.randn(shape) * scale).to(DTYPES[precision])
 
 
 def idle(_: bool) -> Case:
@@ -64,33 +69,55 @@ def layer_norm(x: Tensor, gain: Tensor, shift: Tensor) -> Tensor:
     return functional.layer_norm(x, gain.shape, gain, shift)
 
 
-def matmul(rows: int, depth: int, columns: int, tiny: bool) -> Case:
-    if tiny:
-        rows, depth, columns = (max(size // 64, 1) for size in (rows, depth, columns))
-    module = Formula(functional.linear, noise(columns, depth, scale=depth**-0.5))
-    return Case(module, [noise(rows, depth)], 2 * rows * depth * columns)
+def shrunk(size: int, tiny: bool) -> int:
+    """In a dry run, about a 64th, and aligned if it was."""
+    return -(-size // 512) * 8 + size % 8 if tiny and size > 8 else size
 
 
-def conv(side: int, channels: int, filters: int, taps: int, stride: int, groups: int, tiny: bool) -> Case:
+def matmul(rows: int, columns: int, depth: int, tiny: bool, precision: str = "f16") -> Case:
+    rows, columns, depth = (shrunk(size, tiny) for size in (rows, columns, depth))
+    module = Formula(functional.linear, noise(columns, depth, scale=depth**-0.5, precision=precision))
+    return Case(module, [noise(rows, depth, precision=precision)], 2 * rows * columns * depth, precision, False)
+
+
+def with_epilogue(epilogue: Callable[..., Tensor], residuals: int, product: Callable[[bool], Case], tiny: bool) -> Case:
+    """A product, a bias along its last axis, and a function of that and of residuals of the same shape."""
+    case = product(tiny)
+    assert isinstance(case.module, Formula)
+    multiply, weight = case.module.function, case.module.weights[0].data
+    shape = multiply(case.inputs[0].to("meta"), weight.to("meta"), None).shape
+
+    def fused(x: Tensor, *others: Tensor) -> Tensor:
+        return epilogue(multiply(x, others[-2], others[-1]), *others[:-2])
+
+    inputs = case.inputs + [noise(*shape) for _ in range(residuals)]
+    return Case(Formula(fused, weight, noise(shape[-1])), inputs, case.flops)
+
+
+def conv(
+    side: int, channels: int, filters: int, taps: int, stride: int, groups: int, tiny: bool, precision: str = "f16"
+) -> Case:
     """Channels-last on both sides, which is cuDNN's best layout. The batch dwarfs the cost of a call."""
     batch, side = (1, side // 7) if tiny else (256, side)
 
-    def convolve(x: Tensor, weight: Tensor) -> Tensor:
-        return functional.conv2d(x.permute(0, 3, 1, 2), weight, None, stride, taps // 2, 1, groups).permute(0, 2, 3, 1)
+    def convolve(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return functional.conv2d(x.permute(0, 3, 1, 2), weight, bias, stride, taps // 2, 1, groups).permute(0, 2, 3, 1)
 
     depth = channels // groups * taps * taps
-    weight = noise(filters, channels // groups, taps, taps, scale=depth**-0.5)
+    weight = noise(filters, channels // groups, taps, taps, scale=depth**-0.5, precision=precision)
     flops = 2 * batch * (-(-side // stride)) ** 2 * filters * depth
-    return Case(Formula(convolve, weight), [noise(batch, side, side, channels)], flops)
+    inputs = [noise(batch, side, side, channels, precision=precision)]
+    # Before this opset, Conv has no bf16.
+    return Case(Formula(convolve, weight), inputs, flops, precision, False, onnx_options={"opset_version": 22})
 
 
-def attention(length: int, features: int, causal: bool, tiny: bool) -> Case:
+def attention(length: int, features: int, causal: bool, tiny: bool, precision: str = "f16") -> Case:
     batch, heads, length = (1, 2, length // 64) if tiny else (2**15 // length, 16, length)
     module = Formula(partial(functional.scaled_dot_product_attention, is_causal=causal))
     flops = (2 if causal else 4) * batch * heads * length**2 * features
-    inputs = [noise(batch, heads, length, features) for _ in range(3)]
+    inputs = [noise(batch, heads, length, features, precision=precision) for _ in range(3)]
     # Before this opset, a causal mask would be a constant as large as the scores.
-    return Case(module, inputs, flops, onnx_options={"opset_version": 23})
+    return Case(module, inputs, flops, precision, False, onnx_options={"opset_version": 23})
 
 
 class Halved(nn.Module):
@@ -190,25 +217,94 @@ class Transformer(nn.Module):
 def training_step(tiny: bool) -> Case:
     batch, tokens, blocks, width, heads, classes = (2, 8, 1, 32, 2, 16) if tiny else (32, 256, 6, 512, 8, 1024)
     inputs = [torch.randn(batch, tokens, width), torch.randint(classes, (batch, tokens))]
-    return Case(Transformer(blocks, width, heads, classes), inputs, training={"blocks": blocks, "heads": heads})
+    model = Transformer(blocks, width, heads, classes)
+    return Case(model, inputs, precision="bf16", training={"blocks": blocks, "heads": heads})
 
 
-def exported(tiny: bool) -> dict[str, Case]:
-    """What `fusegraph export` is tried on."""
+def resnet18(tiny: bool) -> Case:
     from torchvision.models.resnet import BasicBlock
+
+    return resnet(BasicBlock, [2, 2, 2, 2], 1, tiny)
+
+
+def residual_norm(_: bool) -> Case:
+    """One fused kernel, with a named number of rows."""
 
     def fused(x: Tensor, residual: Tensor, bias: Tensor, gain: Tensor, shift: Tensor) -> Tensor:
         return layer_norm(functional.gelu(x + bias) + residual, gain, shift)
 
     rows = {0: torch.export.Dim("rows")}
     inputs, options = [torch.randn(5, 768) for _ in range(2)], {"dynamic_shapes": ((rows, rows),)}
-    block = Case(Formula(fused, *(torch.randn(768) for _ in range(3))), inputs, onnx_options=options)
-    return {"resnet18": resnet(BasicBlock, [2, 2, 2, 2], 1, tiny), "block": block}
+    return Case(Formula(fused, *(torch.randn(768) for _ in range(3))), inputs, onnx_options=options)
 
 
-# Each function takes whether the case is to be tiny.
+# M, N and K, of a matmul by constant weights. Every fifth is in the sample that the stage `tiles` takes first.
+SHAPES = [
+    # Squares, and sizes that fill no tile or are not aligned.
+    *[(size, size, size) for size in (4096, 256, 512, 768, 1536, 1024, 2048, 3072, 6144, 8192, 1000, 2056)],
+    (1023, 1023, 1023),
+    # The layers of BERT-base, GPT-2 and ViT-B.
+    *[(m, n, k) for m in (128, 1024, 8192) for n, k in ((768, 768), (2304, 768), (3072, 768), (768, 3072))],
+    (12608, 3072, 768),
+    (12608, 768, 3072),
+    (1024, 50257, 768),
+    # MiniLM's.
+    *[(m, n, k) for m in (128, 8192) for n, k in ((384, 384), (1536, 384), (384, 1536))],
+    # Those of a decoder of 8 billion parameters, from a small batch to a long prompt.
+    *[(m, n, k) for m in (16, 128, 512, 2048) for n, k in ((4096, 4096), (14336, 4096), (4096, 14336))],
+    # ResNet-50's 1 x 1 convs at batch 64 and 1, and its classifier.
+    *[(200704, 256, 64), (200704, 64, 256), (50176, 512, 128), (12544, 1024, 256), (12544, 256, 1024)],
+    *[(3136, 2048, 512), (3136, 256, 64), (196, 1024, 256), (49, 512, 2048), (64, 1000, 2048)],
+    # A long K, as in the gradient of a weight.
+    *[(512, 512, 50176), (256, 256, 16384), (768, 768, 8192), (64, 64, 65536)],
+]
+
+# Each function takes whether the case is to be tiny. Within a stage, the most valuable come first.
 CASES: dict[str, dict[str, Callable[[bool], Case]]] = {
+    "models": {
+        "training_step": training_step,
+        **{
+            f"{model.__name__}_batch_{batch}": partial(batched, model, batch)
+            for model in (resnet50, minilm, vit_b, gpt2)
+            for batch in (1, 64)
+        },
+    },
     "kernels": {
+        "matmul_4096": partial(matmul, 4096, 4096, 4096),
+        "matmul_4096_bf16": partial(matmul, 4096, 4096, 4096, precision="bf16"),
+        "matmul_4096_tf32": partial(matmul, 4096, 4096, 4096, precision="tf32"),
+        "attention_1024x64": partial(attention, 1024, 64, False),
+        "attention_4096x128": partial(attention, 4096, 128, False),
+        "attention_4096x128_bf16": partial(attention, 4096, 128, False, precision="bf16"),
+        "attention_4096x128_causal": partial(attention, 4096, 128, True),
+        "conv_7x7_224": partial(conv, 224, 3, 64, 7, 2, 1),
+        "conv_3x3_56": partial(conv, 56, 64, 64, 3, 1, 1),
+        "conv_1x1_56": partial(conv, 56, 64, 256, 1, 1, 1),
+        "conv_3x3_56_strided": partial(conv, 56, 128, 128, 3, 2, 1),
+        "conv_3x3_14": partial(conv, 14, 256, 256, 3, 1, 1),
+        "conv_3x3_14_bf16": partial(conv, 14, 256, 256, 3, 1, 1, precision="bf16"),
+        "conv_3x3_14_tf32": partial(conv, 14, 256, 256, 3, 1, 1, precision="tf32"),
+        "conv_1x1_14": partial(conv, 14, 1024, 256, 1, 1, 1),
+        "conv_3x3_7": partial(conv, 7, 512, 512, 3, 1, 1),
+        "matmul_bias_gelu": partial(with_epilogue, functional.gelu, 0, partial(matmul, 8192, 3072, 768)),
+        "matmul_bias_residual": partial(with_epilogue, torch.add, 1, partial(matmul, 8192, 768, 3072)),
+        "matmul_bias_gate": partial(
+            with_epilogue, lambda x, up: functional.silu(x) * up, 1, partial(matmul, 2048, 14336, 4096)
+        ),
+        "conv_3x3_bias_relu": partial(with_epilogue, torch.relu, 0, partial(conv, 28, 128, 128, 3, 1, 1)),
+        "conv_1x1_bias_residual_relu": partial(
+            with_epilogue, lambda x, skip: torch.relu(x + skip), 1, partial(conv, 14, 256, 1024, 1, 1, 1)
+        ),
+        "matmul_1024": partial(matmul, 1024, 1024, 1024),
+        "matmul_2048": partial(matmul, 2048, 2048, 2048),
+        "matmul_2048_bf16": partial(matmul, 2048, 2048, 2048, precision="bf16"),
+        "matmul_2048_tf32": partial(matmul, 2048, 2048, 2048, precision="tf32"),
+        "matmul_one_wave": partial(matmul, 512, 4096, 4096),
+        "matmul_8192": partial(matmul, 8192, 8192, 8192),
+        "matmul_tall": partial(matmul, 32768, 3072, 768),
+        "matmul_skinny": partial(matmul, 64, 16384, 16384),
+        "matrix_vector": partial(matmul, 1, 16384, 16384),
+        "conv_depthwise_56": partial(conv, 56, 144, 144, 3, 1, 144),
         "idle": idle,
         "copy": partial(streaming, torch.clone, 1, 0, 4096),
         "transpose": partial(streaming, lambda x: x.t().contiguous(), 1, 0, 4096),
@@ -219,29 +315,15 @@ CASES: dict[str, dict[str, Callable[[bool], Case]]] = {
         "layer_norm_768": partial(streaming, layer_norm, 1, 2, 768),
         "layer_norm_4096": partial(streaming, layer_norm, 1, 2, 4096),
         "column_sum": partial(streaming, lambda x: x.sum(0), 1, 0, 1024),
-        "matmul_4096": partial(matmul, 4096, 4096, 4096),
-        "matmul_8192": partial(matmul, 8192, 8192, 8192),
-        "matmul_tall": partial(matmul, 32768, 768, 3072),
-        "matmul_skinny": partial(matmul, 64, 16384, 16384),
-        "matrix_vector": partial(matmul, 1, 16384, 16384),
-        "conv_7x7_224": partial(conv, 224, 3, 64, 7, 2, 1),
-        "conv_3x3_56": partial(conv, 56, 64, 64, 3, 1, 1),
-        "conv_1x1_56": partial(conv, 56, 64, 256, 1, 1, 1),
-        "conv_3x3_56_strided": partial(conv, 56, 128, 128, 3, 2, 1),
-        "conv_3x3_14": partial(conv, 14, 256, 256, 3, 1, 1),
-        "conv_1x1_14": partial(conv, 14, 1024, 256, 1, 1, 1),
-        "conv_3x3_7": partial(conv, 7, 512, 512, 3, 1, 1),
-        "conv_depthwise_56": partial(conv, 56, 144, 144, 3, 1, 144),
-        "attention_1024x64": partial(attention, 1024, 64, False),
-        "attention_4096x128": partial(attention, 4096, 128, False),
-        "attention_4096x128_causal": partial(attention, 4096, 128, True),
     },
-    "models": {
-        **{
-            f"{model.__name__}_batch_{batch}": partial(batched, model, batch)
-            for model in (resnet50, minilm, vit_b, gpt2)
-            for batch in (1, 64)
-        },
-        "training_step": training_step,
+    "shapes": {f"{m}x{n}x{k}": partial(matmul, m, n, k) for m, n, k in SHAPES},
+    # The reference back end checks these on the CPU, so they are small on a GPU too.
+    "targets": {
+        **{f"matmul_{precision}": partial(matmul, 520, 392, 328, precision=precision) for precision in DTYPES},
+        "matmul_long_k": partial(matmul, 64, 64, 8192),
+        "attention": lambda _: attention(64 * 200, 64, True, True),
+        "resnet18": resnet18,
+        "minilm": partial(minilm, 1),
     },
+    "exports": {"resnet18": resnet18, "block": residual_norm},
 }
