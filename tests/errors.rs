@@ -1,8 +1,11 @@
 //! Bad graphs and bad inputs get errors that name the cause.
 
+use std::error::Error as _;
+use std::io;
+
 use fusegraph::ndarray::{Array2, array};
 use fusegraph::{
-    Conv, DType, Device, ErrorKind, Graph, Inputs, Node, Options, Program, Result, Scan, Tensor,
+    Conv, DType, Device, ErrorKind, Graph, Inputs, Node, Options, Program, ProgramFile, Result, Scan, Tensor,
 };
 
 #[track_caller]
@@ -20,6 +23,52 @@ fn the_first_error_points_at_the_users_line() {
     let message = graph.run(()).unwrap_err().to_string();
     assert!(message.starts_with(&format!("add at {}:{line}:", file!())), "{message}");
     assert!(message.ends_with("cannot broadcast [2, 3] with [4]"), "{message}");
+}
+
+#[test]
+fn an_error_has_its_op_and_line_as_data() {
+    fn is_portable(_: &(impl Clone + Send + Sync + std::panic::UnwindSafe + std::panic::RefUnwindSafe)) {}
+
+    let graph = Graph::new();
+    let x = graph.input("x", DType::F32, (2, 3));
+    let (_, line) = (x.matmul(x), line!());
+    let error = graph.check().unwrap_err();
+    is_portable(&error);
+    assert_eq!((error.op(), error.location(), error.node()), (Some("matmul"), Some((file!(), line)), None));
+    assert!(error.source().is_none());
+}
+
+#[test]
+fn a_failed_run_has_its_op_and_line_as_data() -> Result<()> {
+    let graph = Graph::new();
+    let (x, at) = (graph.input("x", DType::F32, [graph.dim("n")]), graph.input("at", DType::I64, [1]));
+    let (y, line) = (x.slice(0, ..2).gather(0, at), line!());
+    graph.output("y", y);
+    for device in [Device::cpu(), Device::reference()] {
+        let program = graph.compile(&device, Options::new())?;
+        for (x, at, op) in [(array![1.0_f32], 0_i64, "slice"), (array![1.0, 2.0], 2, "gather")] {
+            let error = program.run(Inputs::new().with("x", &x).with("at", &array![at])).unwrap_err();
+            assert_eq!((error.op(), error.location()), (Some(op), Some((file!(), line))), "{error}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_file_error_has_the_operating_systems_as_its_source() {
+    let folder = tempfile::tempdir().unwrap();
+    let missing = |name| folder.path().join("missing").join(name);
+    let errors = [
+        Graph::from_onnx(missing("model.onnx")).unwrap_err(),
+        Tensor::load(missing("x.npy")).unwrap_err(),
+        Tensor::from(array![1.0_f32]).save(missing("x.npy")).unwrap_err(),
+        ProgramFile::open(missing("model.fg")).unwrap_err(),
+    ];
+    for error in errors {
+        let source = error.source().and_then(|source| source.downcast_ref::<io::Error>());
+        assert_eq!(source.map(io::Error::kind), Some(io::ErrorKind::NotFound), "{error}");
+        assert_eq!(error.op(), None);
+    }
 }
 
 #[test]

@@ -36,7 +36,7 @@ pub(crate) trait Executable: Send + Sync {
 /// The error of a run in which the op `origin` met an index that its axis does not have.
 fn index_out_of_range(origin: Option<impl fmt::Display>, index: i64, size: i64) -> Error {
     let error = error!(IndexOutOfRange, "the index {index} is out of range for an axis of size {size}");
-    origin.into_iter().fold(error, Error::within)
+    origin.into_iter().fold(error, Error::in_described_op)
 }
 
 /// The time that each of a plan's launches has taken, summed over the steps of its loops.

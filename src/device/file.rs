@@ -56,7 +56,7 @@ impl FileMemory {
             Io,
             "{path:?} has been written to since the model was loaded from it: load the model again"
         );
-        read.map_err(|why| error!(Io, "cannot read {path:?}: {why}"))
+        read.map_err(|why| error!(Io, "cannot read {path:?}: {why}").with_source(why))
     }
 }
 

@@ -6,17 +6,16 @@ use std::path::{Path, PathBuf};
 
 use atomic_write_file::AtomicWriteFile;
 
-use crate::error::{Result, error};
+use crate::error::{Error, Result};
 
 /// Linux's limit on a chain of symbolic links.
 const MAX_LINKS: usize = 40;
 
 /// Makes `path` hold what `write` writes, or leaves it as it was. An error starts with the path.
 pub(crate) fn replace(path: &Path, write: impl FnOnce(&mut Replacement) -> Result<()>) -> Result<()> {
-    let unwritable = |why| error!(Io, "{why}");
-    let written = Replacement::of(path).map_err(unwritable).and_then(|mut file| {
+    let written = Replacement::of(path).map_err(Error::io).and_then(|mut file| {
         write(&mut file)?;
-        file.commit().map_err(unwritable)
+        file.commit().map_err(Error::io)
     });
     written.map_err(|error| error.within(path.display()))
 }

@@ -9,12 +9,12 @@ use fusegraph_codegen::ir::{BinaryOp, ReduceOp, Scalar};
 use rustc_hash::FxHashMap;
 
 use super::builder::with_origins;
-use super::dag::{NodeId, Origin, Origins, Place, Port, State};
+use super::dag::{NodeId, Origin, Origins, Port, State};
 use super::elementwise::{binary_takes, unary_takes};
 use super::limits::STRIDES;
 use super::op::{Constant, Convolution, Map, Op, ScanId, View};
 use super::{Graph, Node};
-use crate::error::{Result, ensure, error};
+use crate::error::{Place, Result, ensure, error};
 use crate::tensor::{DType, Dim, Shape, Tensor};
 
 pub(crate) struct Assembler {

@@ -8,11 +8,11 @@ use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::dag::{Constraint, Dag, NodeData, NodeId, Origin, Origins, Place, Port};
+use super::dag::{Constraint, Dag, NodeData, NodeId, Origin, Origins, Port};
 use super::limits::Limits;
 use super::op::{Constant, Op};
 use super::{Node, Operand};
-use crate::error::{Error, Result, ensure, error};
+use crate::error::{Error, Place, Result, ensure, error};
 use crate::fork::{Mutex, MutexGuard};
 use crate::tensor::{DType, Dim, Element, Number, Shape, Tensor};
 
@@ -70,7 +70,7 @@ impl Store {
 
     /// Keeps the first error, and puts it down to the op that is being built.
     fn record(&mut self, error: Error, origins: &Origins) {
-        self.error.get_or_insert_with(|| origins.iter().take(1).fold(error, Error::within));
+        self.error.get_or_insert_with(|| origins.iter().take(1).fold(error, |error, it| it.blame(error)));
     }
 
     /// A node with no meaning, which only a graph that has an error holds.
@@ -261,7 +261,7 @@ impl Graph {
     pub(crate) fn import<T>(&self, op: &str, name: &str, build: impl FnOnce() -> Result<T>) -> Result<T> {
         let origin = self.origin(op, Place::Model(name.to_owned()));
         let built = with_origins([origin.clone()].into(), build);
-        self.store().error.take().map_or(built.map_err(|error| error.within(origin)), Err)
+        self.store().error.take().map_or(built.map_err(|error| origin.blame(error)), Err)
     }
 
     fn origin(&self, op: &str, place: Place) -> Arc<Origin> {

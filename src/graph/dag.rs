@@ -2,7 +2,6 @@
 
 use std::fmt;
 use std::ops::Index;
-use std::panic::Location;
 use std::sync::{Arc, OnceLock};
 
 use petgraph::graph::{DiGraph, NodeIndex};
@@ -10,6 +9,7 @@ use smallvec::SmallVec;
 
 use super::op::{Constant, Op, ScanId};
 use crate::Precision;
+use crate::error::{Error, Place};
 use crate::tensor::{DType, Dim, Shape, Tensor};
 
 pub(crate) type NodeId = NodeIndex;
@@ -118,6 +118,11 @@ pub(crate) struct Origin {
 }
 
 impl Origin {
+    /// Attributes an error to this op.
+    pub fn blame(&self, error: Error) -> Error {
+        error.in_op(&self.op, &self.place)
+    }
+
     /// The origin of the nodes that make this op's gradient.
     pub fn of_gradient(&self) -> Arc<Self> {
         let op =
@@ -131,22 +136,9 @@ impl Origin {
     }
 }
 
-#[derive(Clone, Debug)]
-pub(crate) enum Place {
-    Code(&'static Location<'static>),
-    /// A line of code, as a saved program gives it.
-    Saved(String),
-    /// The name of a node in a model file.
-    Model(String),
-}
-
 impl fmt::Display for Origin {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.place {
-            Place::Code(location) => write!(f, "{} at {location}", self.op),
-            Place::Saved(location) => write!(f, "{} at {location}", self.op),
-            Place::Model(name) => write!(f, "{} node {name:?}", self.op),
-        }
+        write!(f, "{} {}", self.op, self.place)
     }
 }
 

@@ -23,13 +23,14 @@ mod state;
 mod train;
 mod views;
 
+pub(crate) use crate::error::Place;
 pub(crate) use assemble::Assembler;
 pub use builder::Graph;
 pub(crate) use builder::with_origins;
 pub(crate) use composite::{Activation, Cell, Filter, PoolAxis, last_axes};
 pub use composite::{Attention, Pool, Recurrent};
 pub use dag::Port;
-pub(crate) use dag::{Constraint, Dag, NodeData, NodeId, Origin, Origins, Place, State};
+pub(crate) use dag::{Constraint, Dag, NodeData, NodeId, Origin, Origins, State};
 pub(crate) use limits::{MAX_RANK, is_countable};
 pub use linear::{Conv, PerAxis};
 pub use node::{Axes, Node, Operand};

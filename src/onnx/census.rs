@@ -67,7 +67,7 @@ impl Census {
     /// Adds the fields in `bytes` to `message`, which is a `part`, if they are within the limits.
     pub fn merge(&mut self, message: &mut impl Message, part: Part, bytes: Bytes) -> Result<()> {
         self.count(part, &bytes)?;
-        message.merge(bytes).map_err(not_a_model)
+        message.merge(bytes).map_err(undecodable)
     }
 
     /// Counts the entries in a `part`.
@@ -92,12 +92,12 @@ impl Census {
             "the model's subgraphs nest more than {MAX_NESTING} deep"
         );
         while part != Part::Leaf && !bytes.is_empty() {
-            let (tag, wire_type) = decode_key(&mut bytes).map_err(not_a_model)?;
+            let (tag, wire_type) = decode_key(&mut bytes).map_err(undecodable)?;
             let Some(field) = part.field(tag).filter(|_| wire_type == WireType::LengthDelimited) else {
-                skip_field(wire_type, tag, &mut bytes, DecodeContext::default()).map_err(not_a_model)?;
+                skip_field(wire_type, tag, &mut bytes, DecodeContext::default()).map_err(undecodable)?;
                 continue;
             };
-            let length = decode_varint(&mut bytes).map_err(not_a_model)?.try_into().unwrap_or(usize::MAX);
+            let length = decode_varint(&mut bytes).map_err(undecodable)?.try_into().unwrap_or(usize::MAX);
             let contents = bytes.split_off(..length).ok_or_else(cut_short)?;
             let is_subgraph = (part, field) == (Part::Attribute, Part::Graph);
             self.add_one()?;
@@ -109,6 +109,10 @@ impl Census {
 
 pub fn not_a_model(why: impl std::fmt::Display) -> Error {
     error!(Format, "not an ONNX model: {why}")
+}
+
+pub fn undecodable(why: prost::DecodeError) -> Error {
+    not_a_model(&why).with_source(why)
 }
 
 pub fn cut_short() -> Error {

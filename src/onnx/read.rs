@@ -14,7 +14,7 @@ use crate::files::FileKind;
 
 /// The model and, unless it came through a pipe, the open file that its large initializers stay in.
 pub fn from_path(path: &Path) -> Result<(proto::Model, Option<FileMemory>)> {
-    let unreadable = |why| error!(Io, "cannot read {}: {why}", path.display());
+    let unreadable = |why| error!(Io, "cannot read {}: {why}", path.display()).with_source(why);
     let file = path.is_file().then(|| FileMemory::open(path)).transpose().map_err(unreadable)?;
     let model = match &file {
         Some(file) => checked(skim::model(file), || FileKind::of_file(path)),

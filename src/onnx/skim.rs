@@ -8,7 +8,7 @@ use std::ops::Range;
 use prost::Message;
 use prost::encoding::{WireType, decode_key, decode_varint};
 
-use super::census::{Census, Part, cut_short, not_a_model};
+use super::census::{Census, Part, cut_short, not_a_model, undecodable};
 use super::proto;
 use super::tensors::{LARGE, OWN_FILE};
 use crate::device::FileMemory;
@@ -89,10 +89,10 @@ impl Reader<'_> {
         while start < place.end {
             let head_end = place.end.min(start + LONGEST_HEAD);
             let mut head = self.peek(start..head_end)?;
-            let (found, wire_type) = decode_key(&mut head).map_err(not_a_model)?;
+            let (found, wire_type) = decode_key(&mut head).map_err(undecodable)?;
             let length = match wire_type {
-                WireType::Varint => decode_varint(&mut head).map(|_| 0).map_err(not_a_model)?,
-                WireType::LengthDelimited => decode_varint(&mut head).map_err(not_a_model)?,
+                WireType::Varint => decode_varint(&mut head).map(|_| 0).map_err(undecodable)?,
+                WireType::LengthDelimited => decode_varint(&mut head).map_err(undecodable)?,
                 WireType::ThirtyTwoBit => 4,
                 WireType::SixtyFourBit => 8,
                 WireType::StartGroup | WireType::EndGroup => {

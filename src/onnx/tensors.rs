@@ -158,7 +158,7 @@ impl<'a> Files<'a> {
             bail!(Input, "its data is in the file {location:?}: load the model by its path, not from bytes")
         };
         let path = folder.join(location);
-        let unreadable = |why| error!(Io, "cannot read its external data {path:?}: {why}");
+        let unreadable = |why| error!(Io, "cannot read its external data {path:?}: {why}").with_source(why);
         ensure!(
             path.metadata().map_err(unreadable)?.is_file(),
             Format,

@@ -10,7 +10,7 @@ use super::values::Given;
 use super::{Compiled, Inputs, Outputs};
 use crate::backend::{Destination, Stopwatch};
 use crate::device::Memory;
-use crate::error::{Error, Result, ensure};
+use crate::error::{Result, ensure};
 use crate::graph::Port;
 use crate::tensor::{DType, Location, Tensor, byte_count};
 
@@ -105,7 +105,7 @@ impl Compiled {
         }
         outcome.map(|()| outputs).map_err(|error| match touched[..] {
             [] => error,
-            _ => Error::new(
+            _ => error.reworded(
                 error.kind(),
                 format_args!("{error}; the states {touched:?} are updated in place, and may have changed"),
             ),

@@ -158,7 +158,7 @@ impl Session {
         let thread = thread::Builder::new().name("fusegraph-session".into()).spawn(work);
         thread
             .map(|thread| Worker { thread, queue, generation: fork::generation() })
-            .map_err(|why| error!(OutOfMemory, "could not start a thread: {why}"))
+            .map_err(|why| error!(OutOfMemory, "could not start a thread: {why}").with_source(why))
     }
 
     /// A state's present value. Later runs do not change the tensor.

@@ -139,11 +139,9 @@ impl Signature {
             }
         }
         for Constraint { smaller, larger, complaint, origin } in &self.constraints {
-            ensure!(
-                sizes.eval(*smaller)? <= sizes.eval(*larger)?,
-                Input,
-                "{origin}: {complaint} when {sizes}"
-            );
+            if sizes.eval(*smaller)? > sizes.eval(*larger)? {
+                return Err(origin.blame(error!(Input, "{complaint} when {sizes}")));
+            }
         }
         // A value that is never stored is not bounded by memory, and kernels count its points.
         for shape in &self.shapes {

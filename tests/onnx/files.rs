@@ -186,6 +186,15 @@ fn one_error_lists_all_that_is_unsupported() {
 }
 
 #[test]
+fn an_import_error_has_its_node_or_the_decoders_error() {
+    let model = Model::default().input("x", F32, "2 3").nodes("y = MatMul x x").outputs("y");
+    let error = Graph::from_onnx_bytes(&model.bytes(13)).unwrap_err();
+    assert_eq!((error.op(), error.node(), error.location()), (Some("MatMul"), Some("y"), None));
+    let error = Graph::from_onnx_bytes(b"\x08\x08\x0f").unwrap_err();
+    assert!(std::error::Error::source(&error).is_some(), "{error}");
+}
+
+#[test]
 fn a_broken_model_is_an_error_that_names_the_cause() {
     let base = Model::default().input("x", F32, "2 3").outputs("y");
     let load = |model: Model| Graph::from_onnx_bytes(&model.bytes(13));

@@ -152,6 +152,7 @@ fn each_coordinate_of_a_tuple_must_be_in_range() {
     let run = |at: [i64; 2]| graph.run([("x", counting(&[3, 2])), ("at", tensor(&[2], at))]);
     let error = run([0, 2]).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::IndexOutOfRange);
+    assert_eq!((error.op(), error.node(), error.location()), (Some("GatherND"), Some("y"), None));
     assert_eq!(error.to_string(), "GatherND node \"y\": the index 2 is out of range for an axis of size 2");
     assert_eq!(run([1, -1]).unwrap().get("y").unwrap().item::<f32>().unwrap(), 3.0);
 }

@@ -7,7 +7,7 @@ use std::{env, fs, io};
 use fusegraph_codegen::cuda::{HEADERS, Headers, translation_unit};
 
 use super::health::Switch;
-use crate::error::{Result, bail, ensure, error};
+use crate::error::{Error, Result, ensure, error};
 
 const DISABLE: &str = "FUSEGRAPH_CUDA_DISABLE";
 const TEMPLATES: &str = "FUSEGRAPH_CUDA_TEMPLATES";
@@ -72,7 +72,7 @@ fn templates(folder: &Path) -> Result<Vec<(&'static str, String)>> {
         match fs::read_to_string(folder.join(path)) {
             Ok(text) => found.push((path, text)),
             Err(why) if why.kind() == io::ErrorKind::NotFound => {}
-            Err(why) => bail!(Io, "{TEMPLATES}: {}: {why}", folder.join(path).display()),
+            Err(why) => return Err(Error::io(why).within(folder.join(path).display()).within(TEMPLATES)),
         }
     }
     ensure!(

@@ -14,7 +14,7 @@ mod views;
 use rustc_hash::FxHashMap;
 
 use super::{Destination, Executable, Stopwatch};
-use crate::error::{Error, Result, bail, error};
+use crate::error::{Result, bail, error};
 use crate::graph::{Dag, NodeData, NodeId, Op, ScanId, View};
 use crate::tensor::{Location, Number, Sizes, Tensor};
 
@@ -109,7 +109,7 @@ impl Run<'_> {
                 }
                 _ => vec![
                     self.evaluate(node, step, carried)
-                        .map_err(|why| node.origins.iter().take(1).fold(why, Error::within))?,
+                        .map_err(|why| node.origins.iter().take(1).fold(why, |why, it| it.blame(why)))?,
                 ],
             };
             program.last_reads[id.index()].iter().for_each(|dead| self.values[dead.index()].clear());

@@ -15,7 +15,7 @@ use sha2::{Digest, Sha256};
 
 use super::nvrtc::OPTIONS;
 use super::{Binary, Gpu, Nvrtc};
-use crate::error::{Error, Result, error};
+use crate::error::{Error, Result};
 use crate::files::replace;
 
 const EXTENSION: &str = "kernels";
@@ -150,9 +150,8 @@ fn write(path: &Path, name: &str, binary: &Binary) -> Result<()> {
 }
 
 fn store(path: &Path, bytes: &[u8]) -> Result<()> {
-    let unwritable = |why| error!(Io, "{why}");
-    path.parent().map(fs::create_dir_all).transpose().map_err(unwritable)?;
-    replace(path, |file| file.write_all(bytes).map_err(unwritable))
+    path.parent().map(fs::create_dir_all).transpose().map_err(Error::io)?;
+    replace(path, |file| file.write_all(bytes).map_err(Error::io))
 }
 
 /// Whether a file is an entry, or the `.ENTRY.XXXXXX` that a killed writer leaves without `O_TMPFILE`.

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::text::{bytes, flops, speed};
 use super::{Explanation, KernelInfo};
-use crate::error::{Result, ensure, error};
+use crate::error::{Error, Result, ensure};
 use crate::files::{FileKind, replace};
 use crate::program::source::PORTABLE_ARCHITECTURE;
 
@@ -54,7 +54,7 @@ impl Explanation {
             let is_free =
                 !path.exists() || matches!(FileKind::of_file(path), Some(FileKind::Html | FileKind::Empty));
             ensure!(is_free, Io, "it is not an HTML page, so it is not replaced by one: choose another name");
-            file.write_all(self.to_html().as_bytes()).map_err(|why| error!(Io, "{why}"))
+            file.write_all(self.to_html().as_bytes()).map_err(Error::io)
         })
     }
 

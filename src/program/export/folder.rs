@@ -42,7 +42,7 @@ impl File {
 }
 
 fn unwritable(path: &Path) -> impl Fn(io::Error) -> Error {
-    move |why| error!(Io, "cannot write {}: {why}", path.display())
+    move |why| error!(Io, "cannot write {}: {why}", path.display()).with_source(why)
 }
 
 impl<'a> Folder<'a> {

@@ -71,18 +71,17 @@ pub(super) fn write(file: &mut impl Write, index: &[u8], tensors: &[Tensor]) -> 
     check_index(index.len() as u64)?;
     let length =
         (HEADER_BYTES + index.len()).next_multiple_of(ALIGNMENT) + layout(tensors).1 + CHECKSUM_BYTES;
-    let failed = |why| error!(Io, "{why}");
     let mut checksum = crc32fast::Hasher::new();
     let mut write_padded = |bytes: &[u8]| {
         let padding = &[0; ALIGNMENT][..bytes.len().next_multiple_of(ALIGNMENT) - bytes.len()];
         [bytes, padding].into_iter().try_for_each(|bytes| {
             checksum.update(bytes);
-            file.write_all(bytes).map_err(failed)
+            file.write_all(bytes).map_err(Error::io)
         })
     };
     write_padded(&[&header(VERSION, length as u64, index.len() as u64)[..], index].concat())?;
     tensors.iter().try_for_each(|tensor| write_padded(tensor.to_host()?.bytes()?))?;
-    file.write_all(&checksum.finalize().to_le_bytes()).map_err(failed)
+    file.write_all(&checksum.finalize().to_le_bytes()).map_err(Error::io)
 }
 
 /// The error for a file that starts as no saved program does.

@@ -53,9 +53,9 @@ impl ProgramFile {
         let read = || {
             // A pipe can be read only once, from start to end.
             if !path.is_file() {
-                return Self::from_bytes(File::open(path).and_then(container::receive).map_err(unreadable)?);
+                return Self::from_bytes(File::open(path).and_then(container::receive).map_err(Error::io)?);
             }
-            let file = FileMemory::open(path).map_err(unreadable)?;
+            let file = FileMemory::open(path).map_err(Error::io)?;
             let length = file.remaining().try_into().map_err(|_| error!(OutOfMemory, "it is too large"))?;
             Self::read(&Tensor::from_memory(DType::U8, &[length], Memory::File(file)), false)
         };
@@ -70,7 +70,7 @@ impl ProgramFile {
     pub unsafe fn map(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         // SAFETY: the caller's promise.
-        let map = File::open(path).and_then(|file| unsafe { memmap2::Mmap::map(&file) }).map_err(unreadable);
+        let map = File::open(path).and_then(|file| unsafe { memmap2::Mmap::map(&file) }).map_err(Error::io);
         map.and_then(|map| Self::read(&Tensor::over_bytes(map), false))
             .map_err(|error| error.within(path.display()))
     }
@@ -87,12 +87,13 @@ impl ProgramFile {
         let (index, data) = container::read(file)?;
         Self::decode(index.bytes()?, &data, owns_memory).map_err(|error| match error.kind() {
             ErrorKind::Io | ErrorKind::OutOfMemory => error,
-            _ => error!(Format, "the file is malformed: {error}"),
+            _ => error.reworded(ErrorKind::Format, format_args!("the file is malformed: {error}")),
         })
     }
 
     fn decode(index: &[u8], data: &Tensor, owns_memory: bool) -> Result<Self> {
-        let index: schema::Index = serde_json::from_slice(index).map_err(|why| error!(Format, "{why}"))?;
+        let index: schema::Index =
+            serde_json::from_slice(index).map_err(|why| error!(Format, "{why}").with_source(why))?;
         let (mut tensors, mut end) = (Vec::new(), 0);
         for schema::Tensor { dtype, shape, offset } in &index.tensors {
             // Tensors do not overlap, so copies of them take no more memory than the file has bytes.
@@ -200,10 +201,6 @@ impl ProgramFile {
         ensure!(is_same, Unavailable, "the program's saved code is for other options or another graph");
         Ok(())
     }
-}
-
-fn unreadable(why: std::io::Error) -> Error {
-    error!(Io, "{why}")
 }
 
 impl fmt::Debug for ProgramFile {

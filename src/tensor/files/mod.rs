@@ -118,8 +118,8 @@ fn extension(path: &Path) -> String {
 /// Opens a file, and gives its length.
 fn open(path: &Path) -> Result<(BufReader<File>, u64)> {
     // Opening a pipe would wait for its writer.
-    ensure!(fs::metadata(path).map_err(|why| error!(Io, "{why}"))?.is_file(), Io, "it is not a regular file");
-    let file = File::open(path).map_err(|why| error!(Io, "{why}"))?;
+    ensure!(fs::metadata(path).map_err(Error::io)?.is_file(), Io, "it is not a regular file");
+    let file = File::open(path).map_err(Error::io)?;
     let length = file.metadata().map_err(io_error)?.len();
     Ok((BufReader::new(file), length))
 }
@@ -141,9 +141,11 @@ fn unreadable(path: &Path, wanted: FileKind, error: Error) -> Error {
 /// What the operating system reports is an I/O error. The rest comes from decoding what it gave.
 fn io_error(error: io::Error) -> Error {
     match error.kind() {
-        io::ErrorKind::UnexpectedEof => error!(Format, "the file is cut short"),
-        _ if error.raw_os_error().is_none() => error!(Format, "the file cannot be decoded: {error}"),
-        _ => error!(Io, "{error}"),
+        io::ErrorKind::UnexpectedEof => error!(Format, "the file is cut short").with_source(error),
+        _ if error.raw_os_error().is_none() => {
+            error!(Format, "the file cannot be decoded: {error}").with_source(error)
+        }
+        _ => Error::io(error),
     }
 }
 

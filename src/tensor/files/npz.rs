@@ -125,6 +125,6 @@ fn zip_error(error: ZipError) -> Error {
     match error {
         // A damaged offset makes the reader seek to a place that no file has.
         ZipError::Io(error) if error.kind() != io::ErrorKind::InvalidInput => io_error(error),
-        error => error!(Format, "it is not a readable npz archive: {error}"),
+        error => error!(Format, "it is not a readable npz archive: {error}").with_source(error),
     }
 }

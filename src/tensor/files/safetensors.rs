@@ -64,8 +64,9 @@ pub(super) fn shards(index: &Path) -> Result<BTreeMap<String, PathBuf>> {
     }
     let (file, length) = open(index)?;
     ensure!(length <= MAX_HEADER, Unsupported, "it has more than {MAX_HEADER} bytes");
-    let Index { weight_map } = serde_json::from_reader(file)
-        .map_err(|why| error!(Format, "it has no \"weight_map\" from names to files: {why}"))?;
+    let Index { weight_map } = serde_json::from_reader(file).map_err(|why| {
+        error!(Format, "it has no \"weight_map\" from names to files: {why}").with_source(why)
+    })?;
     let locate = |(name, file): (String, PathBuf)| {
         // With one spelling for each shard, it is read once.
         let parts = file.components().filter(|part| *part != Component::CurDir);
@@ -123,6 +124,6 @@ pub(super) fn write(tensors: &Tensors, file: &mut impl Write) -> Result<()> {
     entries.iter().try_for_each(|(_, tensor)| file.write_all(tensor.to_host()?.bytes()?).map_err(io_error))
 }
 
-fn header_error(why: impl std::fmt::Display) -> Error {
-    error!(Format, "the list of tensors is not valid: {why}")
+fn header_error(why: impl std::error::Error + Send + Sync + 'static) -> Error {
+    error!(Format, "the list of tensors is not valid: {why}").with_source(why)
 }
