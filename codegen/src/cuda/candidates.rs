@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use super::config::{self, Arithmetic, Config, Count, Saturating, Strategy};
+use super::config::{self, Config, Count, Strategy};
 use super::emit::printer::Printer;
 use super::gemm::packing::Packing;
 use super::hardware::Hardware;
@@ -188,13 +188,13 @@ impl Candidates {
     }
 
     fn needs_index64(&self, params: &[i64]) -> bool {
-        self.index_bound(&mut Saturating(params)) > MAX_INDEX32
+        self.index_bound(|size| size.get(params).into()).get(params) > MAX_INDEX32
     }
 
-    /// A bound on the kernel's indices. Above [`MAX_INDEX32`] the kernel needs 64-bit indices.
-    pub fn index_bound<A: Arithmetic>(&self, math: &mut A) -> A::Number {
+    /// A bound on the kernel's indices, with `count` for each size. Above [`MAX_INDEX32`] they need 64 bits.
+    pub fn index_bound(&self, count: impl Fn(Size) -> Count) -> Count {
         // A GEMM's reduction form spells out every index that its tiles use.
-        index_bound::index_bound(self.reduction.as_ref().unwrap_or(&self.kernel), math)
+        index_bound::index_bound(self.reduction.as_ref().unwrap_or(&self.kernel), count)
     }
 
     /// The variant that runs a configuration. Configurations that differ only in their limits share one.

@@ -1,27 +1,34 @@
 //! Decides whether 32 bits hold every index that a kernel computes.
 
-use super::config::Arithmetic;
+use super::config::Count;
 use crate::ir::{Atom, Index, Kernel, Op, Size, Skeleton};
 
 /// The largest index bound for which 32-bit indices are used. It leaves room for loops and tiles that step
 /// past an end before they stop.
 pub const MAX_INDEX32: i64 = (1 << 31) - (1 << 20);
 
-/// A bound on every index, size and count of points in a kernel.
-pub(crate) fn index_bound<A: Arithmetic>(kernel: &Kernel, math: &mut A) -> A::Number {
+/// A bound on every index, size and count of points in a kernel. `count` says what each size stands for.
+pub(crate) fn index_bound(kernel: &Kernel, count: impl Fn(Size) -> Count) -> Count {
+    let magnitude = |size: Size| count(size).max(count(size) * -1);
+    // The sum of the terms' magnitudes, so that partial sums fit too. `values` bounds the body's values.
+    let bound = |index: &Index, values: &[Count]| {
+        index.terms.iter().fold(magnitude(index.offset), |sum, &(atom, stride)| {
+            let max = match atom {
+                Atom::Axis(axis) => count(kernel.axes[axis].extent) - 1,
+                Atom::Value(value) => values[value.0].clone(),
+            };
+            sum + max.max(1) * magnitude(stride)
+        })
+    };
+
     let (mut bounds, mut values) = (Vec::new(), Vec::with_capacity(kernel.body.len()));
-    let (zero, one) = (math.constant(0), math.constant(1));
     for inst in &kernel.body {
-        let index = inst.op.index().map_or(zero, |index| bound(kernel, index, &values, math));
-        bounds.push(index);
+        let index = inst.op.index().map_or(0.into(), |index| bound(index, &values));
+        bounds.push(index.clone());
         values.push(match inst.op {
-            Op::Quotient(_, size) => {
-                let size = magnitude(size, math);
-                let divisor = math.max(size, one);
-                math.divide(index, divisor)
-            }
-            Op::Lookup { size, .. } => magnitude(size, math),
-            _ => zero,
+            Op::Quotient(_, size) => index / magnitude(size).max(1),
+            Op::Lookup { size, .. } => magnitude(size),
+            _ => index,
         });
     }
 
@@ -29,31 +36,13 @@ pub(crate) fn index_bound<A: Arithmetic>(kernel: &Kernel, math: &mut A) -> A::Nu
     if let Skeleton::Attention(attention) = &kernel.skeleton {
         accesses.extend([&attention.query, &attention.key, &attention.value, &attention.output]);
     }
-    bounds.extend(accesses.iter().map(|access| bound(kernel, &access.index, &values, math)));
-    kernel.map_sizes(&mut |size| bounds.push(magnitude(size, math)));
+    bounds.extend(accesses.iter().map(|access| bound(&access.index, &values)));
+    let mut sizes = Vec::new();
+    kernel.map_sizes(&mut |size| sizes.extend((!sizes.contains(&size)).then_some(size)));
+    bounds.extend(sizes.into_iter().map(magnitude));
     let roles = kernel.axes.chunk_by(|a, b| a.role == b.role);
-    bounds.extend(roles.map(|axes| math.product(axes.iter().map(|axis| axis.extent))));
-    bounds.into_iter().fold(zero, |max, bound| math.max(max, bound))
-}
-
-/// The sum of the terms' magnitudes, so that partial sums fit too. `values` bounds the body's values.
-fn bound<A: Arithmetic>(kernel: &Kernel, index: &Index, values: &[A::Number], math: &mut A) -> A::Number {
-    let (one, minus_one) = (math.constant(1), math.constant(-1));
-    index.terms.iter().fold(magnitude(index.offset, math), |sum, &(atom, stride)| {
-        let max = match atom {
-            Atom::Axis(axis) => {
-                let extent = math.size(kernel.axes[axis].extent);
-                math.add(extent, minus_one)
-            }
-            Atom::Value(value) => values[value.0],
-        };
-        let (max, stride) = (math.max(max, one), magnitude(stride, math));
-        let term = math.multiply(max, stride);
-        math.add(sum, term)
-    })
-}
-
-fn magnitude<A: Arithmetic>(size: Size, math: &mut A) -> A::Number {
-    let (value, negated) = (math.size(size), math.product([size, Size::Fixed(-1)]));
-    math.max(value, negated)
+    bounds.extend(roles.map(|axes| axes.iter().fold(Count::from(1), |all, axis| all * count(axis.extent))));
+    // With the constants first, they fold into one.
+    bounds.sort_by_key(|bound| bound.fixed().is_none());
+    bounds.into_iter().fold(0.into(), Count::max)
 }

@@ -37,7 +37,7 @@ mod target;
 mod vector;
 
 pub use candidates::{Candidates, Variant};
-pub use config::{Arithmetic, Config, Count, Geometry, Limit, TensorMap, TileShape};
+pub use config::{Config, Count, Geometry, Limit, Operation, TensorMap, TileShape};
 pub use gemm::packing::{PackedAxis, Packing};
 pub use hardware::Hardware;
 pub use headers::{BOUNDED_WAITS, HEADERS, Headers, translation_unit};

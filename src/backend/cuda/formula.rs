@@ -1,11 +1,14 @@
 //! The numbers of a launch plan, as formulas of the named sizes.
 //!
-//! Formulas are a list in which each refers only to earlier ones, so one pass works them all out.
+//! Formulas are a list in which each refers only to earlier ones, so one pass evaluates them all. It is the
+//! stored form of both the graph's [`Dim`]s and the kernels' [`Count`]s, and its arithmetic is [`Operation`]'s.
 //! While the list is built, each formula has the range that the sizes' bounds give it, which settles
 //! the conditions that hold always or never.
 
-use std::ops::RangeInclusive;
+use std::sync::Arc;
 
+use fusegraph_codegen::cuda::{Count, Operation};
+use fusegraph_codegen::ir::Size;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
@@ -81,28 +84,40 @@ impl Formulas {
         Formula::of(dim, |operand| self.dim(operand)).map_or_else(Expr::Known, |formula| self.push(formula))
     }
 
+    /// A kernel's `count` in a launch whose arguments are `params`.
+    pub fn count(&mut self, count: &Count, params: &[Expr]) -> Expr {
+        self.substitute(count, params, &mut FxHashMap::default())
+    }
+
+    /// `shared` has the subtrees that were met before. Without it, nested quotients would take exponential time.
+    fn substitute(
+        &mut self,
+        count: &Count,
+        params: &[Expr],
+        shared: &mut FxHashMap<*const [Count; 2], Expr>,
+    ) -> Expr {
+        let (operation, operands) = match count {
+            Count::Size(size) => return Expr::of(*size, params),
+            Count::Binary(operation, operands) => (*operation, operands),
+        };
+        if let Some(&value) = shared.get(&Arc::as_ptr(operands)) {
+            return value;
+        }
+        let [a, b] = operands.each_ref().map(|operand| self.substitute(operand, params, shared));
+        let value = self.push(Formula::binary(operation, a, b));
+        shared.extend((Arc::strong_count(operands) > 1).then_some((Arc::as_ptr(operands), value)));
+        value
+    }
+
     /// The value of `formula`, which joins the list unless it is there or something simpler will do.
     pub fn push(&mut self, formula: Formula) -> Expr {
-        if let Some(known) = formula.evaluate(&Sizes::default(), &[]) {
-            return Expr::Known(known);
-        }
-        let is_below = |a, b| a == b || self.range(a).1 < i64::MAX && self.range(a).1 <= self.range(b).0;
-        match formula {
-            Formula::Sum(kept, Expr::Known(0))
-            | Formula::Sum(Expr::Known(0), kept)
-            | Formula::Product(kept, Expr::Known(1))
-            | Formula::Product(Expr::Known(1), kept)
-            | Formula::Quotient(kept, Expr::Known(1)) => return kept,
-            Formula::Product(_, zero @ Expr::Known(0)) | Formula::Product(zero @ Expr::Known(0), _) => {
-                return zero;
-            }
-            Formula::Min(a, b) if is_below(a, b) => return a,
-            Formula::Min(a, b) if is_below(b, a) => return b,
-            Formula::Max(a, b) if is_below(a, b) => return b,
-            Formula::Max(a, b) if is_below(b, a) => return a,
-            _ => {}
-        }
-        let range = self.range_of(&formula);
+        let range = match formula.parts() {
+            Err(name) => self.bounds.range(name).into_inner(),
+            Ok((operation, a, b)) => match self.simplified(operation, a, b) {
+                Some(simpler) => return simpler,
+                None => operation.range(self.range(a), self.range(b)),
+            },
+        };
         let place = *self.places.entry(formula).or_insert_with_key(|formula| {
             self.list.push(formula.clone());
             self.ranges.push(range);
@@ -140,27 +155,19 @@ impl Formulas {
         }
     }
 
-    fn range_of(&self, formula: &Formula) -> (i64, i64) {
-        // Where an operation is monotonic in each operand, its extremes are at the corners.
-        let corners = |a, b, operation: fn(i64, i64) -> i64| {
-            let ((a0, a1), (b0, b1)) = (self.range(a), self.range(b));
-            let values = [operation(a0, b0), operation(a0, b1), operation(a1, b0), operation(a1, b1)];
-            values
-                .into_iter()
-                .fold((i64::MAX, i64::MIN), |(low, high), value| (low.min(value), high.max(value)))
-        };
-        match *formula {
-            Formula::Size(ref name) => RangeInclusive::into_inner(self.bounds.range(name)),
-            Formula::Sum(a, b) => {
-                corners(a, b, |a, b| if a.max(b) == i64::MAX { i64::MAX } else { a.saturating_add(b) })
-            }
-            Formula::Product(a, b) => corners(a, b, i64::saturating_mul),
-            Formula::Quotient(a, b) if self.range(b).0 >= 0 => {
-                corners(a, b, |a, b| if a == i64::MAX { a } else { a.div_euclid(b.max(1)) })
-            }
-            Formula::Quotient(..) => (i64::MIN, i64::MAX),
-            Formula::Min(a, b) => corners(a, b, i64::min),
-            Formula::Max(a, b) => corners(a, b, i64::max),
+    fn simplified(&self, operation: Operation, a: Expr, b: Expr) -> Option<Expr> {
+        let (x, y) = (a.get(&[]), b.get(&[]));
+        if let Some(known) = x.zip(y).and_then(|(x, y)| operation.checked(x, y)) {
+            return Some(Expr::Known(known));
+        }
+        let is_below = |a, b| a == b || self.range(a).1 < i64::MAX && self.range(a).1 <= self.range(b).0;
+        match operation {
+            Operation::Product if x == Some(0) || y == Some(0) => Some(Expr::Known(0)),
+            Operation::Min if is_below(a, b) => Some(a),
+            Operation::Min if is_below(b, a) => Some(b),
+            Operation::Max if is_below(a, b) => Some(b),
+            Operation::Max if is_below(b, a) => Some(a),
+            _ => operation.passes_through(x, y).map(|operand| [a, b][operand]),
         }
     }
 }
@@ -180,32 +187,50 @@ impl Formula {
         })
     }
 
-    /// The operands, of which a named size has none.
-    pub fn operands(&self) -> Option<[Expr; 2]> {
-        match *self {
-            Self::Size(_) => None,
-            Self::Sum(a, b)
-            | Self::Product(a, b)
-            | Self::Quotient(a, b)
-            | Self::Min(a, b)
-            | Self::Max(a, b) => Some([a, b]),
+    fn binary(operation: Operation, a: Expr, b: Expr) -> Self {
+        match operation {
+            Operation::Sum => Self::Sum(a, b),
+            Operation::Product => Self::Product(a, b),
+            Operation::Quotient => Self::Quotient(a, b),
+            Operation::Min => Self::Min(a, b),
+            Operation::Max => Self::Max(a, b),
         }
     }
 
+    /// The operation and its operands, or else the size's name.
+    fn parts(&self) -> Result<(Operation, Expr, Expr), &str> {
+        Ok(match *self {
+            Self::Size(ref name) => return Err(name),
+            Self::Sum(a, b) => (Operation::Sum, a, b),
+            Self::Product(a, b) => (Operation::Product, a, b),
+            Self::Quotient(a, b) => (Operation::Quotient, a, b),
+            Self::Min(a, b) => (Operation::Min, a, b),
+            Self::Max(a, b) => (Operation::Max, a, b),
+        })
+    }
+
+    /// The operands, unless this is a named size.
+    pub fn operands(&self) -> Option<[Expr; 2]> {
+        self.parts().ok().map(|(_, a, b)| [a, b])
+    }
+
     fn evaluate(&self, sizes: &Sizes, earlier: &[Option<i64>]) -> Option<i64> {
-        let operands = || self.operands().and_then(|[a, b]| Some((a.get(earlier)?, b.get(earlier)?)));
-        match self {
-            Self::Size(name) => sizes.get(name),
-            Self::Sum(..) => operands().and_then(|(a, b)| a.checked_add(b)),
-            Self::Product(..) => operands().and_then(|(a, b)| a.checked_mul(b)),
-            Self::Quotient(..) => operands().and_then(|(a, b)| (Dim::from(a) / b).known()),
-            Self::Min(..) => operands().map(|(a, b)| a.min(b)),
-            Self::Max(..) => operands().map(|(a, b)| a.max(b)),
+        match self.parts() {
+            Ok((operation, a, b)) => operation.checked(a.get(earlier)?, b.get(earlier)?),
+            Err(name) => sizes.get(name),
         }
     }
 }
 
 impl Expr {
+    /// A kernel's `size` in a launch whose arguments are `params`.
+    pub fn of(size: Size, params: &[Self]) -> Self {
+        match size {
+            Size::Fixed(value) => Self::Known(value),
+            Size::Param(param) => params[param],
+        }
+    }
+
     fn get(self, values: &[Option<i64>]) -> Option<i64> {
         match self {
             Self::Known(value) => Some(value),
@@ -269,8 +294,17 @@ mod tests {
     }
 
     #[test]
+    fn a_count_with_shared_subtrees_is_substituted_in_linear_time() {
+        let count = (0..100).fold(Count::from(Size::Param(0)), |count, _| (count.clone() + count) / 2);
+        let mut formulas = Formulas::new(Bounds::default());
+        let params = [formulas.dim(Dim::named("a"))];
+        let (value, sizes) = (formulas.count(&count, &params), Sizes::from_iter([("a".into(), 7)]));
+        assert_eq!(Values::new(&formulas.list, &sizes).get(value).unwrap(), 7);
+    }
+
+    #[test]
     fn only_bounds_settle_a_condition() {
-        let verdict = |range: RangeInclusive<i64>, max| {
+        let verdict = |range: std::ops::RangeInclusive<i64>, max| {
             let mut formulas = Formulas::new(Bounds([("a".into(), range)].into()));
             let dim = (Dim::named("a") * 4096 + 1) / (1 << 20);
             match formulas.at_most(|formulas| formulas.dim(dim), max) {

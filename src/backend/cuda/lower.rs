@@ -2,8 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use fusegraph_codegen::cuda::{self as codegen, Arithmetic, Candidates, Hardware, MAX_INDEX32};
-use fusegraph_codegen::ir::Size;
+use fusegraph_codegen::cuda::{self as codegen, Candidates, Count, Hardware, MAX_INDEX32};
 use rustc_hash::FxHashMap;
 
 use super::formula::{Expr, Formula, Formulas, Limit, Verdict};
@@ -203,8 +202,7 @@ impl Lowering<'_> {
         let failure = self.failure_arguments(launch, &mut pointers);
         let params: Vec<Expr> = launch.params.iter().map(|&param| self.formulas.dim(param)).collect();
         let candidates = &self.candidate_sets[launch.kernel];
-        let narrow =
-            |formulas: &mut Formulas| candidates.index_bound(&mut Symbolic { formulas, params: &params });
+        let narrow = |formulas: &mut Formulas| formulas.count(&candidates.index_bound(Count::from), &params);
         let widths = match self.formulas.at_most(narrow, MAX_INDEX32) {
             Verdict::Always => vec![(false, None)],
             Verdict::Never => vec![(true, None)],
@@ -231,7 +229,7 @@ impl Lowering<'_> {
     fn open_limits(&mut self, limits: &[codegen::Limit], params: &[Expr]) -> Option<Vec<Limit>> {
         let mut open = Vec::new();
         for limit in limits {
-            let count = |formulas: &mut Formulas| limit.count.express(&mut Symbolic { formulas, params });
+            let count = |formulas: &mut Formulas| formulas.count(&limit.count, params);
             match self.formulas.at_most(count, limit.max) {
                 Verdict::Always => {}
                 Verdict::Never => return None,
@@ -254,12 +252,11 @@ impl Lowering<'_> {
             self.forms.len() - 1
         });
         let geometry = &self.candidate_sets[launch.kernel].configs[variant.config].geometry;
-        let mut math = Symbolic { formulas: &mut self.formulas, params };
-        let blocks = geometry.blocks.express(&mut math);
+        let blocks = self.formulas.count(&geometry.blocks, params);
         let map = |map: &codegen::TensorMap| TensorMap {
             pointer: map.buffer,
-            offset: math.size(map.offset),
-            axes: map.axes.iter().map(|axis| axis.map(|size| math.size(size))).collect(),
+            offset: Expr::of(map.offset, params),
+            axes: map.axes.iter().map(|axis| axis.map(|size| Expr::of(size, params))).collect(),
             box_dims: map.box_dims,
             windows: map.windows.clone(),
         };
@@ -335,42 +332,5 @@ impl From<&codegen::Packing> for Packing {
             target_stride,
         };
         Self { dtype, elements, offset, axes: axes.iter().map(axis).collect() }
-    }
-}
-
-/// Writes a kernel's counts as formulas, given those of its parameters.
-struct Symbolic<'a> {
-    formulas: &'a mut Formulas,
-    params: &'a [Expr],
-}
-
-impl Arithmetic for Symbolic<'_> {
-    type Number = Expr;
-
-    fn size(&mut self, size: Size) -> Expr {
-        match size {
-            Size::Fixed(value) => Expr::Known(value),
-            Size::Param(param) => self.params[param],
-        }
-    }
-
-    fn add(&mut self, a: Expr, b: Expr) -> Expr {
-        self.formulas.push(Formula::Sum(a, b))
-    }
-
-    fn multiply(&mut self, a: Expr, b: Expr) -> Expr {
-        self.formulas.push(Formula::Product(a, b))
-    }
-
-    fn divide(&mut self, a: Expr, b: Expr) -> Expr {
-        self.formulas.push(Formula::Quotient(a, b))
-    }
-
-    fn min(&mut self, a: Expr, b: Expr) -> Expr {
-        self.formulas.push(Formula::Min(a, b))
-    }
-
-    fn max(&mut self, a: Expr, b: Expr) -> Expr {
-        self.formulas.push(Formula::Max(a, b))
     }
 }

@@ -1,10 +1,69 @@
-//! Counts of points, tiles, blocks and cycles as formulas of a kernel's parameters, and limits on them.
+//! The integer algebra of launch geometry: counts of points, tiles, blocks and cycles, and limits on them.
+//!
+//! [`Operation`] defines the arithmetic. A [`Count`] is a tree of operations over one kernel's parameters. A
+//! launch plan substitutes each launch's arguments, and stores the same operations as a flat list.
 
 use std::ops::{Add, Div, Mul, Sub};
 use std::sync::Arc;
 
-use super::arithmetic::{Arithmetic, Intervals, Saturating};
 use crate::ir::{Kernel, Role, Size};
+
+/// An operation on two 64-bit integers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Operation {
+    Sum,
+    Product,
+    /// Rounds down.
+    Quotient,
+    Min,
+    Max,
+}
+
+impl Operation {
+    /// The exact result, or `None` on overflow or division by zero.
+    pub fn checked(self, a: i64, b: i64) -> Option<i64> {
+        match self {
+            Self::Sum => a.checked_add(b),
+            Self::Product => a.checked_mul(b),
+            Self::Quotient if b < 0 => a.checked_neg()?.checked_div_euclid(b.checked_neg()?),
+            Self::Quotient => a.checked_div_euclid(b),
+            Self::Min => Some(a.min(b)),
+            Self::Max => Some(a.max(b)),
+        }
+    }
+
+    /// The result where `i64::MAX` stands for infinity, and a divisor is positive.
+    fn saturating(self, a: i64, b: i64) -> i64 {
+        match self {
+            Self::Sum if a.max(b) == i64::MAX => i64::MAX,
+            Self::Sum => a.saturating_add(b),
+            Self::Product => a.saturating_mul(b),
+            Self::Quotient if a == i64::MAX => a,
+            Self::Quotient => a.div_euclid(b.max(1)),
+            Self::Min => a.min(b),
+            Self::Max => a.max(b),
+        }
+    }
+
+    /// Interval arithmetic: the saturating minimum and maximum of the result, given those of the operands.
+    pub fn range(self, (a0, a1): (i64, i64), (b0, b1): (i64, i64)) -> (i64, i64) {
+        if self == Self::Quotient && b0 < 0 {
+            return (i64::MIN, i64::MAX);
+        }
+        // Each operation is monotonic in each operand, so its extremes are at the corners.
+        let corners = [(a0, b0), (a0, b1), (a1, b0), (a1, b1)].map(|(a, b)| self.saturating(a, b));
+        corners.into_iter().fold((i64::MAX, i64::MIN), |(min, max), value| (min.min(value), max.max(value)))
+    }
+
+    /// Which operand the result equals, if the other is known to be the operation's identity.
+    pub fn passes_through(self, a: Option<i64>, b: Option<i64>) -> Option<usize> {
+        match (self, a, b) {
+            (Self::Sum, _, Some(0)) | (Self::Product | Self::Quotient, _, Some(1)) => Some(0),
+            (Self::Sum, Some(0), _) | (Self::Product, Some(1), _) => Some(1),
+            _ => None,
+        }
+    }
+}
 
 /// The condition `count <= max`.
 #[derive(Clone, Debug)]
@@ -15,33 +74,9 @@ pub struct Limit {
 
 /// An integer formula of a kernel's parameters. Operations on constants are folded as it is built.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Count(Term);
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-enum Term {
+pub enum Count {
     Size(Size),
     Binary(Operation, Arc<[Count; 2]>),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Operation {
-    Add,
-    Multiply,
-    Divide,
-    Min,
-    Max,
-}
-
-impl Operation {
-    fn apply<A: Arithmetic>(self, math: &mut A, a: A::Number, b: A::Number) -> A::Number {
-        match self {
-            Self::Add => math.add(a, b),
-            Self::Multiply => math.multiply(a, b),
-            Self::Divide => math.divide(a, b),
-            Self::Min => math.min(a, b),
-            Self::Max => math.max(a, b),
-        }
-    }
 }
 
 impl Count {
@@ -73,44 +108,40 @@ impl Count {
     }
 
     fn combine(self, operation: Operation, other: Self) -> Self {
-        match (operation, self.fixed(), other.fixed()) {
-            (_, Some(a), Some(b)) => operation.apply(&mut Saturating(&[]), a, b).into(),
-            (Operation::Add, _, Some(0)) | (Operation::Multiply | Operation::Divide, _, Some(1)) => self,
-            (Operation::Add, Some(0), _) | (Operation::Multiply, Some(1), _) => other,
-            _ => Self(Term::Binary(operation, Arc::new([self, other]))),
-        }
-    }
-
-    /// Evaluates the count with `math`.
-    pub fn express<A: Arithmetic>(&self, math: &mut A) -> A::Number {
-        match &self.0 {
-            Term::Size(size) => math.size(*size),
-            Term::Binary(operation, operands) => {
-                let (a, b) = (operands[0].express(math), operands[1].express(math));
-                operation.apply(math, a, b)
-            }
+        let (a, b) = (self.fixed(), other.fixed());
+        match (a.zip(b), operation.passes_through(a, b)) {
+            (Some((a, b)), _) => operation.saturating(a, b).into(),
+            (_, Some(0)) => self,
+            (_, Some(_)) => other,
+            _ => Self::Binary(operation, Arc::new([self, other])),
         }
     }
 
     /// The value, which saturates, given the kernel's arguments.
     pub fn get(&self, params: &[i64]) -> i64 {
-        self.express(&mut Saturating(params))
+        match self {
+            Self::Size(size) => size.get(params),
+            Self::Binary(operation, of) => operation.saturating(of[0].get(params), of[1].get(params)),
+        }
     }
 
     /// The value, if it depends on no parameter.
     pub(crate) fn fixed(&self) -> Option<i64> {
-        if let Term::Size(size) = self.0 { size.fixed() } else { None }
+        if let Self::Size(size) = self { size.fixed() } else { None }
     }
 
-    /// A lower bound on the value in a launch that is not empty.
-    pub(crate) fn lower_bound(&self) -> i64 {
-        self.express(&mut Intervals)[0]
+    /// The minimum and the maximum in a launch that is not empty.
+    pub(crate) fn range(&self) -> (i64, i64) {
+        match self {
+            Self::Size(size) => size.fixed().map_or((1, i64::MAX), |size| (size, size)),
+            Self::Binary(operation, of) => operation.range(of[0].range(), of[1].range()),
+        }
     }
 }
 
 impl From<Size> for Count {
     fn from(size: Size) -> Self {
-        Self(Term::Size(size))
+        Self::Size(size)
     }
 }
 
@@ -124,7 +155,7 @@ impl<T: Into<Self>> Add<T> for Count {
     type Output = Self;
 
     fn add(self, other: T) -> Self {
-        self.combine(Operation::Add, other.into())
+        self.combine(Operation::Sum, other.into())
     }
 }
 
@@ -140,15 +171,15 @@ impl<T: Into<Self>> Mul<T> for Count {
     type Output = Self;
 
     fn mul(self, other: T) -> Self {
-        self.combine(Operation::Multiply, other.into())
+        self.combine(Operation::Product, other.into())
     }
 }
 
 /// Rounds down. The divisor is positive.
-impl Div<i64> for Count {
+impl<T: Into<Self>> Div<T> for Count {
     type Output = Self;
 
-    fn div(self, divisor: i64) -> Self {
-        self.combine(Operation::Divide, divisor.into())
+    fn div(self, divisor: T) -> Self {
+        self.combine(Operation::Quotient, divisor.into())
     }
 }

@@ -1,14 +1,11 @@
 //! Kernel configurations as plain data: a strategy, the sizes that it suits, and its launch geometry.
 
-mod arithmetic;
 mod count;
 mod shortlist;
 mod strategy;
 mod tensor_map;
 
-pub use arithmetic::Arithmetic;
-pub(crate) use arithmetic::Saturating;
-pub use count::{Count, Limit};
+pub use count::{Count, Limit, Operation};
 pub(crate) use shortlist::shortlist;
 pub use strategy::TileShape;
 pub(crate) use strategy::{
@@ -126,7 +123,7 @@ impl Config {
 pub(crate) fn reachable(configs: Vec<Config>) -> Vec<Config> {
     let mut kept: Vec<Config> = Vec::new();
     for mut config in configs {
-        if config.limits.iter().any(|limit| limit.count.lower_bound() > limit.max) {
+        if config.limits.iter().any(|limit| limit.count.range().0 > limit.max) {
             continue;
         }
         config.limits.retain(|limit| limit.count.fixed().is_none());
