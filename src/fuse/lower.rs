@@ -346,7 +346,13 @@ impl Lowering<'_, '_> {
             debug_assert!(!written || !matches!(buffer.home, Home::Input(_) | Home::Constant(_)));
             let strides = region.argument.cursors.iter().map(|cursor| cursor.stride * buffer.dtype.size());
             let alignment = strides.fold(16, |most, bytes| bytes.alignment(most)) as usize;
-            kernel.buffers.push(ir::Buffer { dtype: buffer.dtype, written, alignment, packable });
+            kernel.buffers.push(ir::Buffer {
+                dtype: buffer.dtype,
+                written,
+                alignment,
+                packable,
+                packed: false,
+            });
             arguments.push(region.argument.clone());
             arguments.len() - 1
         })

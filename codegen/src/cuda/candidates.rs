@@ -276,7 +276,8 @@ mod tests {
     fn copy(multiple_of: i64, alignment: usize) -> Candidates {
         let index = Index { offset: Size::Fixed(0), terms: vec![(Atom::Axis(0), Size::Fixed(1))] };
         let access = |buffer| Access { buffer, index: index.clone() };
-        let buffer = |written| Buffer { dtype: DType::F32, written, alignment, packable: false };
+        let buffer =
+            |written| Buffer { dtype: DType::F32, written, alignment, packable: false, packed: false };
         let kernel = Kernel {
             axes: vec![Axis { extent: Size::Param(0), role: Role::Outer }],
             buffers: vec![buffer(false), buffer(true)],

@@ -62,7 +62,7 @@ impl Probe {
         let tile = config.tile()?;
         let is_transposed = |operand: Operand<'_>| {
             !kernel.axes_among(operand.k).pop().is_some_and(|axis| is_contiguous(operand.access, axis))
-                && !kernel.buffers[operand.access.buffer].packable
+                && !kernel.buffers[operand.access.buffer].packed
         };
         let at_most = |roles: &[Role], max| Count::points(kernel, roles).fixed().is_some_and(|it| it <= max);
         let im2col = config.geometry.maps.first().filter(|map| !map.windows.is_empty());
@@ -220,7 +220,7 @@ impl Probe {
         }));
         let buffer = |written| {
             let dtype = if written { DType::F32 } else { self.precision.storage() };
-            Buffer { dtype, written, alignment: 16, packable: false }
+            Buffer { dtype, written, alignment: 16, packable: false, packed: false }
         };
         let kernel = Kernel {
             axes: axes.iter().map(|&(role, extent)| Axis { extent: Size::Fixed(extent), role }).collect(),

@@ -34,7 +34,7 @@ pub enum Op<S = Size> {
         source: Access<S>,
         guard: Option<Value>,
     },
-    /// The value of an index expression, as an `I64`.
+    /// The value of an index expression, as an `I64` or as a [`Type::Index`].
     Position(Index<S>),
     /// An index divided by a size; 0 if the size is 0. Where the index is negative, any result will do.
     Quotient(Index<S>, S),

@@ -76,6 +76,8 @@ pub struct Buffer {
     /// The buffer is a constant that this kernel reads only as its [`Contract::rhs`], through
     /// fixed strides over fixed extents. A back end may rearrange it once, ahead of all runs.
     pub packable: bool,
+    /// The CUDA emitter has rearranged it, and padded it with zeros to whole vectors. Fusion never sets this.
+    pub packed: bool,
 }
 
 /// An integer argument, computed from the named sizes. It may be negative.

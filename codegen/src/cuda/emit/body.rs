@@ -197,7 +197,6 @@ impl<'k> Printer<'k> {
                 format!("{} ? {} : {}(0)", name(guard), self.loaded(source, lanes), self.type_of(value))
             }
             Op::Position(ref position) => index(position, lanes),
-            Op::Quotient(ref dividend, divisor) if divisor.fixed() == Some(1) => index(dividend, lanes),
             Op::Quotient(ref dividend, Size::Param(param)) => {
                 format!("{}.quotient({})", self.divisor(param), index(dividend, lanes))
             }

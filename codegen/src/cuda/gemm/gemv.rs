@@ -65,9 +65,9 @@ impl Rewriter {
         Value(self.body.len() - 1)
     }
 
-    /// An index as a value. The emitter prints a quotient by 1 as the index itself, whatever its sign.
+    /// Makes an index expression into a variable that other indices can use.
     fn bind(&mut self, index: Index) -> Atom {
-        Atom::Value(self.push(Op::Quotient(index, Size::Fixed(1)), Type::Index))
+        Atom::Value(self.push(Op::Position(index), Type::Index))
     }
 
     fn sum_of_products(&mut self, kernel: &Kernel, contract: &Contract) -> Value {

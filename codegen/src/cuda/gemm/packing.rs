@@ -28,13 +28,11 @@ pub struct PackedAxis {
     pub target_stride: i64,
 }
 
-/// Makes the kernel read its weights packed, if it may. Afterwards only a packed buffer is `packable`.
+/// Makes the kernel read its weights packed, if it may.
 pub(crate) fn pack(kernel: &mut Kernel) -> Option<Packing> {
-    let packed = plan(kernel);
-    kernel.buffers.iter_mut().for_each(|buffer| buffer.packable = false);
-    let (packing, index) = packed?;
+    let (packing, index) = plan(kernel)?;
     let buffer = &mut kernel.buffers[packing.buffer];
-    (buffer.dtype, buffer.alignment, buffer.packable) = (packing.dtype, VECTOR_BYTES, true);
+    (buffer.dtype, buffer.alignment, buffer.packed) = (packing.dtype, VECTOR_BYTES, true);
     if let Skeleton::Contract(contract) = &mut kernel.skeleton {
         contract.rhs.index = index;
     }

@@ -23,7 +23,7 @@ fn gemm(axes: &[(Role, i64)], contract: Contract, target: Access) -> Kernel {
     Kernel {
         axes: axes.iter().map(|&(role, extent)| Axis { extent: Size::Fixed(extent), role }).collect(),
         buffers: (0..3)
-            .map(|it| Buffer { dtype, written: it == 2, alignment: 16, packable: it == 1 })
+            .map(|it| Buffer { dtype, written: it == 2, alignment: 16, packable: it == 1, packed: false })
             .collect(),
         params: Vec::new(),
         body: vec![Inst { op: Op::Product, ty: Type::Data(DType::F32) }],

@@ -110,7 +110,7 @@ pub(crate) fn print(printer: &mut Printer<'_>, contract: &Contract, block: WarpS
     });
 
     let Tile { stages, splits, .. } = tile;
-    let is_constant = kernel.buffers[contract.rhs.buffer].packable;
+    let is_constant = kernel.buffers[contract.rhs.buffer].packed;
     let shape = format!("{stages}, {consumers}, BlockEpilogue, {}, {splits}", block.epilogue_columns());
     emit!(printer, "WarpSpecializedGemm<Accumulator, Left, Right, {shape}>::run<{is_constant}>(");
     emit!(

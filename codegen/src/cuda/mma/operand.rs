@@ -40,7 +40,7 @@ impl Operand<'_> {
         };
         // Tensor cores transpose 16-bit elements as they read them.
         let may_transpose = mma != MmaKind::Plain && self.format.storage().size() == 2;
-        let along = if buffer.packable { max } else { grain(self.k) };
+        let along = if buffer.packed { max } else { grain(self.k) };
         let across = if may_transpose { grain(self.mn) } else { 1 };
         if across > along {
             (Fetch::Transposed, across)
@@ -78,7 +78,7 @@ impl Operand<'_> {
         printer.lambda(&format!("{name}_k"), "Index position", |printer| {
             self.check(printer, self.k, tile_k);
             let slide = |window: &Window| term(window.tap, window.dilation);
-            if self.kernel.buffers[self.access.buffer].packable {
+            if self.kernel.buffers[self.access.buffer].packed {
                 // Packed weights are contiguous along K, and padded with zeros to a whole 16-byte chunk.
                 return self.place(printer, "position".into(), slide);
             }

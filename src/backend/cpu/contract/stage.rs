@@ -89,7 +89,8 @@ impl Stage {
             let mut axes: Vec<_> =
                 loops.iter().map(|&(_, extent, _)| Axis { extent, role: Role::Outer }).collect();
             axes[padded].extent = positions.end - positions.start;
-            let buffer = |dtype, written| Buffer { dtype, written, alignment: 1, packable: false };
+            let buffer =
+                |dtype, written| Buffer { dtype, written, alignment: 1, packable: false, packed: false };
             let target = access(1, positions.start * dense[padded], &dense);
             let kernel = Kernel {
                 axes,
