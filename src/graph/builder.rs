@@ -7,11 +7,12 @@ use std::panic::Location;
 use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
+use smallvec::SmallVec;
 
 use super::dag::{Constraint, Dag, NodeData, NodeId, Origin, Origins, Port};
 use super::limits::Limits;
 use super::op::{Constant, Op};
-use super::{Node, Operand};
+use super::{Node, Operand, rules};
 use crate::error::{Error, Place, Result, ensure, error};
 use crate::fork::{Mutex, MutexGuard};
 use crate::tensor::{DType, Dim, Element, Number, Shape, Tensor};
@@ -273,17 +274,33 @@ impl Graph {
         self.at(self.store().stand_in(DType::F32, Shape::default()))
     }
 
-    /// Appends a primitive whose type and shape the caller has worked out.
+    /// Appends a primitive whose type and shape follow from its operands.
+    pub(crate) fn apply(&self, op: Op, operands: &[Node<'_>]) -> Result<Node<'_>> {
+        operands.iter().try_for_each(|&node| self.own(node).map(drop))?;
+        let inferred = {
+            let dag = &self.store().dag;
+            rules::infer(dag, &op, &operands.iter().map(|node| &dag[node.id]).collect::<SmallVec<[_; 3]>>())
+        };
+        let (dtype, shape) = inferred.ok_or_else(|| error!(Graph, "{op:?} cannot take {operands:?}"))?;
+        self.push(op, operands, dtype, shape)
+    }
+
+    /// Appends a primitive with a given type and shape.
     ///
     /// Any primitive may be the one that passes a limit. Its error is recorded and its stand-in has its
     /// type and shape, so that an op can rely on the shapes of the ops that it is made of.
     pub(crate) fn push(&self, op: Op, operands: &[Node<'_>], dtype: DType, shape: Shape) -> Result<Node<'_>> {
         let ids = operands.iter().map(|&node| self.own(node).map(|node| node.id));
-        let ids = ids.collect::<Result<smallvec::SmallVec<[_; 3]>>>()?;
+        let ids = ids.collect::<Result<SmallVec<[_; 3]>>>()?;
         let mut store = self.store();
         let node = store.dag.node(op, &ids, dtype, shape, ORIGINS.with_borrow(Clone::clone));
         Ok(self.at(match store.admit(&node) {
-            Ok(()) => store.dag.push(node),
+            Ok(()) => {
+                // After an error, operands may be stand-ins of any shape.
+                let is_valid = || store.error.is_some() || rules::check(&store.dag, &node).is_some();
+                debug_assert!(is_valid(), "{:?} cannot give {dtype}{}", node.op, node.shape);
+                store.dag.push(node)
+            }
             Err(error) => {
                 store.record(error, &node.origins);
                 store.stand_in(dtype, node.shape)

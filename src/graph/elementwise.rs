@@ -29,35 +29,11 @@ impl Graph {
         Ok(common.into())
     }
 
-    fn map<'g, const N: usize>(
-        &'g self,
-        map: Map,
-        operands: [Node<'g>; N],
-        dtype: DType,
-    ) -> Result<Node<'g>> {
+    fn map<'g, const N: usize>(&'g self, map: Map, operands: [Node<'g>; N]) -> Result<Node<'g>> {
+        operands[0].require_type_for(&Op::Map(map))?;
         let shapes = operands.map(Node::shape);
         let shape = self.broadcast_shape(&shapes.each_ref().map(|shape| &shape[..]))?;
-        self.push(Op::Map(map), &operands.map(|node| node.expand(&shape)), dtype, shape)
-    }
-}
-
-/// Whether a function takes `dtype`, and what it does take.
-pub(super) fn unary_takes(op: UnaryOp, dtype: DType) -> (bool, &'static str) {
-    match op {
-        UnaryOp::Not => (!dtype.is_float(), "integers or bool"),
-        UnaryOp::Neg | UnaryOp::Abs | UnaryOp::Sign => (dtype != DType::Bool, "numbers"),
-        _ => (dtype.is_float(), "floats"),
-    }
-}
-
-/// As [`unary_takes`].
-pub(super) fn binary_takes(op: BinaryOp, dtype: DType) -> (bool, &'static str) {
-    use BinaryOp::*;
-    match op {
-        Add | Sub | Mul | Div | Rem | Pow | Less | LessEqual => (dtype != DType::Bool, "numbers"),
-        And | Or | Xor => (!dtype.is_float(), "integers or bool"),
-        ShiftLeft | ShiftRight => (dtype.is_integer(), "integers"),
-        Max | Min | Equal | NotEqual => (true, ""),
+        self.apply(Op::Map(map), &operands.map(|node| node.expand(&shape)))
     }
 }
 
@@ -86,20 +62,14 @@ macro_rules! binary_methods {
 
 impl<'g> Node<'g> {
     pub(crate) fn unary(self, op: UnaryOp) -> Result<Self> {
-        let dtype = self.dtype();
-        if matches!(op, UnaryOp::Floor | UnaryOp::Ceil | UnaryOp::Round) && dtype.is_integer() {
+        if matches!(op, UnaryOp::Floor | UnaryOp::Ceil | UnaryOp::Round) && self.dtype().is_integer() {
             return Ok(self);
         }
-        let (fits, wanted) = unary_takes(op, dtype);
-        ensure!(fits, Graph, "it takes {wanted}, not {self:?}");
-        self.graph.map(Map::Unary(op), [self], dtype)
+        self.graph.map(Map::Unary(op), [self])
     }
 
     pub(crate) fn binary(self, op: BinaryOp, other: impl Operand<'g>) -> Result<Self> {
-        let operands @ [first, _] = self.operands_of(op, other)?;
-        let (fits, wanted) = binary_takes(op, first.dtype());
-        ensure!(fits, Graph, "it takes {wanted}, not {self:?}");
-        self.graph.map(Map::Binary(op), operands, if op.compares() { DType::Bool } else { first.dtype() })
+        self.graph.map(Map::Binary(op), self.operands_of(op, other)?)
     }
 
     /// As [`Self::binary`], with this node as the second operand.
@@ -213,7 +183,7 @@ impl<'g> Node<'g> {
                 }
                 (first, second) => self.graph.operand(first, None)?.unified(second)?.into(),
             };
-            self.graph.map(Map::Select, [self, if_true, if_false], if_true.dtype())
+            self.graph.map(Map::Select, [self, if_true, if_false])
         })
     }
 
@@ -227,7 +197,11 @@ impl<'g> Node<'g> {
         self.graph.op("cast", || {
             let is_widened = (self.dtype(), dtype) == (DType::F32, DType::F64);
             let node = if is_widened { self.retyped(dtype)? } else { self };
-            if node.dtype() == dtype { Ok(node) } else { self.graph.map(Map::Cast, [node], dtype) }
+            if node.dtype() == dtype {
+                Ok(node)
+            } else {
+                self.graph.push(Op::Map(Map::Cast), &[node], dtype, node.shape())
+            }
         })
     }
 }

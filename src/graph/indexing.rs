@@ -20,11 +20,10 @@ impl Graph {
                 let piece = first.alike(node)?.conform_around(axis, &shape)?;
                 pieces.extend((piece.shape()[axis] != Dim::ZERO).then_some(piece));
             }
-            let size: Dim = pieces.iter().map(|piece| piece.shape()[axis]).sum();
             match pieces[..] {
                 [] => Ok(first),
                 [only] => Ok(only),
-                _ => self.push(Op::Concat(axis), &pieces, first.dtype(), shape.with(axis, size)),
+                _ => self.apply(Op::Concat(axis), &pieces),
             }
         })
     }
@@ -67,8 +66,7 @@ impl<'g> Node<'g> {
     pub fn gather(self, axis: isize, positions: impl Operand<'g>) -> Self {
         self.graph.op("gather", || {
             let axis = self.axis(axis)?;
-            let positions = self.indexer(axis, positions)?;
-            self.graph.push(Op::Gather(axis), &[self, positions], self.dtype(), positions.shape())
+            self.graph.apply(Op::Gather(axis), &[self, self.indexer(axis, positions)?])
         })
     }
 
@@ -111,13 +109,11 @@ impl<'g> Node<'g> {
         updates: impl Operand<'g>,
     ) -> Result<Self> {
         let (axis, dtype) = (self.axis(axis)?, self.dtype());
-        let is_arithmetic = matches!(combiner, Some(BinaryOp::Add | BinaryOp::Mul));
-        ensure!(dtype != DType::Bool || !is_arithmetic, Graph, "it takes numbers, not {self:?}");
+        self.require_type_for(&Op::Scatter(axis, combiner))?;
         let positions = self.indexer(axis, positions)?;
         // Updates pile up in memory, which must not round after each.
         let wide = if combiner.is_some() { dtype.widened() } else { dtype };
         let updates = self.alike(updates)?.cast(wide).expand(positions.shape());
-        let operands = [self.cast(wide), positions, updates];
-        Ok(self.graph.push(Op::Scatter(axis, combiner), &operands, wide, self.shape())?.cast(dtype))
+        Ok(self.graph.apply(Op::Scatter(axis, combiner), &[self.cast(wide), positions, updates])?.cast(dtype))
     }
 }

@@ -159,9 +159,7 @@ impl<'g> Node<'g> {
             let lhs = lhs.conform(lhs.rank() - 1, depth, complaint)?.expand(matrices(rows, depth));
             let rhs = rhs.conform(rhs.rank() - 2, depth, complaint)?.expand(matrices(depth, columns));
             let product = match self.dtype().widened() {
-                DType::F32 => {
-                    self.graph.push(Op::MatMul, &[lhs, rhs], self.dtype(), matrices(rows, columns))?
-                }
+                DType::F32 => self.graph.apply(Op::MatMul, &[lhs, rhs])?,
                 _ => (lhs.unsqueeze(-1) * rhs.unsqueeze(-3)).sum(-2),
             };
             let product = if self.rank() == 1 { product.squeeze(-2) } else { product };

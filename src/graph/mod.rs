@@ -16,6 +16,7 @@ mod linear;
 mod node;
 mod op;
 mod reduce;
+mod rules;
 mod sample;
 mod scan;
 mod sealed;

@@ -4,10 +4,10 @@ use std::fmt;
 
 use ndarray::{ArrayBase, Data, Dimension};
 
-use super::Graph;
 use super::dag::{NodeData, NodeId};
 use super::op::{AxisList, Op};
-use crate::error::{Result, ensure};
+use super::{Graph, rules};
+use crate::error::{Result, bail, ensure};
 use crate::tensor::{DType, Dim, Element, Number, Shape, Tensor};
 
 /// A value in a [`Graph`]. Its methods and operators add ops, and broadcast as NumPy does.
@@ -79,6 +79,14 @@ impl<'g> Node<'g> {
 
     pub(crate) fn operand(self, number: usize) -> Self {
         self.graph.at(self.read(|node| node.operands[number]))
+    }
+
+    /// Refuses this node as `op`'s first operand if it has the wrong type.
+    pub(super) fn require_type_for(self, op: &Op) -> Result<()> {
+        match rules::wanted_instead(op, self.dtype()) {
+            Some(wanted) => bail!(Graph, "it takes {wanted}, not {self:?}"),
+            None => Ok(()),
+        }
     }
 
     /// `axis` counted from the front.

@@ -4,7 +4,7 @@ use fusegraph_codegen::ir::ReduceOp;
 
 use super::op::Op;
 use super::{Axes, Node};
-use crate::error::{Result, ensure};
+use crate::error::Result;
 use crate::tensor::{DType, Dim, Shape};
 
 macro_rules! reductions {
@@ -28,12 +28,12 @@ macro_rules! reductions {
 impl<'g> Node<'g> {
     /// Combines along `axes`, which stay with size 1.
     pub(crate) fn reduce(self, op: ReduceOp, axes: impl Axes) -> Result<Self> {
-        let (dtype, mut shape, mut axes) = (self.dtype(), self.shape(), self.axes(axes)?);
-        let is_arithmetic = matches!(op, ReduceOp::Sum | ReduceOp::Product);
-        ensure!(dtype != DType::Bool || !is_arithmetic, Graph, "it takes numbers, not {self:?}");
-        axes.retain(|axis| std::mem::replace(&mut shape.0[*axis], Dim::ONE) != Dim::ONE);
+        let (shape, mut axes) = (self.shape(), self.axes(axes)?);
+        axes.retain(|axis| shape[*axis] != Dim::ONE);
         axes.sort_unstable();
-        if axes.is_empty() { Ok(self) } else { self.graph.push(Op::Reduce(op, axes), &[self], dtype, shape) }
+        let (is_trivial, op) = (axes.is_empty(), Op::Reduce(op, axes));
+        self.require_type_for(&op)?;
+        if is_trivial { Ok(self) } else { self.graph.apply(op, &[self]) }
     }
 
     reductions! {
@@ -103,8 +103,9 @@ impl<'g> Node<'g> {
     #[track_caller]
     pub fn cumsum(self, axis: isize) -> Self {
         self.graph.op("cumsum", || {
-            ensure!(self.dtype() != DType::Bool, Graph, "it takes numbers, not {self:?}");
-            self.graph.push(Op::CumSum(self.axis(axis)?), &[self], self.dtype(), self.shape())
+            let op = Op::CumSum(self.axis(axis)?);
+            self.require_type_for(&op)?;
+            self.graph.apply(op, &[self])
         })
     }
 
@@ -118,12 +119,12 @@ impl<'g> Node<'g> {
     /// As [`Self::top_k`], for the largest values or the smallest.
     pub(crate) fn ranked(self, axis: isize, count: Dim, largest: bool) -> Result<(Self, Self)> {
         let (along, shape) = (self.axis(axis)?, self.shape());
-        ensure!(self.dtype() != DType::Bool, Graph, "it takes numbers, not {self:?}");
+        let op = Op::TopK { axis: along, largest };
+        self.require_type_for(&op)?;
         for (smaller, larger) in [(Dim::ZERO, count), (count, shape[along])] {
             self.graph
                 .require(smaller, larger, || format!("cannot take {count} along axis {axis} of {shape}"))?;
         }
-        let op = Op::TopK { axis: along, largest };
         let positions = self.graph.push(op, &[self], DType::I64, shape.with(along, count))?;
         Ok((self.gather(axis, positions), positions))
     }

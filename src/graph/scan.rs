@@ -112,11 +112,9 @@ impl Graph {
             self.replace(&mut sequences, |_, node| {
                 let complaint = || format!("{first:?} and {node:?} differ in length");
                 let node = in_order(node.conform(node.axis(0)?, steps, complaint)?);
-                self.push(Op::Element(scan), &[node], node.dtype(), node.shape()[1..].into())
+                self.apply(Op::Element(scan), &[node])
             })?;
-            self.replace(&mut initial, |slot, node| {
-                self.push(Op::Carry { scan, slot }, &[node], node.dtype(), node.shape())
-            })?;
+            self.replace(&mut initial, |slot, node| self.apply(Op::Carry { scan, slot }, &[node]))?;
             Ok(steps)
         });
         let carries = listed(&mut initial);
@@ -133,6 +131,7 @@ impl Graph {
             .concat();
             let op = Op::Scan { scan, steps, carries: carries.len() };
             let whole = self.push(op, &operands, DType::Bool, Shape::default())?;
+            // Past a limit `whole` is a stand-in, from which nothing could be inferred.
             self.replace(&mut next, |slot, node| {
                 self.push(Op::Result(slot), &[whole], node.dtype(), carries[slot].shape())
             })?;

@@ -85,9 +85,7 @@ impl<'g> Node<'g> {
     }
 
     pub(crate) fn permuted(self, order: AxisList) -> Result<Self> {
-        let old = self.shape();
-        let shape = order.iter().map(|&axis| old[axis]).collect();
-        if order.is_sorted() { Ok(self) } else { self.view(View::Permute(order), shape) }
+        if order.is_sorted() { Ok(self) } else { self.graph.apply(Op::View(View::Permute(order)), &[self]) }
     }
 
     /// Broadcasts to `shape`, adding leading axes and repeating along those of size 1.

@@ -61,14 +61,8 @@ impl<'g> Backward<'g> {
             }
         }
         // A scan emits its carries last, for this use.
-        let saved = parts.carries.iter().zip(parts.returned.len() - count..).map(|(carry, number)| {
-            graph.push(
-                Op::Result(number),
-                &[whole],
-                carry.dtype(),
-                [&[steps], &carry.shape()[..]].concat().into(),
-            )
-        });
+        let saved = parts.returned.len() - count..parts.returned.len();
+        let saved = saved.map(|number| graph.apply(Op::Result(number), &[whole]));
         let sequences = parts.elements.iter().map(|element| Ok(element.operand(0)));
         let leaves = saved.chain(sequences).collect::<Result<Vec<_>>>()?;
         let emitted: Vec<usize> =
