@@ -5,6 +5,7 @@ use std::ops::Index;
 use std::sync::{Arc, OnceLock};
 
 use petgraph::graph::{DiGraph, NodeIndex};
+use petgraph::visit::{Dfs, Reversed, Visitable, Walker};
 use smallvec::SmallVec;
 
 use super::op::{Constant, Op, ScanId};
@@ -217,12 +218,9 @@ impl Dag {
 
     /// For each node, whether an output depends on it.
     pub fn live(&self) -> Vec<bool> {
-        let mut live = self.returned();
-        for id in self.ids().rev() {
-            if live[id.index()] {
-                self[id].operands.iter().for_each(|operand| live[operand.index()] = true);
-            }
-        }
+        let (operands, mut live) = (Reversed(&self.nodes), vec![false; self.len()]);
+        let search = Dfs::from_parts(self.outputs.iter().map(|(_, id)| *id).collect(), operands.visit_map());
+        search.iter(operands).for_each(|id| live[id.index()] = true);
         live
     }
 

@@ -1,12 +1,11 @@
 //! Sorts a graph's nodes so that each comes after those whose outputs it reads.
 
-use std::cmp::Reverse;
-use std::collections::BinaryHeap;
-
+use petgraph::algo::toposort;
+use petgraph::graph::{DiGraph, NodeIndex};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::proto;
-use crate::error::{Result, bail, ensure};
+use crate::error::{Result, ensure, error};
 
 /// The nodes, in the file's own order as far as that is a valid one.
 pub fn sorted(graph: &proto::Graph) -> Result<Vec<&proto::Node>> {
@@ -21,27 +20,18 @@ pub fn sorted(graph: &proto::Graph) -> Result<Vec<&proto::Node>> {
             );
         }
     }
-    let (mut readers, mut waiting) = (vec![Vec::new(); nodes.len()], vec![0_usize; nodes.len()]);
+    let mut dependencies = DiGraph::<&proto::Node, ()>::with_capacity(nodes.len(), 2 * nodes.len());
+    nodes.iter().for_each(|node| _ = dependencies.add_node(node));
     for (number, node) in nodes.iter().enumerate() {
         for &producer in reads(node).into_iter().filter_map(|name| producers.get(name)) {
-            readers[producer].push(number);
-            waiting[number] += 1;
+            dependencies.add_edge(NodeIndex::new(number), NodeIndex::new(producer), ());
         }
     }
-    let mut ready: BinaryHeap<_> =
-        (0..nodes.len()).filter(|&number| waiting[number] == 0).map(Reverse).collect();
-    let mut order = Vec::with_capacity(nodes.len());
-    while let Some(Reverse(number)) = ready.pop() {
-        order.push(&nodes[number]);
-        for &reader in &readers[number] {
-            waiting[reader] -= 1;
-            ready.extend((waiting[reader] == 0).then_some(Reverse(reader)));
-        }
-    }
-    if let Some(stuck) = waiting.iter().position(|&count| count > 0) {
-        bail!(Format, "the nodes form a cycle, which node {:?} is in or after", nodes[stuck].label());
-    }
-    Ok(order)
+    // The edges point at producers, so the reversed result is a postorder, which leaves a sorted file as it is.
+    let order = toposort(&dependencies, None).map_err(|cycle| {
+        error!(Format, "the nodes form a cycle, which node {:?} is in", dependencies[cycle.node_id()].label())
+    })?;
+    Ok(order.into_iter().rev().map(|id| dependencies[id]).collect())
 }
 
 /// A node's inputs, and what its subgraphs take from around them. The decoder bounds their nesting.

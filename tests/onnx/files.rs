@@ -13,6 +13,13 @@ pub fn assert_fails(loaded: fusegraph::Result<Graph>, kind: ErrorKind, cause: &s
 }
 
 #[test]
+fn a_sorted_file_is_read_in_its_own_order() {
+    let model = Model::default().input("x", F32, "2 3").outputs("y");
+    let model = model.nodes("a = MatMul x x \n b = MatMul x x \n c = MatMul x x \n y = Sum b c a");
+    assert_eq!(Graph::from_onnx_bytes(&model.bytes(13)).unwrap_err().node(), Some("a"));
+}
+
+#[test]
 fn unsorted_nodes_and_weights_listed_as_inputs() {
     let wrong_hint = Model::default().input("größe*/", I64, "9 9").0.0;
     let model = Model::default()
