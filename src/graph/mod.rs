@@ -3,6 +3,7 @@
 //! Every public op is `#[track_caller]` and does its work inside [`Graph::op`], which records the
 //! first error with the user's line and puts all the nodes made meanwhile down to that one op.
 
+pub(crate) mod arithmetic;
 mod assemble;
 mod bare;
 mod builder;

@@ -2,7 +2,7 @@
 
 use fusegraph_codegen::ir::{BinaryOp, UnaryOp};
 
-use crate::graph::{Constraint, Graph};
+use crate::graph::{Constraint, Graph, arithmetic};
 use crate::tensor::{DType, Dim, Number};
 
 /// Floats are followed as exact fractions up to this denominator, where `f32` would not round them.
@@ -174,10 +174,9 @@ impl Algebra<'_> {
         Item::or_unknown(mixed(), dtype, &[condition])
     }
 
-    /// `None` is a function that shape arithmetic has no use for.
-    pub fn unary(self, op: UnaryOp, item: Item, dtype: DType) -> Option<Item> {
+    pub fn unary(self, op: UnaryOp, item: Item, dtype: DType) -> Item {
         if let Item::Number(number) = item {
-            return Some(Item::Number(unary_number(op, number, dtype)?.cast(dtype)));
+            return Item::Number(arithmetic::unary(op, number, dtype).cast(dtype));
         }
         let result = item.fraction().and_then(|(size, denominator)| match op {
             UnaryOp::Not if dtype == DType::Bool => Some((Dim::ONE - size, 1)),
@@ -187,16 +186,16 @@ impl Algebra<'_> {
             UnaryOp::Ceil => Some(((size + (denominator - 1)) / denominator, 1)),
             _ => None,
         });
-        Some(Item::or_unknown(result, dtype, &[item]))
+        Item::or_unknown(result, dtype, &[item])
     }
 
-    /// `dtype` is the result's. `None` is as in [`Self::unary`].
-    pub fn binary(self, op: BinaryOp, left: Item, right: Item, dtype: DType) -> Option<Item> {
+    /// `dtype` is the result's.
+    pub fn binary(self, op: BinaryOp, left: Item, right: Item, dtype: DType) -> Item {
         if let (Item::Number(left), Item::Number(right)) = (left, right) {
-            return Some(Item::Number(binary_number(op, left, right)?.cast(dtype)));
+            return Item::Number(arithmetic::binary(op, left, right).cast(dtype));
         }
         let result = || self.binary_fraction(op, left.fraction()?, right.fraction()?, dtype);
-        Some(Item::or_unknown(result(), dtype, &[left, right]))
+        Item::or_unknown(result(), dtype, &[left, right])
     }
 
     fn binary_fraction(
@@ -244,72 +243,5 @@ impl Algebra<'_> {
         let tests_sign =
             a.at_most(Dim::ZERO) && a.known().is_some() || b.known().is_some_and(i64::is_negative);
         if tests_sign { Dim::ONE - self.negative(b - a) } else { (b - a + 1).max(0).min(1) }
-    }
-}
-
-fn unary_number(op: UnaryOp, number: Number, dtype: DType) -> Option<Number> {
-    use UnaryOp::*;
-    Some(match number {
-        Number::Integer(x) => Number::Integer(match op {
-            Not if dtype == DType::Bool => 1 - x,
-            Not => !x,
-            Neg => -x,
-            Abs => x.abs(),
-            Sign => x.signum(),
-            _ => return None,
-        }),
-        Number::Float(x) => Number::Float(match op {
-            Neg => -x,
-            Abs => x.abs(),
-            Sign if x == 0.0 => x,
-            Sign => x.signum(),
-            Floor => x.floor(),
-            Ceil => x.ceil(),
-            Round => x.round_ties_even(),
-            Sqrt => x.sqrt(),
-            Exp => x.exp(),
-            Log => x.ln(),
-            _ => return None,
-        }),
-    })
-}
-
-fn binary_number(op: BinaryOp, left: Number, right: Number) -> Option<Number> {
-    use BinaryOp::*;
-    let truth = |holds: bool| Some(Number::Integer(holds.into()));
-    match (left, right) {
-        _ if op == Equal => truth(left == right),
-        _ if op == NotEqual => truth(left != right),
-        (Number::Integer(a), Number::Integer(b)) => Some(Number::Integer(match op {
-            Add => a + b,
-            Sub => a - b,
-            Mul => a.wrapping_mul(b),
-            Div => a.checked_div(b).unwrap_or(0),
-            Rem => a.checked_rem(b).unwrap_or(0),
-            Pow => a.wrapping_pow(b.try_into().ok()?),
-            Max => a.max(b),
-            Min => a.min(b),
-            And => a & b,
-            Or => a | b,
-            Xor => a ^ b,
-            Less => return truth(a < b),
-            LessEqual => return truth(a <= b),
-            _ => return None,
-        })),
-        (Number::Float(a), Number::Float(b)) => Some(Number::Float(match op {
-            Add => a + b,
-            Sub => a - b,
-            Mul => a * b,
-            Div => a / b,
-            Rem => a % b,
-            Pow => a.powf(b),
-            Max | Min if a.is_nan() || b.is_nan() => f64::NAN,
-            Max => a.max(b),
-            Min => a.min(b),
-            Less => return truth(a < b),
-            LessEqual => return truth(a <= b),
-            _ => return None,
-        })),
-        _ => None,
     }
 }

@@ -8,13 +8,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::Arc;
 
-use fusegraph_codegen::ir::{BinaryOp, Scalar};
+use fusegraph_codegen::ir::BinaryOp;
 use ndarray::{ArrayD, Axis, IxDyn};
 use rustc_hash::FxHashMap;
 
 use super::algebra::{Algebra, Item};
-use crate::graph::{Map, Node, NodeData, NodeId, Op, View};
-use crate::tensor::{Dim, Number, Tensor};
+use crate::graph::{Map, Node, NodeData, NodeId, Op, View, arithmetic};
+use crate::tensor::{Dim, Number};
 
 /// The most elements that one evaluation may hold in all. More is data, not shape arithmetic.
 const MAX_ELEMENTS: usize = 1 << 16;
@@ -143,7 +143,7 @@ fn primitive(
     shape: IxDyn,
     operands: &[&ArrayD<Item>],
 ) -> Option<ArrayD<Item>> {
-    let dtype = node.dtype;
+    let (dtype, item) = (node.dtype, |scalar| Some(Item::Number(arithmetic::number(scalar))));
     let each = |element: &dyn Fn(IxDyn) -> Option<Item>| {
         let elements = ndarray::indices(shape.clone()).into_iter().map(element).collect::<Option<_>>()?;
         ArrayD::from_shape_vec(shape.clone(), elements).ok()
@@ -163,12 +163,12 @@ fn primitive(
         Op::Iota => each(&|index| Some(Item::Number(Number::Integer(index[0] as i128)))),
         Op::Map(map) => each(&|index| {
             let operand = |number: usize| operands[number][&index];
-            match *map {
+            Some(match *map {
                 Map::Unary(op) => algebra.unary(op, operand(0), dtype),
                 Map::Binary(op) => algebra.binary(op, operand(0), operand(1), dtype),
-                Map::Select => Some(algebra.select(operand(0), operand(1), operand(2), dtype)),
-                Map::Cast => Some(algebra.cast(operand(0), dtype)),
-            }
+                Map::Select => algebra.select(operand(0), operand(1), operand(2), dtype),
+                Map::Cast => algebra.cast(operand(0), dtype),
+            })
         }),
         Op::View(View::Reshape) => Some(operands[0].to_shape(shape).ok()?.into_owned()),
         Op::View(View::Permute(order)) => Some(operands[0].clone().permuted_axes(&order[..])),
@@ -196,21 +196,15 @@ fn primitive(
             }
             let mut items = group.iter().copied();
             let first = items.next().or_else(|| item(op.identity(dtype.widened())))?;
-            items.try_fold(first, |a, b| algebra.binary(op.combiner(), a, b, dtype))
+            Some(items.fold(first, |a, b| algebra.binary(op.combiner(), a, b, dtype)))
         }),
         &Op::CumSum(axis) => {
             let mut sums = operands[0].clone();
             sums.accumulate_axis_inplace(Axis(axis), |&before, sum| {
-                *sum = algebra.binary(BinaryOp::Add, before, *sum, dtype).unwrap_or(Item::Unknown(Dim::ZERO));
+                *sum = algebra.binary(BinaryOp::Add, before, *sum, dtype);
             });
             Some(sums)
         }
         _ => None,
     }
-}
-
-fn item(scalar: Scalar) -> Option<Item> {
-    let tensor =
-        Tensor::from_bytes(scalar.dtype, &[], &scalar.bits.to_le_bytes()[..scalar.dtype.size()]).ok()?;
-    tensor.numbers().ok()?.next().map(Item::Number)
 }

@@ -4,11 +4,11 @@ use std::cmp::Ordering;
 
 use fusegraph_codegen::ir::{BinaryOp, ReduceOp};
 
-use super::arithmetic::{binary, number};
 use super::collected;
 use super::views::{advance, offset};
 use crate::backend::index_out_of_range;
 use crate::error::Result;
+use crate::graph::arithmetic::{binary, number};
 use crate::tensor::{DType, Number, Sealed, Tensor, with_element};
 
 pub(super) fn reduce(op: ReduceOp, axes: &[usize], source: &Tensor, shape: &[usize]) -> Result<Tensor> {

@@ -7,7 +7,6 @@
 //! 16-bit floats are held as `f32`: only casts, operands of matmul and conv, and outputs round to them.
 
 mod along;
-mod arithmetic;
 mod linear;
 mod views;
 
@@ -15,7 +14,7 @@ use rustc_hash::FxHashMap;
 
 use super::{Destination, Executable, Stopwatch};
 use crate::error::{Result, bail, error};
-use crate::graph::{Dag, NodeData, NodeId, Op, ScanId, View};
+use crate::graph::{Dag, Map, NodeData, NodeId, Op, ScanId, View, arithmetic};
 use crate::tensor::{Location, Number, Sizes, Tensor};
 
 pub(crate) fn compile(dag: Dag) -> Result<Box<dyn Executable>> {
@@ -154,7 +153,19 @@ impl Run<'_> {
             Op::Size(size) => Ok(Tensor::scalar(self.sizes.eval(size)?)),
             Op::Iota => Tensor::from_numbers(dtype, shape, (0..).map(Number::Integer)),
             Op::Map(map) => {
-                arithmetic::map(map, |number| views::numbers(held(number), shape), node.dtype, shape)
+                let operand = |number| views::numbers(held(number), shape);
+                let results: views::Numbers<'_> = match map {
+                    Map::Unary(op) => Box::new(operand(0)?.map(move |x| arithmetic::unary(op, x, dtype))),
+                    Map::Binary(op) => {
+                        Box::new(operand(0)?.zip(operand(1)?).map(move |(a, b)| arithmetic::binary(op, a, b)))
+                    }
+                    Map::Select => {
+                        let triples = operand(0)?.zip(operand(1)?.zip(operand(2)?));
+                        Box::new(triples.map(|(test, (a, b))| if test == Number::Integer(0) { b } else { a }))
+                    }
+                    Map::Cast => Box::new(operand(0)?.map(|x| x.cast(node.dtype))),
+                };
+                Tensor::from_numbers(dtype, shape, results)
             }
             Op::View(View::Expand) => Ok(held(0).clone()),
             Op::View(ref view) => views::view(view, &operand(0)?, shape, self.sizes),

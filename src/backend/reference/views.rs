@@ -1,8 +1,8 @@
 //! Ops that only move elements.
 
-use super::arithmetic::number;
 use crate::error::Result;
 use crate::graph::View;
+use crate::graph::arithmetic::number;
 use crate::tensor::{DType, Number, Sealed, Sizes, Tensor, with_element};
 
 pub(super) type Numbers<'a> = Box<dyn Iterator<Item = Number> + 'a>;

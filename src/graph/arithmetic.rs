@@ -1,40 +1,14 @@
-//! The elementwise ops, on numbers that are wider than any element.
+//! The elementwise ops on single numbers, for the reference back end and for the importer's shape arithmetic.
 //!
-//! Storing a result rounds a float and wraps an integer, so no function here needs to know a width.
+//! Numbers are wider than any element. The caller casts a result to its type, which rounds a float and wraps an
+//! integer, so no function here needs to know a width.
 
 use fusegraph_codegen::ir::{BinaryOp, Scalar, UnaryOp};
 
-use super::views::Numbers;
-use crate::error::Result;
-use crate::graph::Map;
+use crate::tensor::DType;
 use crate::tensor::Number::{self, Float, Integer};
-use crate::tensor::{DType, Tensor};
 
-const FALSE: Number = Integer(0);
-
-/// `operand` gives the elements of the operand with a number.
-pub(super) fn map<'a>(
-    map: Map,
-    operand: impl Fn(usize) -> Result<Numbers<'a>>,
-    dtype: DType,
-    shape: &[usize],
-) -> Result<Tensor> {
-    let results: Numbers<'a> = match map {
-        Map::Unary(UnaryOp::Not) if dtype == DType::Bool => Box::new(operand(0)?.map(|x| truth(x == FALSE))),
-        Map::Unary(op) => Box::new(operand(0)?.map(move |x| unary(op, x))),
-        Map::Binary(op) => Box::new(operand(0)?.zip(operand(1)?).map(move |(a, b)| binary(op, a, b))),
-        Map::Select => {
-            let choices = operand(1)?.zip(operand(2)?);
-            Box::new(
-                operand(0)?.zip(choices).map(|(condition, (a, b))| if condition == FALSE { b } else { a }),
-            )
-        }
-        Map::Cast => Box::new(operand(0)?.map(move |x| x.cast(dtype))),
-    };
-    Tensor::from_numbers(dtype.widened(), shape, results)
-}
-
-pub(super) fn number(Scalar { dtype, bits }: Scalar) -> Number {
+pub(crate) fn number(Scalar { dtype, bits }: Scalar) -> Number {
     match dtype {
         DType::F32 => Float(f32::from_bits(bits as u32).into()),
         DType::F64 => Float(f64::from_bits(bits)),
@@ -46,11 +20,11 @@ fn truth(value: bool) -> Number {
     Integer(value.into())
 }
 
-fn unary(op: UnaryOp, operand: Number) -> Number {
+pub(crate) fn unary(op: UnaryOp, operand: Number, dtype: DType) -> Number {
     use UnaryOp::*;
     let x = operand.to_f64();
     Float(match (op, operand) {
-        (Not, Integer(x)) => return Integer(!x),
+        (Not, Integer(x)) => return Integer(if dtype == DType::Bool { 1 - x } else { !x }),
         (Neg, Integer(x)) => return Integer(-x),
         (Abs, Integer(x)) => return Integer(x.abs()),
         (Sign, Integer(x)) => return Integer(x.signum()),
@@ -84,7 +58,7 @@ fn unary(op: UnaryOp, operand: Number) -> Number {
     })
 }
 
-pub(super) fn binary(op: BinaryOp, a: Number, b: Number) -> Number {
+pub(crate) fn binary(op: BinaryOp, a: Number, b: Number) -> Number {
     match (a, b) {
         (Integer(a), Integer(b)) => Integer(on_integers(op, a, b)),
         _ => on_floats(op, a.to_f64(), b.to_f64()),
