@@ -169,19 +169,7 @@ impl Attention {
     /// `lhs` and `out` must have `rows` rows, and `rhs` must be packed as `matrix` says.
     unsafe fn multiply(&self, lhs: View, rows: usize, (matrix, rhs): (&Matrix, *const f32), out: View) {
         let table: [_; BAND] = std::array::from_fn(|row| lhs.at::<f32>(row, 0).cast_const());
-        let block = Block {
-            table: table.as_ptr(),
-            rows,
-            segments: 1,
-            skip: 0,
-            depth: matrix.rows(),
-            rhs,
-            rhs_rows: matrix.rows(),
-            first_row: 0,
-            columns: matrix.columns.0,
-            finish: Finish::plain(out),
-            ahead: (rhs.cast(), 0),
-        };
+        let block = Block::dense(&table[..rows], matrix.rows(), rhs, matrix.columns.0, Finish::plain(out));
         // SAFETY: the caller's promise.
         unsafe { (self.kernel)(&block) }
     }

@@ -5,12 +5,10 @@
 
 use std::ops::Range;
 
-use fusegraph_codegen::ir::{Contract, Kernel};
-
-use super::epilogue::{BAND, Epilogue, Finisher};
+use super::epilogue::{BAND, Epilogue};
 use super::finish::Finish;
 use super::rows::Rows;
-use super::{Axes, Layout, Multiply, Operands, Strides, TASK_WORK, extent};
+use super::{Layout, Multiply, Operands, Problem, Strides, TASK_WORK, Worker, extent};
 use crate::backend::cpu::context::part;
 use crate::backend::cpu::simd::{Compiled, Routine, Simd, Vector};
 use crate::backend::cpu::tile::View;
@@ -71,13 +69,8 @@ pub(super) struct Depthwise {
 }
 
 impl Depthwise {
-    pub fn new(
-        kernel: &Kernel<i64>,
-        contract: &Contract<i64>,
-        axes: &Axes,
-        layout: &Layout,
-        machine @ Machine { simd, threads, .. }: Machine,
-    ) -> Self {
+    pub fn new(Problem { kernel, contract, axes, machine }: Problem<'_>, layout: &Layout) -> Self {
+        let Machine { simd, threads, .. } = machine;
         let pixels = axes.rows.last().map_or(1, |&axis| extent(kernel, axis));
         let lines = axes.rows.iter().map(|&axis| extent(kernel, axis)).product::<usize>() / pixels;
         let (mut unrolled, mut contract, mut slide) = (kernel.clone(), contract.clone(), Slide::SINGLE);
@@ -153,13 +146,6 @@ impl Depthwise {
             }
         }
     }
-}
-
-/// A thread's memory.
-struct Worker<'a> {
-    table: &'a mut [*const f32],
-    sums: *mut f32,
-    finisher: Finisher<'a>,
 }
 
 impl Multiply for Depthwise {
@@ -268,7 +254,7 @@ impl<const TAPS: usize, const STRIDE: usize> Sliding<TAPS, STRIDE> {
                 take!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18);
                 table = table.wrapping_add(Self::SLIDE.inputs(band.pixels));
             }
-            band.finish.apply_first(sums, band.pixels - first, (first, channel - band.channels.start), count);
+            band.finish.apply(sums, band.pixels - first, (first, channel - band.channels.start), count);
         }
     }
 }

@@ -4,17 +4,15 @@
 
 use std::ops::Range;
 
-use fusegraph_codegen::ir::{Contract, Kernel};
-
-use super::epilogue::{BAND, Epilogue, Finisher};
+use super::epilogue::{BAND, Epilogue};
 use super::finish::Finish;
 use super::micro::{self, Block, Micro, ROWS};
 use super::rows::Rows;
-use super::{Axes, Layout, Multiply, Operands, Strides, TASK_WORK, resident};
+use super::{Layout, Multiply, Operands, Problem, Strides, TASK_WORK, Worker, resident};
 use crate::backend::cpu::context::part;
 use crate::backend::cpu::simd::Compiled;
 use crate::backend::cpu::tile::View;
-use crate::backend::cpu::{Context, Machine, Needs, Scratch};
+use crate::backend::cpu::{Context, Needs, Scratch};
 
 /// The rows of the right operand that are summed in one go. This also keeps long sums accurate.
 const SECTION: usize = 1024;
@@ -53,13 +51,7 @@ pub(super) struct Direct {
 }
 
 impl Direct {
-    pub fn new(
-        kernel: &Kernel<i64>,
-        contract: &Contract<i64>,
-        axes: &Axes,
-        layout: &Layout,
-        machine: Machine,
-    ) -> Self {
+    pub fn new(Problem { kernel, contract, axes, machine }: Problem<'_>, layout: &Layout) -> Self {
         let (lhs, rhs_batch) = (Rows::new(kernel, contract, axes), layout.strides(kernel, &axes.batch));
         let (rows, depth, columns) = (lhs.count(), layout.matrix.rows(), layout.matrix.columns.0);
         let (panel, panels) = (machine.simd.panel(), layout.matrix.panels());
@@ -184,13 +176,6 @@ impl Direct {
             }
         }
     }
-}
-
-/// A thread's memory.
-struct Worker<'a> {
-    table: &'a mut [*const f32],
-    sums: *mut f32,
-    finisher: Finisher<'a>,
 }
 
 impl Multiply for Direct {

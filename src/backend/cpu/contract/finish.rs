@@ -101,27 +101,13 @@ impl Finish {
         }
     }
 
-    /// Finishes `ROWS` by `VECTORS` sums from this row and column on. The last vector has `last` lanes.
+    /// Applies the epilogue to at most the first `rows` of `sums`, which start at this row and column, and stores
+    /// them. The last vector has `last` lanes.
     ///
     /// # Safety
     /// The views cover those points.
     #[inline(always)]
     pub unsafe fn apply<V: Vector, const ROWS: usize, const VECTORS: usize>(
-        &self,
-        sums: [[V; VECTORS]; ROWS],
-        at: (usize, usize),
-        last: usize,
-    ) {
-        // SAFETY: the caller's promise.
-        unsafe { self.apply_first(sums, ROWS, at, last) }
-    }
-
-    /// The same for no more than the first `rows` of the sums.
-    ///
-    /// # Safety
-    /// As for [`Self::apply`], for those rows.
-    #[inline(always)]
-    pub unsafe fn apply_first<V: Vector, const ROWS: usize, const VECTORS: usize>(
         &self,
         mut sums: [[V; VECTORS]; ROWS],
         rows: usize,

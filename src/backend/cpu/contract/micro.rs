@@ -27,17 +27,23 @@ pub(in crate::backend::cpu) struct Block {
 }
 
 impl Block {
-    /// A product of no depth, which only finishes sums of zero.
-    pub fn empty(rows: usize, columns: usize, finish: Finish) -> Self {
-        let (table, rhs, ahead) = (std::ptr::null(), std::ptr::null(), (std::ptr::null(), 0));
+    /// Multiplies whole rows of `depth` elements by a whole packed matrix, with no prefetching.
+    pub fn dense(
+        table: &[*const f32],
+        depth: usize,
+        rhs: *const f32,
+        columns: usize,
+        finish: Finish,
+    ) -> Self {
+        let (table, rows, ahead) = (table.as_ptr(), table.len(), (rhs.cast(), 0));
         Self {
             table,
             rows,
-            segments: 0,
+            segments: 1,
             skip: 0,
-            depth: 0,
+            depth,
             rhs,
-            rhs_rows: 0,
+            rhs_rows: depth,
             first_row: 0,
             columns,
             finish,
@@ -168,7 +174,7 @@ impl Micro {
                     tile.step(&rows, depth);
                 }
             }
-            block.finish.apply(tile.sums, (first, column), last);
+            block.finish.apply(tile.sums, HEIGHT, (first, column), last);
             tile.ahead.0
         }
     }

@@ -21,6 +21,7 @@ use std::sync::Arc;
 use fusegraph_codegen::ir::{Contract, Index, Kernel, Role};
 use smallvec::SmallVec;
 
+use self::epilogue::Finisher;
 pub(super) use self::pack::Layout;
 use self::winograd::Filters;
 use super::{Context, Machine, Needs, Runnable, Scratch};
@@ -51,16 +52,25 @@ pub(super) fn bind(
 ) -> Arc<dyn Runnable> {
     let axes = Axes::new(kernel, contract);
     let layout = packed.map_or_else(|| Layout::new(kernel, contract, machine.simd), |it| it.layout.clone());
-    let (stage, contract) = stage::Stage::new(kernel, contract, &axes, machine);
+    let problem = Problem { kernel, contract, axes: &axes, machine };
+    let (stage, contract) = stage::Stage::new(problem);
+    let problem = Problem { contract: &contract, ..problem };
     let product: Box<dyn Multiply> = match packed.and_then(|packed| packed.winograd.as_ref()) {
-        Some(filters) => Box::new(winograd::Winograd::new(kernel, &contract, &axes, filters, machine)),
-        None if axes.depthwise => {
-            Box::new(depthwise::Depthwise::new(kernel, &contract, &axes, &layout, machine))
-        }
-        None => Box::new(direct::Direct::new(kernel, &contract, &axes, &layout, machine)),
+        Some(filters) => Box::new(winograd::Winograd::new(problem, filters)),
+        None if axes.depthwise => Box::new(depthwise::Depthwise::new(problem, &layout)),
+        None => Box::new(direct::Direct::new(problem, &layout)),
     };
     let operands = [contract.lhs.buffer, contract.rhs.buffer];
     Arc::new(Prepared { product, operands, stage, packing: packed.is_none().then_some(layout) })
+}
+
+/// A matmul or conv at known sizes, and the machine that it runs on.
+#[derive(Clone, Copy)]
+struct Problem<'a> {
+    kernel: &'a Kernel<i64>,
+    contract: &'a Contract<i64>,
+    axes: &'a Axes,
+    machine: Machine,
 }
 
 /// The parts that a Contract's axes play here.
@@ -147,6 +157,13 @@ struct Operands {
 
 // SAFETY: neither operand is written while the product runs.
 unsafe impl Sync for Operands {}
+
+/// A thread's memory in a GEMM or a depthwise conv.
+struct Worker<'a> {
+    table: &'a mut [*const f32],
+    sums: *mut f32,
+    finisher: Finisher<'a>,
+}
 
 /// A product, and what has to be done to its operands first.
 struct Prepared {

@@ -10,10 +10,10 @@ use fusegraph_codegen::ir::{
     Value, Window,
 };
 
-use super::{Axes, extent, stride};
+use super::{Problem, extent, stride};
 use crate::DType;
 use crate::backend::cpu::nest::{self, Nest};
-use crate::backend::cpu::{Context, Machine, Needs, Runnable, Scratch};
+use crate::backend::cpu::{Context, Needs, Runnable, Scratch};
 
 /// Runs of the depth shorter than this cost more to point at than to copy together.
 const SHORT_DEPTH: usize = 12;
@@ -26,12 +26,7 @@ pub(super) struct Stage {
 
 impl Stage {
     /// The stage, if one is called for, and the product that follows, with its windows in the order of their taps.
-    pub fn new(
-        kernel: &Kernel<i64>,
-        contract: &Contract<i64>,
-        axes: &Axes,
-        machine: Machine,
-    ) -> (Option<Self>, Contract<i64>) {
+    pub fn new(Problem { kernel, contract, axes, machine }: Problem<'_>) -> (Option<Self>, Contract<i64>) {
         let mut product = contract.clone();
         product.windows.sort_by_key(|window| window.tap);
         let (index, dtype) = (&contract.lhs.index, kernel.buffers[contract.lhs.buffer].dtype);

@@ -224,6 +224,19 @@ macro_rules! methods {
     )*};
 }
 
+/// Implements unsafe methods of [`Vector`], each by an expression that uses intrinsics.
+macro_rules! unsafe_methods {
+    ($(fn $method:ident $parameters:tt $(-> $result:ty)? => $body:expr;)*) => {$(
+        #[inline(always)]
+        #[allow(unused_unsafe, reason = "the portable vector needs no intrinsics")]
+        unsafe fn $method $parameters $(-> $result)? {
+            // SAFETY: the method's contract covers the instruction set and the lanes that it accesses. A masked
+            // instruction touches no other lane.
+            unsafe { $body }
+        }
+    )*};
+}
+
 /// An array of an expression's values, in which each of the named arrays stands for its element. A closure
 /// would not do, as it need not be compiled with its caller's instruction set.
 macro_rules! each {
@@ -238,7 +251,7 @@ macro_rules! each {
 }
 
 pub(super) use each;
-use {methods, operators};
+use {methods, operators, unsafe_methods};
 
 /// A loop that is compiled once for each instruction set.
 pub(super) trait Routine {

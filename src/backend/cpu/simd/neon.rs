@@ -2,7 +2,7 @@
 
 use std::arch::aarch64::*;
 
-use super::{Vector, methods, operators};
+use super::{Vector, methods, operators, unsafe_methods};
 
 #[derive(Clone, Copy)]
 pub struct Neon(float32x4_t);
@@ -21,22 +21,10 @@ impl Vector for Neon {
     const LANES: usize = 4;
     const REGISTERS: usize = 32;
 
-    #[inline(always)]
-    unsafe fn splat(value: f32) -> Self {
-        // SAFETY: every AArch64 processor has NEON.
-        Self(unsafe { vdupq_n_f32(value) })
-    }
-
-    #[inline(always)]
-    unsafe fn load(source: *const f32) -> Self {
-        // SAFETY: the caller's promise.
-        Self(unsafe { vld1q_f32(source) })
-    }
-
-    #[inline(always)]
-    unsafe fn store(self, target: *mut f32) {
-        // SAFETY: the caller's promise.
-        unsafe { vst1q_f32(target, self.0) }
+    unsafe_methods! {
+        fn splat(value: f32) -> Self => Self(vdupq_n_f32(value));
+        fn load(source: *const f32) -> Self => Self(vld1q_f32(source));
+        fn store(self, target: *mut f32) => vst1q_f32(target, self.0);
     }
 
     // The processor's max and min give NaN when either operand is.

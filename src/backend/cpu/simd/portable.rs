@@ -1,6 +1,6 @@
 //! Vectors as plain arrays, for any processor. The compiler maps them to what SIMD it may assume.
 
-use super::{Vector, each, methods, operators};
+use super::{Vector, each, methods, operators, unsafe_methods};
 
 /// Tests may build these with AVX-512's lanes and registers, to reach its tile shapes on any processor.
 const IS_WIDE: bool = option_env!("FUSEGRAPH_TEST_WIDE").is_some();
@@ -34,21 +34,10 @@ impl Vector for Portable {
     const LANES: usize = if IS_WIDE { 16 } else { 4 };
     const REGISTERS: usize = if IS_WIDE { 32 } else { 16 };
 
-    #[inline(always)]
-    unsafe fn splat(value: f32) -> Self {
-        Self([value; Self::LANES])
-    }
-
-    #[inline(always)]
-    unsafe fn load(source: *const f32) -> Self {
-        // SAFETY: the caller's promise.
-        Self(unsafe { *source.cast() })
-    }
-
-    #[inline(always)]
-    unsafe fn store(self, target: *mut f32) {
-        // SAFETY: the caller's promise.
-        unsafe { *target.cast() = self.0 }
+    unsafe_methods! {
+        fn splat(value: f32) -> Self => Self([value; Self::LANES]);
+        fn load(source: *const f32) -> Self => Self(*source.cast());
+        fn store(self, target: *mut f32) => *target.cast() = self.0;
     }
 
     methods! {

@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::{Routine, Vector, methods, operators};
+use super::{Routine, Vector, methods, operators, unsafe_methods};
 
 const TO_NEAREST: i32 = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
 const DOWN: i32 = _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC;
@@ -48,40 +48,15 @@ impl Vector for Avx512 {
     const LANES: usize = 16;
     const REGISTERS: usize = 32;
 
-    #[inline(always)]
-    unsafe fn splat(value: f32) -> Self {
-        // SAFETY: the caller's promise.
-        Self(unsafe { _mm512_set1_ps(value) })
-    }
-
-    #[inline(always)]
-    unsafe fn load(source: *const f32) -> Self {
-        // SAFETY: the caller's promise.
-        Self(unsafe { _mm512_loadu_ps(source) })
-    }
-
-    #[inline(always)]
-    unsafe fn store(self, target: *mut f32) {
-        // SAFETY: the caller's promise.
-        unsafe { _mm512_storeu_ps(target, self.0) }
-    }
-
-    #[inline(always)]
-    unsafe fn load_first(source: *const f32, count: usize) -> Self {
-        // SAFETY: the caller's promise; masked lanes are not touched.
-        Self(unsafe { _mm512_maskz_loadu_ps(!(!0_u32 << count) as u16, source) })
-    }
-
-    #[inline(always)]
-    unsafe fn store_first(self, target: *mut f32, count: usize) {
-        // SAFETY: the caller's promise; masked lanes are not touched.
-        unsafe { _mm512_mask_storeu_ps(target, !(!0_u32 << count) as u16, self.0) }
-    }
-
-    #[inline(always)]
-    unsafe fn stream(self, target: *mut f32) {
-        // SAFETY: the caller's promise.
-        unsafe { _mm512_stream_ps(target, self.0) }
+    unsafe_methods! {
+        fn splat(value: f32) -> Self => Self(_mm512_set1_ps(value));
+        fn load(source: *const f32) -> Self => Self(_mm512_loadu_ps(source));
+        fn store(self, target: *mut f32) => _mm512_storeu_ps(target, self.0);
+        fn stream(self, target: *mut f32) => _mm512_stream_ps(target, self.0);
+        fn load_first(source: *const f32, count: usize) -> Self =>
+            Self(_mm512_maskz_loadu_ps(!(!0_u32 << count) as u16, source));
+        fn store_first(self, target: *mut f32, count: usize) =>
+            _mm512_mask_storeu_ps(target, !(!0_u32 << count) as u16, self.0);
     }
 
     // The processor's max and min give their second operand when either is NaN.
@@ -145,52 +120,15 @@ impl Vector for Avx2 {
     const REGISTERS: usize = 16;
     const LEAST_LOGARITHM: f32 = -88.0;
 
-    #[inline(always)]
-    unsafe fn splat(value: f32) -> Self {
-        // SAFETY: the caller's promise.
-        Self(unsafe { _mm256_set1_ps(value) })
-    }
-
-    #[inline(always)]
-    unsafe fn load(source: *const f32) -> Self {
-        // SAFETY: the caller's promise.
-        Self(unsafe { _mm256_loadu_ps(source) })
-    }
-
-    #[inline(always)]
-    unsafe fn store(self, target: *mut f32) {
-        // SAFETY: the caller's promise.
-        unsafe { _mm256_storeu_ps(target, self.0) }
-    }
-
-    #[inline(always)]
-    unsafe fn load_first(source: *const f32, count: usize) -> Self {
-        // SAFETY: the caller's promise; masked lanes are not touched.
-        unsafe {
-            if count == Self::LANES {
-                Self::load(source)
-            } else {
-                Self(_mm256_maskload_ps(source, mask(count)))
-            }
-        }
-    }
-
-    #[inline(always)]
-    unsafe fn store_first(self, target: *mut f32, count: usize) {
-        // SAFETY: the caller's promise; masked lanes are not touched.
-        unsafe {
-            if count == Self::LANES {
-                self.store(target)
-            } else {
-                _mm256_maskstore_ps(target, mask(count), self.0)
-            }
-        }
-    }
-
-    #[inline(always)]
-    unsafe fn stream(self, target: *mut f32) {
-        // SAFETY: the caller's promise.
-        unsafe { _mm256_stream_ps(target, self.0) }
+    unsafe_methods! {
+        fn splat(value: f32) -> Self => Self(_mm256_set1_ps(value));
+        fn load(source: *const f32) -> Self => Self(_mm256_loadu_ps(source));
+        fn store(self, target: *mut f32) => _mm256_storeu_ps(target, self.0);
+        fn stream(self, target: *mut f32) => _mm256_stream_ps(target, self.0);
+        fn load_first(source: *const f32, count: usize) -> Self =>
+            if count == Self::LANES { Self::load(source) } else { Self(_mm256_maskload_ps(source, mask(count))) };
+        fn store_first(self, target: *mut f32, count: usize) =>
+            if count == Self::LANES { self.store(target) } else { _mm256_maskstore_ps(target, mask(count), self.0) };
     }
 
     methods! {

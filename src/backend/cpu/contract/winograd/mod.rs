@@ -20,7 +20,7 @@ use self::transforms::{Input, MAX_SIDE, Output, Pixels, Transform};
 use super::epilogue::{Epilogue, Finisher};
 use super::finish::Finish;
 use super::micro::{self, Block, Micro, ROWS};
-use super::{Axes, Multiply, Operands, Strides, extent, resident};
+use super::{Axes, Multiply, Operands, Problem, Strides, extent, resident};
 use crate::DType;
 use crate::backend::cpu::context::part;
 use crate::backend::cpu::simd::{CACHE_LINE, Compiled, MAX_LANES, prefetch};
@@ -111,13 +111,8 @@ struct Worker<'a> {
 }
 
 impl Winograd {
-    pub fn new(
-        kernel: &Kernel<i64>,
-        contract: &Contract<i64>,
-        axes: &Axes,
-        filters: &Filters,
-        machine @ Machine { simd, threads, .. }: Machine,
-    ) -> Self {
+    pub fn new(Problem { kernel, contract, axes, machine }: Problem<'_>, filters: &Filters) -> Self {
+        let Machine { simd, threads, .. } = machine;
         let Filters { side, ref matrix, .. } = *filters;
         let [y, x] = [0, 1].map(|window| {
             let (window, outputs) = (contract.windows[window], extent(kernel, contract.windows[window].row));
@@ -236,19 +231,10 @@ impl Winograd {
                 let end = columns.end.min(first + self.resident);
                 let next =
                     if end < columns.end { weights(point, end) } else { weights(point + 1, columns.start) };
-                let block = Block {
-                    table: table.as_ptr(),
-                    rows: tiles,
-                    segments: 1,
-                    skip: point * self.slot(),
-                    depth: self.channels,
-                    rhs: weights(point, first),
-                    rhs_rows: self.channels,
-                    first_row: 0,
-                    columns: end - first,
-                    finish: Finish::plain(slots.from(0, point * self.slot() + first - columns.start)),
-                    ahead: (next.cast(), pace),
-                };
+                let finish = Finish::plain(slots.from(0, point * self.slot() + first - columns.start));
+                let mut block =
+                    Block::dense(&table[..tiles], self.channels, weights(point, first), end - first, finish);
+                (block.skip, block.ahead) = (point * self.slot(), (next.cast(), pace));
                 // SAFETY: the caller's promise.
                 unsafe { (self.kernel)(&block) };
             }
@@ -320,19 +306,12 @@ impl Winograd {
                     inputs[(row / patch.pixels).min(patch.lines - 1) + tap / 3][row % patch.pixels + tap % 3]
                 });
                 let sums = sums(number).from(0, first - columns.start);
-                let block = Block {
-                    table: table.as_ptr(),
-                    rows: patch.lines * patch.pixels,
-                    segments: 1,
-                    skip: 0,
-                    depth: self.channels,
-                    rhs: operands.rhs.wrapping_add(first * 9 * self.channels),
-                    rhs_rows: 9 * self.channels,
-                    first_row: tap * self.channels,
-                    columns: self.resident.min(columns.end - first),
-                    finish: Finish::plain(sums).after((tap > 0).then_some(sums)),
-                    ahead: (operands.rhs.cast(), 0),
-                };
+                let finish = Finish::plain(sums).after((tap > 0).then_some(sums));
+                let (table, width) =
+                    (&table[..patch.lines * patch.pixels], self.resident.min(columns.end - first));
+                let rhs = operands.rhs.wrapping_add(first * 9 * self.channels);
+                let mut block = Block::dense(table, self.channels, rhs, width, finish);
+                (block.rhs_rows, block.first_row) = (9 * self.channels, tap * self.channels);
                 // SAFETY: the caller's promise; each input is in the image or is zeros.
                 unsafe { (self.kernel)(&block) };
             }
@@ -341,8 +320,10 @@ impl Winograd {
             for line in 0..patch.lines {
                 let sums = sums(number).from(line * patch.pixels, 0);
                 let finish = self.finish(worker, patch, columns, line).after(Some(sums));
+                // With a depth of 0 the micro-kernel only runs the epilogue.
+                let table = &[self.zeros.as_ptr(); MAX_SIDE][..patch.pixels];
                 // SAFETY: the caller's promise; the views cover the line.
-                unsafe { (self.kernel)(&Block::empty(patch.pixels, columns.len(), finish)) };
+                unsafe { (self.kernel)(&Block::dense(table, 0, operands.rhs, columns.len(), finish)) };
             }
             // SAFETY: as above.
             unsafe { self.flush(worker, patch, columns) };

@@ -241,7 +241,7 @@ impl<const SIDE: usize> Transform<Output, SIDE> {
             for y in 0..SIDE - 2 {
                 let (Some(finish), [a, b, c, d, ..]) = (&output.lines[y], results[y]) else { break };
                 let pixels = output.pixels.min(SIDE - 2);
-                finish.apply_first([[a], [b], [c], [d]], pixels, (0, column), count);
+                finish.apply([[a], [b], [c], [d]], pixels, (0, column), count);
             }
         }
     }
