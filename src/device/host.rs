@@ -3,21 +3,21 @@
 
 use memmap2::MmapMut;
 
-use super::ledger::{Charge, Ledger};
+use super::accounting::{Accounting, Charge};
 use crate::error::{Result, error};
 use crate::fork::Mutex;
 
 /// Blocks from this size on are mapped, so that they go back to the system when freed.
 const LARGE: usize = 256 << 10;
 const HUGE_PAGE: usize = 2 << 20;
-/// The most blocks and bytes that the pool holds.
+/// The maximum blocks and bytes that the pool holds.
 const POOL_BLOCKS: usize = 32;
 const POOL_BYTES: usize = 256 << 20;
 
 /// Blocks that nobody is using, oldest first.
 static POOL: Mutex<Vec<Block>> = Mutex::new(Vec::new());
 
-pub(super) static LEDGER: Ledger = Ledger::new();
+pub(super) static ACCOUNTING: Accounting = Accounting::new();
 
 pub(super) fn idle_bytes() -> usize {
     POOL.lock().iter().map(|block| block.bytes().len()).sum()
@@ -106,7 +106,7 @@ impl HostMemory {
     /// `len` bytes whose contents are unspecified.
     pub fn allocate(len: usize) -> Result<Self> {
         let failure = || error!(OutOfMemory, "could not allocate {len} bytes of host memory");
-        let (block, _charge) = LEDGER.charge(len, || Block::take(len).ok_or_else(failure))?;
+        let (block, _charge) = ACCOUNTING.charge(len, || Block::take(len).ok_or_else(failure))?;
         Ok(Self { block, len, _charge })
     }
 

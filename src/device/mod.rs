@@ -1,19 +1,19 @@
 //! Devices, and the memory and threads that belong to them.
 
+mod accounting;
 pub(crate) mod cuda;
 mod file;
 mod host;
-mod ledger;
 mod pending;
 pub(crate) mod threads;
 
 use std::fmt;
 use std::str::FromStr;
 
+pub use accounting::PoolStats;
 use cuda::{Gpu, GpuMemory};
 pub(crate) use file::FileMemory;
 pub(crate) use host::HostMemory;
-pub use ledger::PoolStats;
 pub(crate) use pending::InFlight;
 
 use crate::error::{Error, Result, bail, ensure, error};

@@ -1,9 +1,9 @@
-//! The threads that CPU programs share.
+//! The fork-join thread pool that CPU programs share, with static partitioning and work stealing.
 //!
-//! Kernels take microseconds, so a helper spins for a moment after each before it goes to sleep, and
-//! the caller works too and never waits for a helper that has not begun. Each thread starts on its own
-//! run of the tasks, which keeps its data in its cache from one kernel to the next, and then takes what
-//! the others have left. While one caller has the helpers, any other does its work alone.
+//! Kernels take microseconds, so a worker spins for a moment after each before it goes to sleep, and
+//! the caller works too and never waits for a worker that has not begun. Each thread starts on its own
+//! run of the tasks, which keeps its data in its cache from one kernel to the next, and then steals what
+//! the others have left. While one caller has the workers, any other does its work alone.
 //! A forked child has none of its parent's threads, and starts a pool of its own.
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
@@ -15,11 +15,11 @@ use std::time::{Duration, Instant};
 
 use crate::fork;
 
-/// The most threads that work on one job.
+/// The maximum threads that work on one job.
 pub(crate) const MOST: usize = 256;
 
 /// How long a thread spins with nothing to do.
-const PATIENCE: Duration = Duration::from_micros(500);
+const SPIN_TIME: Duration = Duration::from_micros(500);
 
 /// A job's task with this number, on the thread with this number.
 type Task<'a> = &'a (dyn Fn(usize, usize) + Sync);
@@ -34,14 +34,14 @@ pub(crate) fn available() -> usize {
 pub(crate) fn run(threads: usize, count: usize, task: Task<'_>) {
     let threads = threads.min(count).min(MOST);
     let pool = Pool::get();
-    let helpers = (threads > 1).then(|| match pool.helpers.try_lock() {
-        Ok(helpers) => Some(helpers),
+    let workers = (threads > 1).then(|| match pool.workers.try_lock() {
+        Ok(workers) => Some(workers),
         Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
         Err(TryLockError::WouldBlock) => None,
     });
-    match helpers.flatten() {
-        Some(mut helpers) => {
-            share(&mut helpers, Job { pool, task, count, threads, panic: Default::default() })
+    match workers.flatten() {
+        Some(mut workers) => {
+            dispatch(&mut workers, Job { pool, task, count, threads, panic: Default::default() })
         }
         None => (0..count).for_each(|index| task(index, 0)),
     }
@@ -56,11 +56,11 @@ struct Job<'a> {
     panic: fork::Mutex<Option<Box<dyn std::any::Any + Send>>>,
 }
 
-/// What a thread is told, on cache lines of its own.
+/// One thread's mailbox, on cache lines of its own.
 #[derive(Default)]
 #[repr(align(128))]
-struct Seat {
-    /// `IDLE`, then `INVITED` by the caller, then `WORKING` or `IDLE` again, by whoever comes first.
+struct WorkerSlot {
+    /// `IDLE`, then `ASSIGNED` by the caller, then `WORKING` or `IDLE` again, by whoever comes first.
     state: AtomicUsize,
     asleep: AtomicBool,
     job: AtomicPtr<()>,
@@ -70,17 +70,17 @@ struct Seat {
 }
 
 const IDLE: usize = 0;
-const INVITED: usize = 1;
+const ASSIGNED: usize = 1;
 const WORKING: usize = 2;
 
 struct Pool {
     /// The process that has the threads, by its [`fork::generation`].
     generation: usize,
     available: usize,
-    /// Seat 0 is the caller's.
-    seats: Vec<Seat>,
-    /// The threads of the seats from 1 on. Whoever holds the lock is the caller.
-    helpers: Mutex<Vec<Thread>>,
+    /// Slot 0 is the caller's.
+    slots: Vec<WorkerSlot>,
+    /// The threads of the slots from 1 on. Whoever holds the lock is the caller.
+    workers: Mutex<Vec<Thread>>,
 }
 
 impl Pool {
@@ -93,8 +93,8 @@ impl Pool {
             return pool;
         }
         let available = thread::available_parallelism().map_or(1, usize::from);
-        let seats = std::iter::repeat_with(Seat::default).take(MOST).collect();
-        let new = Box::into_raw(Box::new(Self { generation, available, seats, helpers: Mutex::default() }));
+        let slots = std::iter::repeat_with(WorkerSlot::default).take(MOST).collect();
+        let new = Box::into_raw(Box::new(Self { generation, available, slots, workers: Mutex::default() }));
         if POOL.compare_exchange(found, new, AcqRel, Acquire).is_err() {
             // SAFETY: another thread was first, so this one's pool was never published.
             drop(unsafe { Box::from_raw(new) });
@@ -111,7 +111,7 @@ impl Job<'_> {
     fn work(&self, thread: usize) {
         let work = || {
             for owner in (thread..self.threads).chain(0..thread) {
-                let (next, end) = (&self.pool.seats[owner].next, self.first_task(owner + 1));
+                let (next, end) = (&self.pool.slots[owner].next, self.first_task(owner + 1));
                 while next.load(Relaxed) < end {
                     let index = next.fetch_add(1, Relaxed);
                     if index < end {
@@ -126,31 +126,31 @@ impl Job<'_> {
     }
 }
 
-fn share(helpers: &mut Vec<Thread>, job: Job<'_>) {
-    while helpers.len() + 1 < job.threads {
-        let (pool, seat) = (job.pool, helpers.len() + 1);
+fn dispatch(workers: &mut Vec<Thread>, job: Job<'_>) {
+    while workers.len() + 1 < job.threads {
+        let (pool, slot) = (job.pool, workers.len() + 1);
         // If the system has no more threads to give, those that there are take over the tasks.
-        let Ok(helper) =
-            thread::Builder::new().name(format!("fusegraph-{seat}")).spawn(move || help(pool, seat))
+        let Ok(worker) =
+            thread::Builder::new().name(format!("fusegraph-{slot}")).spawn(move || worker_loop(pool, slot))
         else {
             break;
         };
-        helpers.push(helper.thread().clone());
+        workers.push(worker.thread().clone());
     }
-    let seats = &job.pool.seats[..job.threads];
-    seats.iter().enumerate().for_each(|(thread, seat)| seat.next.store(job.first_task(thread), Relaxed));
-    for (seat, helper) in seats[1..].iter().zip(helpers) {
-        seat.job.store(std::ptr::from_ref(&job).cast_mut().cast(), Relaxed);
-        seat.caller_core.store(placement::core(), Relaxed);
-        seat.state.store(INVITED, SeqCst);
-        if seat.asleep.load(SeqCst) {
-            helper.unpark();
+    let slots = &job.pool.slots[..job.threads];
+    slots.iter().enumerate().for_each(|(thread, slot)| slot.next.store(job.first_task(thread), Relaxed));
+    for (slot, worker) in slots[1..].iter().zip(workers) {
+        slot.job.store(std::ptr::from_ref(&job).cast_mut().cast(), Relaxed);
+        slot.caller_core.store(placement::core(), Relaxed);
+        slot.state.store(ASSIGNED, SeqCst);
+        if slot.asleep.load(SeqCst) {
+            worker.unpark();
         }
     }
     job.work(0);
-    for seat in &seats[1..] {
-        if seat.state.compare_exchange(INVITED, IDLE, Acquire, Acquire) == Err(WORKING) {
-            while !spin_until(|| seat.state.load(Acquire) == IDLE) {
+    for slot in &slots[1..] {
+        if slot.state.compare_exchange(ASSIGNED, IDLE, Acquire, Acquire) == Err(WORKING) {
+            while !spin_until(|| slot.state.load(Acquire) == IDLE) {
                 thread::yield_now();
             }
         }
@@ -160,29 +160,29 @@ fn share(helpers: &mut Vec<Thread>, job: Job<'_>) {
     }
 }
 
-fn help(pool: &Pool, thread: usize) {
-    let seat = &pool.seats[thread];
-    let is_invited = || seat.state.load(SeqCst) == INVITED;
+fn worker_loop(pool: &Pool, thread: usize) {
+    let slot = &pool.slots[thread];
+    let is_assigned = || slot.state.load(SeqCst) == ASSIGNED;
     loop {
-        if !spin_until(is_invited) {
-            seat.asleep.store(true, SeqCst);
-            if !is_invited() {
+        if !spin_until(is_assigned) {
+            slot.asleep.store(true, SeqCst);
+            if !is_assigned() {
                 thread::park();
             }
-            seat.asleep.store(false, SeqCst);
+            slot.asleep.store(false, SeqCst);
         }
         if thread < pool.available {
-            placement::leave(seat.caller_core.load(Relaxed));
+            placement::leave(slot.caller_core.load(Relaxed));
         }
-        if seat.state.compare_exchange(INVITED, WORKING, Acquire, Relaxed).is_ok() {
-            // SAFETY: the caller keeps the job alive until this seat is idle again.
-            unsafe { &*seat.job.load(Relaxed).cast::<Job<'_>>() }.work(thread);
-            seat.state.store(IDLE, Release);
+        if slot.state.compare_exchange(ASSIGNED, WORKING, Acquire, Relaxed).is_ok() {
+            // SAFETY: the caller keeps the job alive until this slot is idle again.
+            unsafe { &*slot.job.load(Relaxed).cast::<Job<'_>>() }.work(thread);
+            slot.state.store(IDLE, Release);
         }
     }
 }
 
-/// Spins until the condition holds or patience runs out, and says which. It does not yield, as any other
+/// Spins until the condition holds or the spin time is over, and says which. It does not yield, as any other
 /// process that is ready would then keep the core for a whole time slice.
 fn spin_until(condition: impl Fn() -> bool) -> bool {
     let mut since = None;
@@ -193,14 +193,14 @@ fn spin_until(condition: impl Fn() -> bool) -> bool {
             }
             std::hint::spin_loop();
         }
-        if since.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
+        if since.get_or_insert_with(Instant::now).elapsed() > SPIN_TIME {
             return false;
         }
     }
 }
 
-/// In a virtual machine, Linux may wake a helper on its caller's core and leave both there while another
-/// core is idle, which makes a run slower than on one thread. So a helper that finds itself there moves.
+/// In a virtual machine, Linux may wake a worker on its caller's core and leave both there while another
+/// core is idle, which makes a run slower than on one thread. So a worker that finds itself there moves.
 #[cfg(all(target_os = "linux", not(miri)))]
 mod placement {
     /// The core that this thread is on, or a number that is no core's.

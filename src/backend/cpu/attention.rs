@@ -1,16 +1,17 @@
-//! Attention: a few queries at a time against a head's packed keys and values.
+//! Fused attention. As in FlashAttention, the score matrix is never stored: a block of queries goes through
+//! `Q · Kᵀ`, the score body, the softmax and `P · V` while its scores are in the cache.
 //!
-//! The scores of those queries alone exist at any moment, and they stay in the cache from the first
-//! product, through the body and the softmax, to the second.
+//! Unlike FlashAttention it does not tile the keys, so the softmax takes whole rows and needs no online rescaling.
+//! Both matmuls use the GEMM's micro-kernel, on a head's packed keys and values.
 
 use std::ops::Range;
 
 use fusegraph_codegen::ir::{self, Access, Kernel, Op, Role, Value, ZeroedRows};
 
 use super::context::part;
-use super::contract::finish::Finish;
-use super::contract::micro::{Block, Micro, ROWS};
+use super::contract::micro::{MR, MicroArgs, MicroKernel};
 use super::contract::pack::Matrix;
+use super::contract::register_epilogue::RegisterEpilogue;
 use super::contract::{Strides, extent, seek, stride};
 use super::simd::{Compiled, Routine, Vector, math};
 use super::tile::{
@@ -22,9 +23,9 @@ use crate::DType;
 /// The multiply-adds that make a task worth handing to another thread.
 const TASK_WORK: usize = 64 << 10;
 
-/// The most queries that go through the steps together, and the scores that they should stay within.
-const BAND: usize = 4 * ROWS;
-const BAND_SCORES: usize = 2560;
+/// The maximum queries in a block, and the number of scores that a block aims to stay under.
+const MAX_BLOCK_ROWS: usize = 4 * MR;
+const BLOCK_SCORES: usize = 2560;
 
 /// A matrix for each point of the batch.
 struct Matrices {
@@ -74,19 +75,19 @@ pub(super) struct Attention {
     read_queries: Option<Loop>,
     round_weights: Option<Loop>,
     write_results: Option<Loop>,
-    kernel: Compiled<Block>,
+    kernel: Compiled<MicroArgs>,
     softmax: Compiled<Softmax>,
     zeroed: ZeroedRows,
     program: Program,
     body: Sequence,
-    products: Slot,
+    raw_scores: Slot,
     scores: Slot,
     /// Axes, with their extents.
     batch: Vec<(usize, usize)>,
     rows: (usize, usize),
     /// The tasks that each point of the batch is cut into.
     blocks: usize,
-    band: usize,
+    block_rows: usize,
 }
 
 impl Attention {
@@ -112,14 +113,14 @@ impl Attention {
         };
 
         let (rows, width) = (extent(kernel, row), extent(kernel, key_axis).max(1));
-        let band = (BAND_SCORES / width / ROWS * ROWS).clamp(ROWS, BAND).min(rows);
-        let tiling = Tiling { row_axis: Some(row), lane_axis: Some(key_axis), rows: band, width };
+        let block_rows = (BLOCK_SCORES / width / MR * MR).clamp(MR, MAX_BLOCK_ROWS).min(rows);
+        let tiling = Tiling { row_axis: Some(row), lane_axis: Some(key_axis), rows: block_rows, width };
         let mut builder = Builder::new(kernel, simd, tiling);
-        let products = builder.given(kernel.body.iter().position(|inst| inst.op == Op::Product).map(Value));
+        let raw_scores = builder.given(kernel.body.iter().position(|inst| inst.op == Op::Product).map(Value));
         let body = builder.sequence();
         let scores = builder.result(attention.score);
 
-        // Each task packs its keys and values, so heads are cut only if threads would otherwise go short.
+        // Each task packs its keys and values, so heads are split only if threads would otherwise be idle.
         let heads = query.batch.count();
         let blocks = if heads.is_multiple_of(threads) { 1 } else { (4 * threads).div_ceil(heads) };
         let rounds = rounding != DType::F32;
@@ -129,33 +130,33 @@ impl Attention {
             read_queries: (rounds || !query.is_plain()).then(|| tile::read(simd, query.dtype, rounding)),
             round_weights: rounds.then(|| tile::read(simd, DType::F32, rounding)),
             write_results: (!output.is_plain()).then(|| tile::write(simd, output.dtype)),
-            kernel: simd.compiled::<Micro>(),
+            kernel: simd.compiled::<MicroKernel>(),
             softmax: simd.compiled::<Softmax>(),
             zeroed: attention.zeroed,
             program: builder.finish(),
             batch: kernel.axes_with(Role::Batch).map(|axis| (axis, extent(kernel, axis))).collect(),
             rows: (row, rows),
-            blocks: blocks.min(rows.div_ceil(4 * ROWS)),
+            blocks: blocks.min(rows.div_ceil(4 * MR)),
             query,
             key,
             value,
             output,
             body,
-            products,
+            raw_scores,
             scores,
-            band,
+            block_rows,
         }
     }
 
-    /// The elements of a thread's packed keys and values, and of a band's queries, scores and results.
+    /// The elements of a thread's packed keys and values, and of a block's queries, scores and results.
     fn pieces(&self) -> [usize; 5] {
         let (depth, columns) = (self.keys.rows(), self.values.columns.0);
         [
             self.keys.elements(),
             self.values.elements(),
-            self.band * depth,
-            self.band * self.score_stride(),
-            self.band * columns,
+            self.block_rows * depth,
+            self.block_rows * self.score_stride(),
+            self.block_rows * columns,
         ]
     }
 
@@ -163,13 +164,19 @@ impl Attention {
         self.keys.columns.0.next_multiple_of(self.keys.simd.lanes())
     }
 
-    /// Multiplies a band by a packed matrix.
+    /// Multiplies a block by a packed matrix.
     ///
     /// # Safety
     /// `lhs` and `out` must have `rows` rows, and `rhs` must be packed as `matrix` says.
     unsafe fn multiply(&self, lhs: View, rows: usize, (matrix, rhs): (&Matrix, *const f32), out: View) {
-        let table: [_; BAND] = std::array::from_fn(|row| lhs.at::<f32>(row, 0).cast_const());
-        let block = Block::dense(&table[..rows], matrix.rows(), rhs, matrix.columns.0, Finish::plain(out));
+        let pointers: [_; MAX_BLOCK_ROWS] = std::array::from_fn(|row| lhs.at::<f32>(row, 0).cast_const());
+        let block = MicroArgs::dense(
+            &pointers[..rows],
+            matrix.rows(),
+            rhs,
+            matrix.columns.0,
+            RegisterEpilogue::plain(out),
+        );
         // SAFETY: the caller's promise.
         unsafe { (self.kernel)(&block) }
     }
@@ -189,13 +196,13 @@ impl Attention {
         let scores = View::floats(scores, self.score_stride() as isize);
         let (all_queries, outputs) = (self.query.view(context, batch), self.output.view(context, batch));
         seek(&mut frame.position, &self.batch, batch);
-        *frame.view(self.products) = scores;
-        // SAFETY: the caller's promise; each piece has room for a band.
+        *frame.view(self.raw_scores) = scores;
+        // SAFETY: the caller's promise; each piece has room for a block.
         unsafe {
             self.keys.pack(self.key.view(context, batch).start, keys);
             self.values.pack(self.value.view(context, batch).start, values);
-            for row in rows.clone().step_by(self.band) {
-                let height = self.band.min(rows.end - row);
+            for row in rows.clone().step_by(self.block_rows) {
+                let height = self.block_rows.min(rows.end - row);
                 let mut query = all_queries.from(row, 0);
                 if let Some(read) = self.read_queries {
                     let copy = View::floats(queries, depth as isize);
@@ -251,7 +258,7 @@ impl Runnable for Attention {
     }
 }
 
-/// The softmax of each of at most [`BAND`] rows. The output may be the input, and its rows have room for whole vectors.
+/// The softmax of each of at most [`MAX_BLOCK_ROWS`] rows. The output may be the input, and its rows have room for whole vectors.
 struct Softmax {
     operands: Operands,
     zeroed: ZeroedRows,
@@ -272,7 +279,7 @@ impl Routine for Softmax {
             let floors =
                 if softmax.zeroed == ZeroedRows::Masked { [f32::MIN, 0.5] } else { [f32::NEG_INFINITY, 0.0] };
             // Each stage goes over all the rows before the next, whose chains of dependent instructions then overlap.
-            let (mut tails, mut totals) = ([zero; BAND], [zero; BAND]);
+            let (mut tails, mut totals) = ([zero; MAX_BLOCK_ROWS], [zero; MAX_BLOCK_ROWS]);
             for row in 0..rows {
                 let source = input.at::<f32>(row, 0);
                 tails[row] = zero.first_lanes(rest).select(V::load_first(source.add(whole), rest), lowest);

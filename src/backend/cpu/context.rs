@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use crate::device::threads;
 use crate::fork::Mutex;
 
-/// Each thread gets up to this many tasks of a kernel, so that a late one holds nobody up for long.
+/// Each thread gets up to this many tasks of a kernel, so that a slow thread delays the others only briefly.
 const TASKS_PER_THREAD: usize = 16;
 
 /// A kernel bound to its sizes.
@@ -61,23 +61,23 @@ pub(super) struct Fault {
     pub index: i64,
 }
 
-/// Keeps the least of a run's faults, which is the same on any number of threads.
+/// Keeps the minimum of a run's faults, which is the same on any number of threads.
 #[derive(Default)]
 pub(super) struct Failure {
     has_happened: AtomicBool,
-    least: Mutex<Option<Fault>>,
+    min: Mutex<Option<Fault>>,
 }
 
 impl Failure {
     #[cold]
     pub fn report(&self, fault: Fault) {
-        let mut least = self.least.lock();
-        *least = Some(least.map_or(fault, |least| least.min(fault)));
+        let mut min = self.min.lock();
+        *min = Some(min.map_or(fault, |min| min.min(fault)));
         self.has_happened.store(true, Ordering::Relaxed);
     }
 
     pub fn check(&self) -> Result<(), Fault> {
-        self.has_happened.load(Ordering::Relaxed).then(|| *self.least.lock()).flatten().map_or(Ok(()), Err)
+        self.has_happened.load(Ordering::Relaxed).then(|| *self.min.lock()).flatten().map_or(Ok(()), Err)
     }
 }
 

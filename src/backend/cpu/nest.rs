@@ -1,4 +1,5 @@
-//! Map, Row, Scatter and Sweep kernels: loops that move a tile over the kernel's axes.
+//! The loop nest of pointwise, reduction, scatter, prefix-sum and top-k kernels. It moves a tile over the
+//! kernel's axes, and runs the [tile interpreter](super::tile) on each.
 
 use std::ops::Range;
 
@@ -13,9 +14,9 @@ use super::{Context, Machine, Needs, Runnable};
 const TILE: usize = 1024;
 /// The longest row that is reduced in one piece, so that nothing is computed twice.
 const WHOLE_ROW: usize = 8192;
-/// The most rows and lanes of a tile that is reduced down its columns.
+/// The maximum rows and lanes of a tile that is reduced down its columns.
 const COLUMNS: (usize, usize) = (64, 128);
-/// A kernel with this many points streams from memory, so it fetches each tile while it works on the one before.
+/// A kernel with this many points streams from memory, so it prefetches each tile while it works on the one before.
 const STREAMING: usize = 256 << 10;
 /// An axis shorter than this leaves most of a vector empty.
 const SHORT: usize = 8;
@@ -36,7 +37,7 @@ impl Level {
     }
 }
 
-/// A trip along the `Inner` axes.
+/// One pass over the `Inner` axes.
 struct Pass {
     before: Sequence,
     each: Sequence,

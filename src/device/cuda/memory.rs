@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use super::driver::While;
 use super::staging::Staging;
 use super::{Gpu, Stream};
-use crate::device::ledger::{Charge, Ledger};
+use crate::device::accounting::{Accounting, Charge};
 use crate::error::{ErrorKind, Result, error};
 
 /// A location in a GPU's memory.
@@ -24,7 +24,7 @@ struct Block {
 }
 
 pub(in crate::device) struct Pool {
-    pub ledger: Ledger,
+    pub accounting: Accounting,
     staging: Mutex<Option<Staging>>,
     /// The streams for downloads that no thread is using.
     readers: Mutex<Vec<Stream>>,
@@ -36,7 +36,7 @@ pub(in crate::device) struct Pool {
 impl Pool {
     pub fn new(device_bytes: usize) -> Self {
         Self {
-            ledger: Ledger::new(),
+            accounting: Accounting::new(),
             staging: Mutex::default(),
             readers: Mutex::default(),
             idle: Mutex::default(),
@@ -84,7 +84,7 @@ impl GpuMemory {
         let grain = (1_usize << bytes.max(1).ilog2() >> 4).max(256);
         let too_large = || error!(OutOfMemory, "cuda:{} has no room for {bytes} more bytes", gpu.ordinal());
         let bytes = bytes.max(1).checked_next_multiple_of(grain).ok_or_else(too_large)?;
-        let (block, charge) = gpu.pool().ledger.charge(bytes, || {
+        let (block, charge) = gpu.pool().accounting.charge(bytes, || {
             if let Some(block) = gpu.pool().take(bytes) {
                 return Ok(block);
             }

@@ -1,21 +1,21 @@
-//! Depthwise convs, with the lanes along the channels.
+//! Direct depthwise convs of channels-last data, vectorised along the channels as in XNNPACK's DWCONV kernels.
 //!
-//! A *strip* of neighbouring pixels is summed in registers. Where the filter slides in small steps, each
-//! input pixel is loaded once for a line of the filter, and goes into all the sums that it is part of.
+//! A tile of neighbouring output pixels is summed in registers. At small strides each input pixel is loaded once
+//! for a row of the filter, and is added to every sum whose window covers it.
 
 use std::ops::Range;
 
-use super::epilogue::{BAND, Epilogue};
-use super::finish::Finish;
-use super::rows::Rows;
+use super::epilogue::{Epilogue, MC_SUMS};
+use super::indirection::Indirection;
+use super::register_epilogue::RegisterEpilogue;
 use super::{Layout, Multiply, Operands, Problem, Strides, TASK_WORK, Worker, extent};
 use crate::backend::cpu::context::part;
 use crate::backend::cpu::simd::{Compiled, Routine, Simd, Vector};
 use crate::backend::cpu::tile::View;
 use crate::backend::cpu::{Context, Machine, Needs, Scratch};
 
-/// The pixels of a strip. With seven weights and an input they take 16 registers.
-const STRIP: usize = 8;
+/// The pixels of a register tile. With seven weights and an input they take 16 registers.
+const TILE_PIXELS: usize = 8;
 /// The channels are cut into groups of up to four *units*, which suit the rest of the epilogue.
 const UNIT: usize = 64;
 
@@ -30,7 +30,7 @@ impl Slide {
     /// Serves any conv: each tap is a line of its own, with an input for each pixel.
     const SINGLE: Self = Self { taps: 1, stride: 1 };
 
-    fn kernel(self, simd: Simd) -> Option<Compiled<Band>> {
+    fn kernel(self, simd: Simd) -> Option<Compiled<DepthwiseArgs>> {
         Some(match (self.taps, self.stride) {
             (1, 1) => simd.compiled::<Sliding<1, 1>>(),
             (3, 1) => simd.compiled::<Sliding<3, 1>>(),
@@ -50,19 +50,19 @@ impl Slide {
 
 pub(super) struct Depthwise {
     /// Its rows are the inputs of each line, and its segments the filter's lines.
-    lhs: Rows,
+    lhs: Indirection,
     rhs_batch: Strides,
     slide: Slide,
-    kernel: Compiled<Band>,
+    kernel: Compiled<DepthwiseArgs>,
     epilogue: Epilogue,
     lines: usize,
-    /// The pixels of a line, and of a band.
+    /// The pixels of a line, and of an MC block.
     pixels: usize,
-    band: usize,
+    mc: usize,
     channels: usize,
     /// A task is one line by one group of channels.
     groups: usize,
-    /// The most channels of a group.
+    /// The maximum channels of a group.
     width: usize,
     /// Whether neighbouring tasks share their channels rather than their line.
     by_channels: bool,
@@ -88,16 +88,16 @@ impl Depthwise {
         let (units, by_channels) = (channels.div_ceil(UNIT), channels > lines * pixels);
         let groups = units.div_ceil(4).next_multiple_of(if by_channels { threads } else { 1 }).min(units);
         let width = (units.div_ceil(groups) * UNIT).min(channels);
-        let band = (BAND / width).next_multiple_of(STRIP).min(pixels);
+        let mc = (MC_SUMS / width).next_multiple_of(TILE_PIXELS).min(pixels);
         Self {
-            lhs: Rows::new(&unrolled, &contract, axes),
+            lhs: Indirection::new(&unrolled, &contract, axes),
             rhs_batch: layout.strides(kernel, &axes.batch),
             kernel: slide.kernel(simd).expect("only a slide that has a kernel is taken"),
-            epilogue: Epilogue::new(kernel, axes, (band, width), machine),
+            epilogue: Epilogue::new(kernel, axes, (mc, width), machine),
             slide,
             lines,
             pixels,
-            band,
+            mc,
             channels,
             groups,
             width,
@@ -105,9 +105,9 @@ impl Depthwise {
         }
     }
 
-    /// With room for the last strip to be whole.
-    fn table_len(&self) -> usize {
-        self.lhs.segments.len() * self.slide.inputs(self.band) + STRIP * self.slide.stride
+    /// With room for the last tile to be whole.
+    fn indirection_len(&self) -> usize {
+        self.lhs.segments.len() * self.slide.inputs(self.mc) + TILE_PIXELS * self.slide.stride
     }
 
     fn line_work(&self) -> usize {
@@ -125,24 +125,24 @@ impl Depthwise {
         let units = part(self.channels.div_ceil(UNIT), self.groups, group);
         let channels = units.start * UNIT..self.channels.min(units.end * UNIT);
         let (sums, segments) = (View::floats(worker.sums, channels.len() as isize), self.lhs.segments.len());
-        for start in (0..self.pixels).step_by(self.band) {
-            let (first, pixels) = (line * self.pixels + start, self.band.min(self.pixels - start));
+        for start in (0..self.pixels).step_by(self.mc) {
+            let (first, pixels) = (line * self.pixels + start, self.mc.min(self.pixels - start));
             let input = line * self.slide.inputs(self.pixels) + start * self.slide.stride;
             let mut cursor = self.lhs.cursor(operands.lhs, batch, input);
-            self.lhs.fill(worker.table, 0..segments, &mut cursor, self.slide.inputs(pixels));
-            let band = Band {
-                table: worker.table.as_ptr(),
+            self.lhs.fill(worker.pointers, 0..segments, &mut cursor, self.slide.inputs(pixels));
+            let args = DepthwiseArgs {
+                pointers: worker.pointers.as_ptr(),
                 segments,
                 pixels,
                 channels: channels.clone(),
                 rhs: operands.rhs.wrapping_offset(self.rhs_batch.offset(batch)),
                 rhs_columns: self.channels,
-                finish: worker.finisher.finish(batch, first, channels.start, sums),
+                epilogue: worker.runner.in_registers(batch, first, channels.start, sums),
             };
-            // SAFETY: the caller's promise. Every entry of the table is, or once was, a pixel or the zeros.
+            // SAFETY: the caller's promise. Every entry of the indirection buffer is, or once was, a pixel or the zeros.
             unsafe {
-                (self.kernel)(&band);
-                worker.finisher.flush(batch, first..first + pixels, channels.clone(), sums);
+                (self.kernel)(&args);
+                worker.runner.flush(batch, first..first + pixels, channels.clone(), sums);
             }
         }
     }
@@ -150,8 +150,8 @@ impl Depthwise {
 
 impl Multiply for Depthwise {
     fn needs(&self) -> Needs {
-        let scratch = Scratch::bytes::<*const f32>(self.table_len())
-            + Scratch::bytes::<f32>(self.band * self.width)
+        let scratch = Scratch::bytes::<*const f32>(self.indirection_len())
+            + Scratch::bytes::<f32>(self.mc * self.width)
             + self.epilogue.scratch_bytes();
         let lines = self.rhs_batch.count() * self.lines * self.channels;
         Needs { scratch, shared: 0, work: lines.saturating_mul(self.line_work()) }
@@ -163,9 +163,9 @@ impl Multiply for Depthwise {
         let operands = &operands;
         context.split(self.rhs_batch.count() * self.lines * self.groups, grain, &|tasks, mut scratch| {
             let mut worker = Worker {
-                table: scratch.filled(self.table_len(), self.lhs.zeros()),
-                sums: scratch.take(self.band * self.width),
-                finisher: self.epilogue.start(context, &mut scratch),
+                pointers: scratch.filled(self.indirection_len(), self.lhs.zeros()),
+                sums: scratch.take(self.mc * self.width),
+                runner: self.epilogue.start(context, &mut scratch),
             };
             // SAFETY: the caller's promise; the ranges are disjoint.
             tasks.for_each(|task| unsafe { self.run_task(task, *operands, &mut worker) });
@@ -175,35 +175,35 @@ impl Multiply for Depthwise {
 
 /// The arguments of a kernel: some channels of a part of a line. All that they point at can be read,
 /// and the output written.
-struct Band {
-    /// For each segment in turn, the first channel of each input. Enough follow to fill the last strip.
-    table: *const *const f32,
+struct DepthwiseArgs {
+    /// For each segment in turn, the first channel of each input. Enough follow to fill the last tile.
+    pointers: *const *const f32,
     segments: usize,
     pixels: usize,
     channels: Range<usize>,
     /// The packed filter, and all its channels.
     rhs: *const f32,
     rhs_columns: usize,
-    finish: Finish,
+    epilogue: RegisterEpilogue,
 }
 
 struct Sliding<const TAPS: usize, const STRIDE: usize>;
 
 impl<const TAPS: usize, const STRIDE: usize> Routine for Sliding<TAPS, STRIDE> {
-    type Arguments = Band;
+    type Arguments = DepthwiseArgs;
 
     #[inline(always)]
-    unsafe fn run<V: Vector>(band: &Band) {
-        let Range { start, end } = band.channels;
+    unsafe fn run<V: Vector>(args: &DepthwiseArgs) {
+        let Range { start, end } = args.channels;
         let whole = end - (end - start) % V::LANES;
-        for pixel in (0..band.pixels).step_by(STRIP) {
+        for pixel in (0..args.pixels).step_by(TILE_PIXELS) {
             // SAFETY: the caller's promise.
             unsafe {
                 for channel in (start..whole).step_by(V::LANES) {
-                    Self::strip::<V>(band, pixel, channel, V::LANES);
+                    Self::tile::<V>(args, pixel, channel, V::LANES);
                 }
                 if whole < end {
-                    Self::strip::<V>(band, pixel, whole, end - whole);
+                    Self::tile::<V>(args, pixel, whole, end - whole);
                 }
             }
         }
@@ -213,9 +213,9 @@ impl<const TAPS: usize, const STRIDE: usize> Routine for Sliding<TAPS, STRIDE> {
 impl<const TAPS: usize, const STRIDE: usize> Sliding<TAPS, STRIDE> {
     const SLIDE: Slide = Slide { taps: TAPS, stride: STRIDE };
 
-    /// Adds an input of a strip to each pixel whose filter covers it.
+    /// Adds an input of a tile to each pixel whose filter covers it.
     #[inline(always)]
-    fn spread<V: Vector, const INPUT: usize>(x: V, weights: &[V; TAPS], sums: &mut [[V; 1]; STRIP]) {
+    fn spread<V: Vector, const INPUT: usize>(x: V, weights: &[V; TAPS], sums: &mut [[V; 1]; TILE_PIXELS]) {
         for (pixel, [sum]) in sums.iter_mut().enumerate() {
             if let Some(&weight) = weights.get(INPUT.wrapping_sub(pixel * STRIDE)) {
                 *sum = x.mul_add(weight, *sum);
@@ -223,38 +223,38 @@ impl<const TAPS: usize, const STRIDE: usize> Sliding<TAPS, STRIDE> {
         }
     }
 
-    /// Computes `count` channels of the strip that starts at pixel `first`.
+    /// Computes `count` channels of the tile that starts at pixel `first`.
     ///
     /// # Safety
-    /// As for `run`, and the strip and its channels must lie in `band`.
+    /// As for `run`, and the tile and its channels must lie in `args`.
     #[inline(always)]
-    unsafe fn strip<V: Vector>(band: &Band, first: usize, channel: usize, count: usize) {
+    unsafe fn tile<V: Vector>(args: &DepthwiseArgs, first: usize, channel: usize, count: usize) {
         let panel = V::LANES * V::PANEL_VECTORS;
         let left = channel / panel * panel;
-        let width = panel.min(band.rhs_columns.next_multiple_of(V::LANES) - left);
-        let mut rhs = band.rhs.wrapping_add(left * band.segments * TAPS + channel - left);
-        let mut table = band.table.wrapping_add(first * STRIDE);
+        let width = panel.min(args.rhs_columns.next_multiple_of(V::LANES) - left);
+        let mut rhs = args.rhs.wrapping_add(left * args.segments * TAPS + channel - left);
+        let mut pointers = args.pointers.wrapping_add(first * STRIDE);
         // SAFETY: the caller's promise.
         unsafe {
-            let mut sums = [[V::splat(0.0)]; STRIP];
+            let mut sums = [[V::splat(0.0)]; TILE_PIXELS];
             let mut weights = [V::splat(0.0); TAPS];
-            for _ in 0..band.segments {
+            for _ in 0..args.segments {
                 for weight in &mut weights {
                     (*weight, rhs) = (V::load(rhs), rhs.wrapping_add(width));
                 }
                 // The compiler would not unroll so long a loop, and the sums would then be in memory.
                 macro_rules! take {
                     ($($input:literal)*) => {$(
-                        if const { $input < Self::SLIDE.inputs(STRIP) } {
-                            Self::spread::<V, $input>(V::load_first((*table.add($input)).add(channel), count), &weights, &mut sums);
+                        if const { $input < Self::SLIDE.inputs(TILE_PIXELS) } {
+                            Self::spread::<V, $input>(V::load_first((*pointers.add($input)).add(channel), count), &weights, &mut sums);
                         }
                     )*};
                 }
-                const { assert!(Self::SLIDE.inputs(STRIP) <= 19) };
+                const { assert!(Self::SLIDE.inputs(TILE_PIXELS) <= 19) };
                 take!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18);
-                table = table.wrapping_add(Self::SLIDE.inputs(band.pixels));
+                pointers = pointers.wrapping_add(Self::SLIDE.inputs(args.pixels));
             }
-            band.finish.apply(sums, band.pixels - first, (first, channel - band.channels.start), count);
+            args.epilogue.apply(sums, args.pixels - first, (first, channel - args.channels.start), count);
         }
     }
 }

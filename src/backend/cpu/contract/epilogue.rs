@@ -4,14 +4,14 @@ use std::ops::Range;
 
 use fusegraph_codegen::ir::{Access, BinaryOp, Index, Kernel, Op, Value};
 
-use super::finish::{Activation, Arithmetic, Finish, MAX_STEPS};
+use super::register_epilogue::{Activation, Arithmetic, MAX_STEPS, RegisterEpilogue};
 use super::{Axes, Strides, extent, seek, stride};
 use crate::DType;
 use crate::backend::cpu::tile::{Builder, Frame, Program, Sequence, Slot, Tiling, View};
 use crate::backend::cpu::{Context, Machine, Scratch};
 
-/// The sums of a *band*: the rows that go through a kernel, and then the rest of the epilogue, together.
-pub(super) const BAND: usize = 3072;
+/// The sums of an MC block, which must stay in L1 from the micro-kernel to the rest of the epilogue.
+pub(super) const MC_SUMS: usize = 3072;
 
 /// An access to `f32` that moves evenly from row to row, and is contiguous along the columns.
 struct Plane {
@@ -49,7 +49,7 @@ enum Rest {
 pub(super) struct Epilogue {
     steps: Vec<(Arithmetic, Operand)>,
     activation: Activation,
-    is_far: bool,
+    is_uncached: bool,
     rest: Rest,
     /// Axes, with their extents.
     batch: Vec<(usize, usize)>,
@@ -125,11 +125,11 @@ impl Epilogue {
             .chain([&axes.column])
             .map(|&axis| extent(kernel, axis))
             .product();
-        let is_far = points > machine.caches.second / size_of::<f32>();
+        let is_uncached = points > machine.caches.second / size_of::<f32>();
         Self {
             steps,
             activation,
-            is_far,
+            is_uncached,
             rest,
             batch: sized(&axes.batch),
             rows: row_axes,
@@ -150,39 +150,47 @@ impl Epilogue {
         matches!(self.rest, Rest::Store(_))
     }
 
-    pub fn start<'a, 's: 'a>(&'a self, context: &'a Context<'a>, scratch: &mut Scratch<'s>) -> Finisher<'a> {
+    pub fn start<'a, 's: 'a>(
+        &'a self,
+        context: &'a Context<'a>,
+        scratch: &mut Scratch<'s>,
+    ) -> EpilogueRunner<'a> {
         let frame = match &self.rest {
             Rest::Store(_) => None,
             Rest::Program { program, .. } => Some(Frame::new(program, context, scratch)),
         };
-        Finisher { epilogue: self, context, frame }
+        EpilogueRunner { epilogue: self, context, frame }
     }
 }
 
-/// An epilogue at work on one thread.
-pub(super) struct Finisher<'a> {
+/// One thread's state for running an epilogue.
+pub(super) struct EpilogueRunner<'a> {
     epilogue: &'a Epilogue,
     context: &'a Context<'a>,
     frame: Option<Frame<'a>>,
 }
 
-impl Finisher<'_> {
+impl EpilogueRunner<'_> {
     /// The work in registers for the points from this row and column on.
-    /// Unless the epilogue is direct, the results go to `sums`, to be [flushed](Finisher::flush).
-    pub fn finish(&self, batch: usize, row: usize, column: usize, sums: View) -> Finish {
-        let Epilogue { steps, activation, is_far, rest, .. } = self.epilogue;
+    /// Unless the epilogue is direct, the results go to `sums`, to be [flushed](EpilogueRunner::flush).
+    pub fn in_registers(&self, batch: usize, row: usize, column: usize, sums: View) -> RegisterEpilogue {
+        let Epilogue { steps, activation, is_uncached, rest, .. } = self.epilogue;
         let view = |plane: &Plane| plane.view(self.context, batch).from(row, column);
         let out = if let Rest::Store(target) = rest { view(target) } else { sums };
-        let mut finish = Finish { activation: *activation, is_far: *is_far, ..Finish::plain(out) };
+        let mut epilogue = RegisterEpilogue {
+            activation: *activation,
+            is_uncached: *is_uncached,
+            ..RegisterEpilogue::plain(out)
+        };
         for (number, (arithmetic, operand)) in (1..).zip(steps) {
             let operand = match operand {
                 Operand::Plane(plane) => view(plane),
                 Operand::Constant(row) => View::floats(row[column..].as_ptr().cast_mut(), 0),
             };
-            finish.steps[number] = Some((*arithmetic, operand));
-            finish.residual = (operand.row != 0).then_some(number).or(finish.residual);
+            epilogue.steps[number] = Some((*arithmetic, operand));
+            epilogue.residual = (operand.row != 0).then_some(number).or(epilogue.residual);
         }
-        finish
+        epilogue
     }
 
     /// Runs the rest of the body on the `sums` of these rows and columns.
@@ -208,11 +216,11 @@ impl Finisher<'_> {
     }
 }
 
-/// A walk from the product along values that have a single use.
+/// A walk from the accumulator along values that have a single use.
 #[derive(Clone, Copy)]
 struct Chain<'a> {
     kernel: &'a Kernel<i64>,
-    /// `None` if the body makes no use of the product.
+    /// `None` if the body makes no use of the accumulator.
     value: Option<Value>,
 }
 

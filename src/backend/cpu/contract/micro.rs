@@ -1,16 +1,18 @@
-//! The micro-kernels: *strips* of up to [`ROWS`] rows times one packed panel after another, summed in registers.
+//! The BLIS-style micro-kernel: an MR x NR tile of sums in registers, updated by one outer product for each K.
+//!
+//! NR is the width of a packed panel. Each MR tile of rows goes through all the panels before the next starts.
 
-use super::finish::Finish;
+use super::register_epilogue::RegisterEpilogue;
 use crate::backend::cpu::simd::{CACHE_LINE, Routine, Vector, prefetch};
 
 /// The rows of a register tile. With four vectors of columns it takes 29 of 32 registers; with two, 15 of 16.
-pub(in crate::backend::cpu) const ROWS: usize = 6;
+pub(in crate::backend::cpu) const MR: usize = 6;
 
 /// The arguments of a micro-kernel. All that they point at can be read, and the output written.
 #[derive(Clone, Copy)]
-pub(in crate::backend::cpu) struct Block {
-    /// For each segment in turn, where each of the rows starts.
-    pub table: *const *const f32,
+pub(in crate::backend::cpu) struct MicroArgs {
+    /// The indirection buffer: where each row starts, segment by segment.
+    pub pointers: *const *const f32,
     pub rows: usize,
     pub segments: usize,
     /// The elements of each segment to skip, and then to use.
@@ -21,23 +23,23 @@ pub(in crate::backend::cpu) struct Block {
     pub rhs_rows: usize,
     pub first_row: usize,
     pub columns: usize,
-    pub finish: Finish,
-    /// Memory to bring into the cache meanwhile: its start, and the bytes to move on for each row of a panel.
-    pub ahead: (*const u8, usize),
+    pub epilogue: RegisterEpilogue,
+    /// The address to prefetch from, and the bytes by which it advances for each K.
+    pub prefetch_at: (*const u8, usize),
 }
 
-impl Block {
+impl MicroArgs {
     /// Multiplies whole rows of `depth` elements by a whole packed matrix, with no prefetching.
     pub fn dense(
-        table: &[*const f32],
+        pointers: &[*const f32],
         depth: usize,
         rhs: *const f32,
         columns: usize,
-        finish: Finish,
+        epilogue: RegisterEpilogue,
     ) -> Self {
-        let (table, rows, ahead) = (table.as_ptr(), table.len(), (rhs.cast(), 0));
+        let (pointers, rows, prefetch_at) = (pointers.as_ptr(), pointers.len(), (rhs.cast(), 0));
         Self {
-            table,
+            pointers,
             rows,
             segments: 1,
             skip: 0,
@@ -46,39 +48,39 @@ impl Block {
             rhs_rows: depth,
             first_row: 0,
             columns,
-            finish,
-            ahead,
+            epilogue,
+            prefetch_at,
         }
     }
 }
 
-/// The pace at which the strips of this many rows together fetch as much as each of them reads.
-/// A strip alone fetches half, and leaves the rest to the processor.
-pub(super) fn pace(panel: usize, rows: usize) -> usize {
-    (panel * size_of::<f32>()).div_ceil(rows.div_ceil(ROWS).max(2))
+/// The bytes to prefetch for each K, so that the MR tiles of `rows` rows together prefetch as much as one reads.
+/// A single tile prefetches half, and leaves the rest to the hardware prefetcher.
+pub(super) fn prefetch_stride(panel: usize, rows: usize) -> usize {
+    (panel * size_of::<f32>()).div_ceil(rows.div_ceil(MR).max(2))
 }
 
-pub(in crate::backend::cpu) struct Micro;
+pub(in crate::backend::cpu) struct MicroKernel;
 
-impl Routine for Micro {
-    type Arguments = Block;
+impl Routine for MicroKernel {
+    type Arguments = MicroArgs;
 
     #[inline(always)]
-    unsafe fn run<V: Vector>(block: &Block) {
-        let (mut row, mut ahead) = (0, block.ahead.0);
-        while row < block.rows {
-            // A strip of one or two rows would wait on its loads.
-            let left = block.rows - row;
-            let height = if left == ROWS + 1 || left == ROWS + 2 { ROWS - 2 } else { left.min(ROWS) };
+    unsafe fn run<V: Vector>(args: &MicroArgs) {
+        let (mut row, mut prefetch_at) = (0, args.prefetch_at.0);
+        while row < args.rows {
+            // A last tile of one or two rows would be bound by its loads.
+            let left = args.rows - row;
+            let height = if left == MR + 1 || left == MR + 2 { MR - 2 } else { left.min(MR) };
             // SAFETY: the caller's promise.
-            ahead = unsafe {
+            prefetch_at = unsafe {
                 match height {
-                    6 => Self::strip::<V, 6>(block, row, ahead),
-                    5 => Self::strip::<V, 5>(block, row, ahead),
-                    4 => Self::strip::<V, 4>(block, row, ahead),
-                    3 => Self::strip::<V, 3>(block, row, ahead),
-                    2 => Self::strip::<V, 2>(block, row, ahead),
-                    _ => Self::strip::<V, 1>(block, row, ahead),
+                    6 => Self::row_tile::<V, 6>(args, row, prefetch_at),
+                    5 => Self::row_tile::<V, 5>(args, row, prefetch_at),
+                    4 => Self::row_tile::<V, 4>(args, row, prefetch_at),
+                    3 => Self::row_tile::<V, 3>(args, row, prefetch_at),
+                    2 => Self::row_tile::<V, 2>(args, row, prefetch_at),
+                    _ => Self::row_tile::<V, 1>(args, row, prefetch_at),
                 }
             };
             row += height;
@@ -86,126 +88,126 @@ impl Routine for Micro {
     }
 }
 
-impl Micro {
+impl MicroKernel {
     /// Multiplies `HEIGHT` rows by each panel. Returns how far the prefetching has come.
     ///
     /// # Safety
-    /// As for `run`, and the rows must lie in `block`.
+    /// As for `run`, and the rows must lie in `args`.
     #[inline(always)]
-    unsafe fn strip<V: Vector, const HEIGHT: usize>(
-        block: &Block,
+    unsafe fn row_tile<V: Vector, const HEIGHT: usize>(
+        args: &MicroArgs,
         row: usize,
-        mut ahead: *const u8,
+        mut prefetch_at: *const u8,
     ) -> *const u8 {
         let mut column = 0;
-        // One or two rows take several panels at once, or each sum would wait for its last addition.
+        // One or two rows take several panels at once, to hide the latency of the FMAs.
         // SAFETY: the caller's promise.
         unsafe {
-            while HEIGHT == 1 && column + 8 * V::LANES <= block.columns {
-                Self::tile::<V, HEIGHT, 8>(block, (row, column), V::LANES, ahead);
+            while HEIGHT == 1 && column + 8 * V::LANES <= args.columns {
+                Self::tile::<V, HEIGHT, 8>(args, (row, column), V::LANES, prefetch_at);
                 column += 8 * V::LANES;
             }
-            while HEIGHT <= 2 && V::PANEL_VECTORS < 4 && column + 4 * V::LANES <= block.columns {
-                ahead = Self::tile::<V, HEIGHT, 4>(block, (row, column), V::LANES, ahead);
+            while HEIGHT <= 2 && V::PANEL_VECTORS < 4 && column + 4 * V::LANES <= args.columns {
+                prefetch_at = Self::tile::<V, HEIGHT, 4>(args, (row, column), V::LANES, prefetch_at);
                 column += 4 * V::LANES;
             }
         }
-        while column < block.columns {
-            let width = (block.columns - column).min(V::LANES * V::PANEL_VECTORS);
+        while column < args.columns {
+            let width = (args.columns - column).min(V::LANES * V::PANEL_VECTORS);
             let (at, last) = ((row, column), (width - 1) % V::LANES + 1);
             // SAFETY: the caller's promise.
-            ahead = unsafe {
+            prefetch_at = unsafe {
                 match width.div_ceil(V::LANES) {
                     4 if const { V::PANEL_VECTORS == 4 } => {
-                        Self::tile::<V, HEIGHT, 4>(block, at, last, ahead)
+                        Self::tile::<V, HEIGHT, 4>(args, at, last, prefetch_at)
                     }
                     3 if const { V::PANEL_VECTORS == 4 } => {
-                        Self::tile::<V, HEIGHT, 3>(block, at, last, ahead)
+                        Self::tile::<V, HEIGHT, 3>(args, at, last, prefetch_at)
                     }
-                    2 => Self::tile::<V, HEIGHT, 2>(block, at, last, ahead),
-                    _ => Self::tile::<V, HEIGHT, 1>(block, at, last, ahead),
+                    2 => Self::tile::<V, HEIGHT, 2>(args, at, last, prefetch_at),
+                    _ => Self::tile::<V, HEIGHT, 1>(args, at, last, prefetch_at),
                 }
             };
             column += width;
         }
-        ahead
+        prefetch_at
     }
 
     /// # Safety
-    /// As for `run`, and the tile, whose last vector has `last` lanes, must lie in `block`.
+    /// As for `run`, and the tile, whose last vector has `last` lanes, must lie in `args`.
     #[inline(always)]
     unsafe fn tile<V: Vector, const HEIGHT: usize, const VECTORS: usize>(
-        block: &Block,
+        args: &MicroArgs,
         (first, column): (usize, usize),
         last: usize,
-        ahead: *const u8,
+        prefetch_at: *const u8,
     ) -> *const u8 {
         // SAFETY: the caller's promise.
         unsafe {
-            if block.finish.is_far {
-                block.finish.prefetch::<V, HEIGHT, VECTORS>(first, column);
+            if args.epilogue.is_uncached {
+                args.epilogue.prefetch::<V, HEIGHT, VECTORS>(first, column);
             }
             let mut tile = Tile::<V, HEIGHT, VECTORS> {
                 sums: [[V::splat(0.0); VECTORS]; HEIGHT],
-                rhs: block.rhs.wrapping_add(
-                    column * block.rhs_rows + block.first_row * Tile::<V, HEIGHT, VECTORS>::WIDTH,
+                rhs: args.rhs.wrapping_add(
+                    column * args.rhs_rows + args.first_row * Tile::<V, HEIGHT, VECTORS>::WIDTH,
                 ),
-                next_panel: block.rhs_rows * V::PANEL_VECTORS * V::LANES,
-                ahead: (ahead, block.ahead.1),
+                next_panel: args.rhs_rows * V::PANEL_VECTORS * V::LANES,
+                prefetch_at: (prefetch_at, args.prefetch_at.1),
             };
-            let end = block.skip + block.depth;
+            let end = args.skip + args.depth;
             // With 16 registers a step is so short that the loop's own instructions take a twentieth of the time.
             let unrolls = const { V::REGISTERS == 16 && HEIGHT >= 4 };
-            let unrolled = if unrolls { end - block.depth % 4 } else { block.skip };
-            for segment in 0..block.segments {
-                let rows = *block.table.add(segment * block.rows + first).cast::<[*const f32; HEIGHT]>();
-                let mut depth = block.skip;
+            let unrolled = if unrolls { end - args.depth % 4 } else { args.skip };
+            for segment in 0..args.segments {
+                let rows = *args.pointers.add(segment * args.rows + first).cast::<[*const f32; HEIGHT]>();
+                let mut depth = args.skip;
                 while unrolls && depth != unrolled {
-                    tile.fetch(2);
+                    tile.prefetch(2);
                     tile.step(&rows, depth);
                     tile.step(&rows, depth + 1);
-                    tile.fetch(2);
+                    tile.prefetch(2);
                     tile.step(&rows, depth + 2);
                     tile.step(&rows, depth + 3);
                     depth += 4;
                 }
                 for depth in unrolled..end {
-                    tile.fetch(1);
+                    tile.prefetch(1);
                     tile.step(&rows, depth);
                 }
             }
-            block.finish.apply(tile.sums, HEIGHT, (first, column), last);
-            tile.ahead.0
+            args.epilogue.apply(tile.sums, HEIGHT, (first, column), last);
+            tile.prefetch_at.0
         }
     }
 }
 
-/// Sums in registers, on their way down one or more panels.
+/// The accumulators, and their position along K in one or more panels.
 struct Tile<V, const HEIGHT: usize, const VECTORS: usize> {
     sums: [[V; VECTORS]; HEIGHT],
     /// The next row of the first panel, and the elements from there to that of the second.
     rhs: *const f32,
     next_panel: usize,
-    /// As in a [`Block`].
-    ahead: (*const u8, usize),
+    /// As in a [`MicroArgs`].
+    prefetch_at: (*const u8, usize),
 }
 
 impl<V: Vector, const HEIGHT: usize, const VECTORS: usize> Tile<V, HEIGHT, VECTORS> {
     /// The elements of a panel's row.
     const WIDTH: usize = V::LANES * if VECTORS < V::PANEL_VECTORS { VECTORS } else { V::PANEL_VECTORS };
 
-    /// Prefetches for this many steps, at any [`pace`].
+    /// Prefetches for this many steps, at any [`prefetch_stride`].
     #[inline(always)]
-    fn fetch(&mut self, steps: usize) {
+    fn prefetch(&mut self, steps: usize) {
         if const { HEIGHT > 1 && VECTORS > 1 } {
             for line in 0..(steps * Self::WIDTH * size_of::<f32>() / 2).div_ceil(CACHE_LINE) {
-                prefetch(self.ahead.0.wrapping_add(line * CACHE_LINE));
+                prefetch(self.prefetch_at.0.wrapping_add(line * CACHE_LINE));
             }
-            self.ahead.0 = self.ahead.0.wrapping_add(steps * self.ahead.1);
+            self.prefetch_at.0 = self.prefetch_at.0.wrapping_add(steps * self.prefetch_at.1);
         }
     }
 
-    /// Adds the products of the rows' elements at `depth` and the panels' next row.
+    /// Adds the outer product of the rows' elements at `depth` and the panels' next row.
     ///
     /// # Safety
     /// Each row must have an element at `depth`, and the panels a next row.

@@ -1,18 +1,18 @@
-//! Contract kernels: matmuls and convs.
+//! Contract kernels: matmuls and convs, as a BLIS-style GEMM with XNNPACK's indirection buffer.
 //!
-//! The right operand is [packed](Layout) into panels of columns. The left is read where it is, through
-//! a [table of pointers](rows) to its rows, or from a [staged](stage) copy if its rows are not contiguous
-//! `f32`. A [micro-kernel](micro) multiplies a few rows by a panel in registers, and the
-//! [epilogue](epilogue) follows while the result is in the first-level cache.
-//! [Depthwise](depthwise) convs have kernels of their own, and 3x3 convs may go by [Winograd](winograd).
+//! The right operand is [packed](Layout) into panels of NR columns. The left is read in place through an
+//! [indirection buffer](indirection), or from a [staging copy](stage) if its rows are not contiguous `f32`. A
+//! [micro-kernel](micro) multiplies MR rows by a panel in registers, and the [epilogue](epilogue) follows while
+//! the result is in L1. [Depthwise](depthwise) convs have their own kernels, and 3x3 convs may use
+//! [Winograd](winograd).
 
 mod depthwise;
-mod direct;
 mod epilogue;
-pub(super) mod finish;
+mod gemm;
+mod indirection;
 pub(super) mod micro;
 pub(super) mod pack;
-mod rows;
+pub(super) mod register_epilogue;
 mod stage;
 pub(super) mod winograd;
 
@@ -21,7 +21,7 @@ use std::sync::Arc;
 use fusegraph_codegen::ir::{Contract, Index, Kernel, Role};
 use smallvec::SmallVec;
 
-use self::epilogue::Finisher;
+use self::epilogue::EpilogueRunner;
 pub(super) use self::pack::Layout;
 use self::winograd::Filters;
 use super::{Context, Machine, Needs, Runnable, Scratch};
@@ -29,10 +29,9 @@ use super::{Context, Machine, Needs, Runnable, Scratch};
 /// The multiply-adds that make a task worth handing to another thread.
 const TASK_WORK: usize = 96 << 10;
 
-/// The elements of a right operand that are used again and again. They share the second-level cache with
-/// those that are being fetched to follow them, and with the other operand. An eighth of it
-/// was as fast as a half on Zen 3, and gives more tasks to share out.
-fn resident(machine: Machine) -> usize {
+/// How many elements of the right operand to keep in L2 for reuse. They share it with the block that is being
+/// prefetched and with the left operand. An eighth of L2 was as fast as a half on Zen 3, and gives more tasks.
+fn l2_block(machine: Machine) -> usize {
     machine.caches.second / 8 / size_of::<f32>()
 }
 
@@ -55,13 +54,13 @@ pub(super) fn bind(
     let problem = Problem { kernel, contract, axes: &axes, machine };
     let (stage, contract) = stage::Stage::new(problem);
     let problem = Problem { contract: &contract, ..problem };
-    let product: Box<dyn Multiply> = match packed.and_then(|packed| packed.winograd.as_ref()) {
+    let algorithm: Box<dyn Multiply> = match packed.and_then(|packed| packed.winograd.as_ref()) {
         Some(filters) => Box::new(winograd::Winograd::new(problem, filters)),
         None if axes.depthwise => Box::new(depthwise::Depthwise::new(problem, &layout)),
-        None => Box::new(direct::Direct::new(problem, &layout)),
+        None => Box::new(gemm::Gemm::new(problem, &layout)),
     };
     let operands = [contract.lhs.buffer, contract.rhs.buffer];
-    Arc::new(Prepared { product, operands, stage, packing: packed.is_none().then_some(layout) })
+    Arc::new(Prepared { algorithm, operands, stage, packing: packed.is_none().then_some(layout) })
 }
 
 /// A matmul or conv at known sizes, and the machine that it runs on.
@@ -73,7 +72,7 @@ struct Problem<'a> {
     machine: Machine,
 }
 
-/// The parts that a Contract's axes play here.
+/// A Contract's axes by their role in the GEMM: the batch, M (rows), N (column) and K (depth).
 struct Axes {
     batch: Vec<usize>,
     rows: Vec<usize>,
@@ -101,7 +100,7 @@ impl Axes {
     }
 }
 
-/// An index along several axes that are counted through as one, the last fastest.
+/// The extents and strides of several axes that are flattened into one index, in row-major order.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(super) struct Strides(SmallVec<[(usize, isize); 3]>);
 
@@ -140,7 +139,7 @@ pub(super) fn seek(position: &mut [i64], axes: &[(usize, usize)], mut point: usi
     }
 }
 
-/// A way to compute a product whose operands are ready.
+/// An algorithm for a matmul or conv whose operands are already staged and packed.
 trait Multiply: Send + Sync {
     fn needs(&self) -> Needs;
 
@@ -155,19 +154,19 @@ struct Operands {
     rhs: *const f32,
 }
 
-// SAFETY: neither operand is written while the product runs.
+// SAFETY: neither operand is written while the kernel runs.
 unsafe impl Sync for Operands {}
 
 /// A thread's memory in a GEMM or a depthwise conv.
 struct Worker<'a> {
-    table: &'a mut [*const f32],
+    pointers: &'a mut [*const f32],
     sums: *mut f32,
-    finisher: Finisher<'a>,
+    runner: EpilogueRunner<'a>,
 }
 
-/// A product, and what has to be done to its operands first.
+/// An algorithm, and the staging and packing that it needs at each run.
 struct Prepared {
-    product: Box<dyn Multiply>,
+    algorithm: Box<dyn Multiply>,
     /// The kernel's buffers of the left and right operands.
     operands: [usize; 2],
     stage: Option<stage::Stage>,
@@ -178,9 +177,9 @@ struct Prepared {
 impl Runnable for Prepared {
     fn needs(&self) -> Needs {
         let stage = self.stage.as_ref().map(stage::Stage::needs).unwrap_or_default();
-        let product = self.product.needs();
+        let algorithm = self.algorithm.needs();
         let packed = self.packing.as_ref().map_or(0, |layout| Scratch::bytes::<u8>(layout.bytes()));
-        Needs { shared: stage.shared + packed + product.shared, ..stage.then(product) }
+        Needs { shared: stage.shared + packed + algorithm.shared, ..stage.then(algorithm) }
     }
 
     unsafe fn run(&self, context: &Context<'_>) {
@@ -196,7 +195,8 @@ impl Runnable for Prepared {
                 layout.pack(context, rhs, shared.cast());
                 (rhs, shared) = (shared, shared.add(Scratch::bytes::<u8>(layout.bytes())));
             }
-            self.product.run(&Context { shared, ..*context }, Operands { lhs: lhs.cast(), rhs: rhs.cast() });
+            self.algorithm
+                .run(&Context { shared, ..*context }, Operands { lhs: lhs.cast(), rhs: rhs.cast() });
         }
     }
 }

@@ -1,6 +1,6 @@
-//! The right operand of a product, rearranged for the micro-kernels.
+//! Packing of a GEMM's right operand for the micro-kernel, as in BLIS.
 //!
-//! A packed matrix is `f32`, in *panels* as wide as the register tile, one after another. A panel holds
+//! A packed matrix is `f32`, in *panels* of NR columns, one after another. A panel holds
 //! its rows one after another. The last may be narrower, and is filled with zeros to whole vectors.
 
 use std::ops::Range;

@@ -1,4 +1,4 @@
-//! A copy of a left operand that the micro-kernels cannot, or should not, read where it is.
+//! A staging copy of a left operand that the micro-kernel cannot read in place, or only slowly.
 //!
 //! The copy is dense, rounded `f32` with the depth last. Its last window is padded, so that when the
 //! depth is short, as in an image's three channels, a whole line of taps is one run of memory.
@@ -25,34 +25,34 @@ pub(super) struct Stage {
 }
 
 impl Stage {
-    /// The stage, if one is called for, and the product that follows, with its windows in the order of their taps.
+    /// The stage, if one is called for, and the contraction that reads it, with its windows in the order of their taps.
     pub fn new(Problem { kernel, contract, axes, machine }: Problem<'_>) -> (Option<Self>, Contract<i64>) {
-        let mut product = contract.clone();
-        product.windows.sort_by_key(|window| window.tap);
+        let mut staged = contract.clone();
+        staged.windows.sort_by_key(|window| window.tap);
         let (index, dtype) = (&contract.lhs.index, kernel.buffers[contract.lhs.buffer].dtype);
         let unit = if axes.depthwise { axes.column } else { axes.depth };
         let joins_taps = !axes.depthwise
             && extent(kernel, unit) < SHORT_DEPTH
-            && product.windows.last().is_some_and(|window| {
+            && staged.windows.last().is_some_and(|window| {
                 let taps = kernel.axes[window.tap].extent;
                 window.dilation == 1 && taps > 1 && window.stride <= taps
             });
         let rounding = contract.precision.storage();
         let is_contiguous = extent(kernel, unit) <= 1 || stride(index, unit) == 1;
         if dtype == DType::F32 && rounding == DType::F32 && is_contiguous && !joins_taps {
-            return (None, product);
+            return (None, staged);
         }
 
-        // The copy's axes: each with the product's axis that it stands for, its extent, and the source's stride.
-        let is_plain = |&&axis: &&usize| product.windows.iter().all(|window| window.row != axis);
+        // The copy's axes: each with the contraction's axis that it stands for, its extent, and the source's stride.
+        let is_plain = |&&axis: &&usize| staged.windows.iter().all(|window| window.row != axis);
         let plain = |axis: usize| (axis, kernel.axes[axis].extent, stride(index, axis) as i64);
         let moving = axes.batch.iter().chain(&axes.rows).filter(is_plain).map(|&axis| plain(axis));
         let mut loops: Vec<_> = moving.filter(|&(_, _, stride)| stride != 0).collect();
-        loops.extend(product.windows.iter().map(|window| (window.row, window.size, window.step)));
+        loops.extend(staged.windows.iter().map(|window| (window.row, window.size, window.step)));
         // The positions along the last of those loops that hold the input. Any others are padding.
         let (padded, mut inside) = (loops.len().saturating_sub(1), None);
         if let Some(Window { row, tap, stride, padding, size, .. }) =
-            product.windows.last_mut().filter(|_| joins_taps)
+            staged.windows.last_mut().filter(|_| joins_taps)
         {
             let length = (kernel.axes[*row].extent - 1) * *stride + kernel.axes[*tap].extent;
             inside = Some((*padding, [*padding, *padding + *size].map(|end| end.clamp(0, length))));
@@ -66,14 +66,14 @@ impl Stage {
                 *stride = elements;
                 elements.saturating_mul(extent)
             });
-        product.lhs.index = Index { offset: 0, terms: Vec::new() };
+        staged.lhs.index = Index { offset: 0, terms: Vec::new() };
         for (&(axis, ..), &stride) in loops.iter().zip(&dense) {
-            match product.windows.iter_mut().find(|window| window.row == axis) {
+            match staged.windows.iter_mut().find(|window| window.row == axis) {
                 Some(window) => window.step = stride,
-                None => product.lhs.index.terms.push((Atom::Axis(axis), stride)),
+                None => staged.lhs.index.terms.push((Atom::Axis(axis), stride)),
             }
         }
-        product.lhs.index.terms.sort();
+        staged.lhs.index.terms.sort();
 
         let (ty, length) = (Type::Data(DType::F32), loops[padded].1);
         let access = |buffer, offset, strides: &[i64]| Access {
@@ -104,7 +104,7 @@ impl Stage {
         copy.extend((rounding != dtype).then_some(Op::Cast(rounding, Value(0))));
         let zero = || vec![Op::Constant(Scalar { dtype: DType::F32, bits: 0 })];
         let nests = [fill(start..end, copy), fill(0..start, zero()), fill(end..length, zero())];
-        (Some(Self { nests: nests.into_iter().flatten().collect(), elements: elements as usize }), product)
+        (Some(Self { nests: nests.into_iter().flatten().collect(), elements: elements as usize }), staged)
     }
 }
 

@@ -39,12 +39,12 @@ fn saturating<V: Vector, const N: usize, const TERMS: usize>(
     each!(x, ratio => x.constant(limit).less_equal(x.abs()).select(one, ratio.at_most(one)) | (x & x.constant(-0.0)))
 }
 
-/// `e^x` as a number near 1, and the power of two to multiply it by. `x` counts as `least` if it is lower.
+/// `e^x` as a number near 1, and the power of two to multiply it by. `x` counts as `min` if it is lower.
 #[inline(always)]
-fn split_exp<V: Vector, const N: usize>(x: [V; N], least: f32) -> [[V; N]; 2] {
+fn split_exp<V: Vector, const N: usize>(x: [V; N], min: f32) -> [[V; N]; 2] {
     // ln 2 in two parts, the first so short that its product with the exponent is exact.
     const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
-    let x = each!(x => x.at_least(x.constant(least)).at_most(x.constant(89.0)));
+    let x = each!(x => x.at_least(x.constant(min)).at_most(x.constant(89.0)));
     let exponent = each!(x => (x * x.constant(std::f32::consts::LOG2_E)).round());
     let rest = each!(x, exponent => exponent.mul_add(x.constant(-LN_2[0]), x));
     let rest = each!(rest, exponent => exponent.mul_add(rest.constant(-LN_2[1]), rest));
@@ -62,7 +62,7 @@ pub fn exp<V: Vector, const N: usize>(x: [V; N]) -> [V; N] {
 /// A faster [`exp`], which may give 0 for a subnormal number, and infinity for one whose reciprocal is subnormal.
 #[inline(always)]
 pub fn exp_of_normal<V: Vector, const N: usize>(x: [V; N]) -> [V; N] {
-    let [fraction, exponent] = split_exp(x, V::LEAST_LOGARITHM);
+    let [fraction, exponent] = split_exp(x, V::MIN_LOGARITHM);
     each!(fraction, exponent => fraction.scale_to_normal(exponent))
 }
 

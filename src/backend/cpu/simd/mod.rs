@@ -36,10 +36,10 @@ pub(super) trait Vector:
 {
     const LANES: usize;
     const REGISTERS: usize;
-    /// How many vectors wide a matrix product's register tile is.
+    /// NR, the width of the GEMM's register tile, in vectors.
     const PANEL_VECTORS: usize = Self::REGISTERS / 8;
     /// The logarithm of a power of two at which `scale_to_normal` gives 0.
-    const LEAST_LOGARITHM: f32 = -105.0;
+    const MIN_LOGARITHM: f32 = -105.0;
 
     /// # Safety
     /// The processor has this instruction set.
@@ -114,7 +114,7 @@ pub(super) trait Vector:
         unsafe { self.store(target) }
     }
 
-    /// `scale` for an exponent from that of `LEAST_LOGARITHM` to 128, where the result may be infinite.
+    /// `scale` for an exponent from that of `MIN_LOGARITHM` to 128, where the result may be infinite.
     #[inline(always)]
     fn scale_to_normal(self, exponent: Self) -> Self {
         self.scale(exponent)
@@ -157,7 +157,7 @@ pub(super) trait Vector:
         self.constant(1.0) / self
     }
 
-    /// `self / divisor`, for a divisor of 1 or more. Where dividing is slow, it is a product with `reciprocal`,
+    /// `self / divisor`, for a divisor of 1 or more. Where dividing is slow, it multiplies by `reciprocal`, and is
     /// corrected once. If that is the rounded reciprocal, the quotient is rounded correctly too, unless
     /// `self` is near underflow; there, and with a rough reciprocal, it may be off in the last bit.
     #[inline(always)]
@@ -328,7 +328,7 @@ impl Simd {
         self.geometry().0
     }
 
-    /// The columns of a matrix product's register tile.
+    /// NR: the columns of the GEMM's register tile.
     pub fn panel(self) -> usize {
         self.geometry().0 * self.geometry().1
     }

@@ -118,7 +118,7 @@ unsafe fn mask(count: usize) -> __m256i {
 impl Vector for Avx2 {
     const LANES: usize = 8;
     const REGISTERS: usize = 16;
-    const LEAST_LOGARITHM: f32 = -88.0;
+    const MIN_LOGARITHM: f32 = -88.0;
 
     unsafe_methods! {
         fn splat(value: f32) -> Self => Self(_mm256_set1_ps(value));

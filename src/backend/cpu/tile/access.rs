@@ -2,27 +2,27 @@
 
 use fusegraph_codegen::ir::{Access, Atom, BinaryOp, Index, Scalar, Skeleton, Store, Value};
 
-use super::builder::{Facts, Instruction};
-use super::copy::ScreenRows;
-use super::program::{Home, Origin, Place, Slot, Span, Step};
+use super::builder::{Instruction, SlotInfo};
+use super::copy::MaskRows;
+use super::program::{Affine, Slot, SlotLayout, Span, Step, Storage};
 use super::scalar::pointwise;
 use super::{Builder, Loop, Operands, memory, scalar};
 use crate::DType;
 
 impl Builder<'_> {
     /// The part of an index that is affine in the axes: at the tile's first point, and its strides over the tile.
-    fn affine(&self, index: &Index<i64>) -> (Origin, [i64; 2], Span) {
+    fn affine(&self, index: &Index<i64>) -> (Affine, [i64; 2], Span) {
         let strides = index.terms.iter().filter_map(|&(atom, stride)| match atom {
             Atom::Axis(axis) => Some((axis, stride)),
             Atom::Value(_) => None,
         });
-        let along = |axis: Option<usize>, most: usize| match axis.and_then(|axis| index.stride(axis)) {
-            Some(stride) if most > 1 && stride != 0 => (stride, most),
+        let along = |axis: Option<usize>, max: usize| match axis.and_then(|axis| index.stride(axis)) {
+            Some(stride) if max > 1 && stride != 0 => (stride, max),
             _ => (0, 1),
         };
         let (row, rows) = along(self.tiling.row_axis, self.tiling.rows);
         let (lane, width) = along(self.tiling.lane_axis, self.tiling.width);
-        (Origin { offset: index.offset, strides: strides.collect() }, [row, lane], Span { rows, width })
+        (Affine { offset: index.offset, strides: strides.collect() }, [row, lane], Span { rows, width })
     }
 
     /// The part of an index that comes from computed values.
@@ -75,7 +75,7 @@ impl Builder<'_> {
             x
         });
         let faults = self.apply(fault, DType::I64, &[position, count, guard]);
-        self.push(Step::Check { faults, site, span: self.facts[faults.0].span });
+        self.push(Step::Check { faults, site, span: self.info[faults.0].span });
         let from_start = pointwise!(|x: i64, size: i64| if x < 0 { x + size } else { x });
         let position = self.apply(from_start, DType::I64, &[position, count]);
         let valid = self.within(position, size);
@@ -88,29 +88,30 @@ impl Builder<'_> {
         let (buffer, dtype) = (access.buffer, self.kernel.buffers[access.buffer].dtype);
         let [row, lane] = strides.map(|stride| (stride as isize).wrapping_mul(dtype.size() as isize));
         let displacement = self.displacement(&access.index);
-        let (shift, rest) = match self.facts[displacement.0].span {
+        let (shift, rest) = match self.info[displacement.0].span {
             Span::POINT => (displacement, Self::ZERO),
             _ => (Self::ZERO, displacement),
         };
-        let out = self.slot(dtype, span, Place { home: Home::Elsewhere, row, lane });
+        let out = self.slot(dtype, span, SlotLayout { storage: Storage::Elsewhere, row, lane });
         self.push(Step::Locate { out, buffer, size: dtype.size(), origin, shift });
         (out, rest)
     }
 
     /// Whether a view of a buffer can stand in for a register.
     fn is_like_register(&self, view: Slot) -> bool {
-        let Facts { dtype, place, .. } = self.facts[view.0];
+        let SlotInfo { dtype, layout, .. } = self.info[view.0];
         matches!(dtype, DType::F32 | DType::F64 | DType::I64 | DType::U64)
-            && (place.lane == 0 || place.lane == dtype.size() as isize)
+            && (layout.lane == 0 || layout.lane == dtype.size() as isize)
     }
 
     pub(super) fn load(&mut self, source: &Access<i64>, guard: Option<Value>) -> Slot {
         let (view, displacement) = self.locate(source);
-        let dtype = self.facts[view.0].dtype;
+        let dtype = self.info[view.0].dtype;
         if guard.is_some() || displacement != Self::ZERO {
             let (guard, zero) = (self.guard(guard), self.constant(Scalar { dtype: DType::F32, bits: 0 }));
-            let screened = if displacement == Self::ZERO { self.screen([guard, view, zero]) } else { None };
-            screened.unwrap_or_else(|| {
+            let masked =
+                if displacement == Self::ZERO { self.masked_load([guard, view, zero]) } else { None };
+            masked.unwrap_or_else(|| {
                 self.apply(memory::gather(dtype), dtype.widened(), &[view, displacement, guard])
             })
         } else if self.is_like_register(view) {
@@ -120,19 +121,21 @@ impl Builder<'_> {
         }
     }
 
-    /// A choice between whole rows of `source` and `fill`, if it is one. It is free where the guard holds throughout.
-    pub(super) fn screen(&mut self, [guard, source, fill]: [Slot; 3]) -> Option<Slot> {
-        let Facts { dtype, span, place, .. } = self.facts[source.0];
+    /// A row-masked load, if `guard` selects whole rows of `source` or `fill`. It is free where no row is masked.
+    pub(super) fn masked_load(&mut self, [guard, source, fill]: [Slot; 3]) -> Option<Slot> {
+        let SlotInfo { dtype, span, layout, .. } = self.info[source.0];
         let is_by_row =
-            |slot: Slot| self.facts[slot.0].span.width == 1 && self.facts[slot.0].span.rows <= span.rows;
-        if dtype != DType::F32 || place.lane != 4 || !is_by_row(guard) || !is_by_row(fill) {
+            |slot: Slot| self.info[slot.0].span.width == 1 && self.info[slot.0].span.rows <= span.rows;
+        if dtype != DType::F32 || layout.lane != 4 || !is_by_row(guard) || !is_by_row(fill) {
             return None;
         }
-        let (spare, out) =
-            (self.register(dtype, span), self.slot(dtype, span, Place { home: Home::Elsewhere, ..place }));
-        [source, spare].into_iter().for_each(|slot| self.facts[slot.0].kept = true);
-        self.push(Step::Screen {
-            run: self.simd.compiled::<ScreenRows>(),
+        let (spare, out) = (
+            self.register(dtype, span),
+            self.slot(dtype, span, SlotLayout { storage: Storage::Elsewhere, ..layout }),
+        );
+        [source, spare].into_iter().for_each(|slot| self.info[slot.0].kept = true);
+        self.push(Step::MaskedLoad {
+            run: self.simd.compiled::<MaskRows>(),
             out,
             spare,
             inputs: [source, guard, fill],
@@ -140,7 +143,7 @@ impl Builder<'_> {
         Some(out)
     }
 
-    /// Has the last sequence fetch what an access will touch `distance` further along `axis`, if that is a
+    /// Has the last sequence prefetch what an access will touch `distance` further along `axis`, if that is a
     /// whole tile of contiguous `f32`.
     pub fn prefetch(&mut self, access: &Access<i64>, axis: usize, distance: usize) {
         let (_, [_, lane], span) = self.affine(&access.index);
@@ -164,7 +167,7 @@ impl Builder<'_> {
             (value, span) = self.sweep(sweep, value);
         }
         let (target, displacement) = self.locate(&store.target);
-        let dtype = self.facts[target.0].dtype;
+        let dtype = self.info[target.0].dtype;
         if let Skeleton::Scatter(combiner) = self.kernel.skeleton {
             if let Some(op) = combiner {
                 let always = self.guard(None);
@@ -181,13 +184,13 @@ impl Builder<'_> {
 
     /// Makes the steps that fill a register write to the target just located instead, if they can.
     fn compute_in_place(&mut self, value: Slot, target: Slot, span: Span) -> bool {
-        let Facts { place, span: own, .. } = self.facts[value.0];
-        let is_scratch = matches!(place.home, Home::Register(_)) && own == span;
+        let SlotInfo { layout, span: own, .. } = self.info[value.0];
+        let is_scratch = matches!(layout.storage, Storage::Register(_)) && own == span;
         let earlier = &self.sequences[..self.sequences.len() - 1];
         if !is_scratch || earlier.iter().flatten().any(|step| step.slots().contains(&value)) {
             return false;
         }
-        self.facts[value.0].place = self.facts[target.0].place;
+        self.info[value.0].layout = self.info[target.0].layout;
         let steps = self.steps();
         let Some(Instruction::Step(Step::Locate { buffer, size, origin, shift, .. })) = steps.pop() else {
             unreachable!("the target has just been located")

@@ -2,9 +2,9 @@
 
 use fusegraph_codegen::ir::{BinaryOp, ReduceOp, Scalar, UnaryOp};
 
-use super::builder::Facts;
+use super::builder::SlotInfo;
 use super::chain::Operation;
-use super::program::{Home, Place, Slot, Span};
+use super::program::{Slot, SlotLayout, Span, Storage};
 use super::scalar::{mask, pointwise};
 use super::{Builder, Class, Loop, Operands, memory, scalar};
 use crate::DType;
@@ -20,7 +20,7 @@ impl Builder<'_> {
             Class::Integer if dtype.is_signed() => ((bits << spare) as i64 >> spare) as u64,
             Class::Integer | Class::Double => bits,
         };
-        self.slot(dtype, Span::POINT, Place { home: Home::Constant(bytes), row: 0, lane: 0 })
+        self.slot(dtype, Span::POINT, SlotLayout { storage: Storage::Constant(bytes), row: 0, lane: 0 })
     }
 
     pub(super) fn integer(&mut self, value: i64) -> Slot {
@@ -29,12 +29,12 @@ impl Builder<'_> {
 
     /// An integer brought back into its type's range.
     pub(super) fn wrap(&mut self, x: Slot) -> Slot {
-        let dtype = self.facts[x.0].dtype;
+        let dtype = self.info[x.0].dtype;
         scalar::wrap(dtype).map_or(x, |run| self.apply(run, dtype, &[x]))
     }
 
     pub(super) fn unary(&mut self, op: UnaryOp, x: Slot) -> Slot {
-        let dtype = self.facts[x.0].dtype;
+        let dtype = self.info[x.0].dtype;
         match (Class::of(dtype), Operation::unary(op)) {
             (Class::Mask, _) if op != UnaryOp::Not => x,
             (Class::Mask | Class::Single, Some(operation)) => self.operate(operation, dtype, x, None),
@@ -47,16 +47,18 @@ impl Builder<'_> {
 
     /// The value of an `f32` constant.
     fn known(&self, x: Slot) -> Option<f32> {
-        match self.facts[x.0] {
-            Facts { dtype: DType::F32, place: Place { home: Home::Constant(bytes), .. }, .. } => {
-                Some(f32::from_bits(bytes as u32))
-            }
+        match self.info[x.0] {
+            SlotInfo {
+                dtype: DType::F32,
+                layout: SlotLayout { storage: Storage::Constant(bytes), .. },
+                ..
+            } => Some(f32::from_bits(bytes as u32)),
             _ => None,
         }
     }
 
     pub(super) fn binary(&mut self, op: BinaryOp, a: Slot, b: Slot) -> Slot {
-        let dtype = self.facts[a.0].dtype;
+        let dtype = self.info[a.0].dtype;
         if dtype == DType::Bool && !matches!(op, BinaryOp::And | BinaryOp::Or | BinaryOp::Xor) {
             let (a, b) = (self.cast(a, DType::I64), self.cast(b, DType::I64));
             let result = self.binary(op, a, b);
@@ -68,7 +70,7 @@ impl Builder<'_> {
             (Some(Operation::Mul), _) if a == b => return self.operate(Operation::Square, dtype, a, None),
             (Some(Operation::Max), Some(bound)) if !bound.is_nan() => Operation::AtLeast,
             (Some(Operation::Min), Some(bound)) if !bound.is_nan() => Operation::AtMost,
-            (Some(Operation::Div), _) if self.facts[b.0].span.width < self.facts[a.0].span.width => {
+            (Some(Operation::Div), _) if self.info[b.0].span.width < self.info[a.0].span.width => {
                 Operation::DivByUniform
             }
             (Some(operation), _) => operation,
@@ -81,13 +83,13 @@ impl Builder<'_> {
     }
 
     pub(super) fn select(&mut self, operands @ [mask, set, clear]: [Slot; 3]) -> Slot {
-        let dtype = self.facts[set.0].dtype;
+        let dtype = self.info[set.0].dtype;
         if Class::of(dtype).size() == 8 {
             let select = pointwise!(|mask: u32, set: u64, clear: u64| if mask != 0 { set } else { clear });
             return self.apply(select, dtype, &operands);
         }
-        if let Some(screened) = self.screen(operands) {
-            return screened;
+        if let Some(masked) = self.masked_load(operands) {
+            return masked;
         }
         // On the bits, so that no operation needs three operands.
         let links = [(Operation::Xor, clear), (Operation::And, mask), (Operation::Xor, clear)];
@@ -97,7 +99,7 @@ impl Builder<'_> {
     }
 
     pub(super) fn cast(&mut self, x: Slot, to: DType) -> Slot {
-        let from = self.facts[x.0].dtype;
+        let from = self.info[x.0].dtype;
         let run = match (Class::of(from), to) {
             _ if from == to => return x,
             (_, DType::Bool) => {

@@ -2,9 +2,9 @@
 
 use std::cmp::Reverse;
 
-use super::builder::{Facts, Instruction};
-use super::chain::{Chain, LONGEST, Link, Operation};
-use super::program::{Home, Program, Slot, Span, Step};
+use super::builder::{Instruction, SlotInfo};
+use super::chain::{Chain, Link, MAX_LINKS, Operation};
+use super::program::{Program, Slot, Span, Step, Storage};
 use super::{Builder, Class};
 use crate::backend::cpu::Scratch;
 
@@ -26,20 +26,20 @@ impl Simple {
 
 impl Builder<'_> {
     pub fn finish(mut self) -> Program {
-        let mut mentions = vec![0_usize; self.facts.len()];
+        let mut mentions = vec![0_usize; self.info.len()];
         self.sequences.iter().flatten().flat_map(Instruction::slots).for_each(|slot| mentions[slot.0] += 1);
-        // Written once and read once, and of no interest to anyone else.
-        let is_fleeting = |slot: Slot| {
-            let Facts { place, kept, .. } = self.facts[slot.0];
-            mentions[slot.0] == 2 && !kept && matches!(place.home, Home::Register(_))
+        // A temporary that is written once and read once.
+        let is_single_use = |slot: Slot| {
+            let SlotInfo { layout, kept, .. } = self.info[slot.0];
+            mentions[slot.0] == 2 && !kept && matches!(layout.storage, Storage::Register(_))
         };
         let mut sequences: Vec<_> =
-            self.sequences.drain(..).map(|sequence| join(sequence, is_fleeting)).collect();
+            self.sequences.drain(..).map(|sequence| join(sequence, is_single_use)).collect();
         sequences.last_mut().into_iter().for_each(|steps| spread(steps, &self.ahead));
-        let register_bytes = allocate(&sequences, &mut self.facts);
-        let places = self.facts.iter().map(|facts| facts.place).collect();
+        let register_bytes = allocate(&sequences, &mut self.info);
+        let layouts = self.info.iter().map(|info| info.layout).collect();
         Program {
-            places,
+            layouts,
             sequences,
             register_bytes,
             axes: self.kernel.axes.len(),
@@ -49,13 +49,13 @@ impl Builder<'_> {
 }
 
 /// Gathers SIMD operations of one span into chains. Other steps move ahead of the open chain where they can.
-fn join(instructions: Vec<Instruction>, is_fleeting: impl Fn(Slot) -> bool + Copy) -> Vec<Step> {
+fn join(instructions: Vec<Instruction>, is_single_use: impl Fn(Slot) -> bool + Copy) -> Vec<Step> {
     let mut steps = Vec::new();
     let mut open: Vec<Simple> = Vec::new();
     for instruction in instructions {
         let (span, slots) = (open.first().map(|first| first.span), instruction.slots());
         let ends_chain = match &instruction {
-            Instruction::Simple(simple) if Some(simple.span) == span => 3 * open.len() == LONGEST,
+            Instruction::Simple(simple) if Some(simple.span) == span => 3 * open.len() == MAX_LINKS,
             Instruction::Simple(simple) if span.is_none_or(|span| span.union(simple.span) != span) => true,
             // The first of an instruction's slots is the one that it writes.
             _ => {
@@ -63,20 +63,20 @@ fn join(instructions: Vec<Instruction>, is_fleeting: impl Fn(Slot) -> bool + Cop
             }
         };
         if ends_chain {
-            steps.extend(chain(&std::mem::take(&mut open), is_fleeting));
+            steps.extend(chain(&std::mem::take(&mut open), is_single_use));
         }
         match instruction {
             Instruction::Simple(simple) if open.is_empty() || Some(simple.span) == span => open.push(simple),
-            Instruction::Simple(simple) => steps.extend(chain(&[simple], is_fleeting)),
+            Instruction::Simple(simple) => steps.extend(chain(&[simple], is_single_use)),
             Instruction::Step(step) => steps.push(step),
         }
     }
-    steps.extend(chain(&open, is_fleeting));
+    steps.extend(chain(&open, is_single_use));
     steps
 }
 
 /// The chain of some operations, each of which takes up to three links.
-fn chain(operations: &[Simple], is_fleeting: impl Fn(Slot) -> bool) -> Option<Step> {
+fn chain(operations: &[Simple], is_single_use: impl Fn(Slot) -> bool) -> Option<Step> {
     let mut links: Vec<Link> = Vec::new();
     let mut held = None;
     for &Simple { mut operation, out, mut first, mut second, .. } in operations {
@@ -85,7 +85,7 @@ fn chain(operations: &[Simple], is_fleeting: impl Fn(Slot) -> bool) -> Option<St
         }
         if held != Some(first) {
             links.push((Operation::Load, first));
-        } else if is_fleeting(first) {
+        } else if is_single_use(first) {
             links.pop();
         }
         links.extend(operation.map(|operation| (operation, second.unwrap_or(Builder::ZERO))));
@@ -106,37 +106,37 @@ fn spread(steps: &mut [Step], ahead: &[(Slot, Span)]) {
         .collect();
     chains.sort_by_key(|links| Reverse(links.iter().map(|(operation, _)| operation.cost()).sum::<usize>()));
     for (chain, (number, &(slot, _))) in (0..chains.len()).cycle().zip(ahead.iter().enumerate()) {
-        if chains[chain].len() < LONGEST {
+        if chains[chain].len() < MAX_LINKS {
             // Apart from one another, so that the requests do not come in bursts.
-            let place = chains[chain].len() * number / ahead.len();
-            chains[chain].insert(place, (Operation::Prefetch, slot));
+            let at = chains[chain].len() * number / ahead.len();
+            chains[chain].insert(at, (Operation::Prefetch, slot));
         }
     }
 }
 
 /// Gives each value a register, and returns their bytes. One that lives within a single sequence hands
 /// its register on after its last use.
-fn allocate(sequences: &[Vec<Step>], facts: &mut [Facts]) -> usize {
+fn allocate(sequences: &[Vec<Step>], info: &mut [SlotInfo]) -> usize {
     let steps = || {
         let sequences = sequences.iter().enumerate();
         sequences.flat_map(|(sequence, steps)| steps.iter().map(move |step| (sequence, step))).enumerate()
     };
     // For each slot: the first sequence to touch it, and the last step if no other sequence does.
-    let mut lives: Vec<Option<(usize, Option<usize>)>> = vec![None; facts.len()];
+    let mut lives: Vec<Option<(usize, Option<usize>)>> = vec![None; info.len()];
     for (time, (sequence, step)) in steps() {
         for slot in step.slots() {
             let first = lives[slot.0].map_or(sequence, |(first, _)| first);
-            lives[slot.0] = Some((first, (first == sequence && !facts[slot.0].kept).then_some(time)));
+            lives[slot.0] = Some((first, (first == sequence && !info[slot.0].kept).then_some(time)));
         }
     }
-    let mut placed = vec![false; facts.len()];
+    let mut placed = vec![false; info.len()];
     let mut free: Vec<(usize, usize)> = Vec::new();
     let mut total = 0;
     for (time, (_, step)) in steps() {
         let mut released = Vec::new();
         for slot in step.slots() {
-            let Facts { dtype, span, place, .. } = &mut facts[slot.0];
-            let Home::Register(offset) = &mut place.home else { continue };
+            let SlotInfo { dtype, span, layout, .. } = &mut info[slot.0];
+            let Storage::Register(offset) = &mut layout.storage else { continue };
             let bytes = Scratch::bytes::<u8>(
                 span.rows.saturating_mul(span.width).saturating_mul(Class::of(*dtype).size()),
             );

@@ -5,7 +5,7 @@ use smallvec::SmallVec;
 
 use super::assemble::Simple;
 use super::chain::Operation;
-use super::program::{Home, Place, Sequence, Slot, Span, Step};
+use super::program::{Sequence, Slot, SlotLayout, Span, Step, Storage};
 use super::{Class, Loop, memory};
 use crate::DType;
 use crate::backend::cpu::simd::Simd;
@@ -21,11 +21,11 @@ pub(in crate::backend::cpu) struct Tiling {
 
 /// What the builder knows of a slot.
 #[derive(Clone, Copy)]
-pub(super) struct Facts {
+pub(super) struct SlotInfo {
     pub dtype: DType,
     pub span: Span,
-    pub place: Place,
-    /// It is used where no step names it, so its register is not shared.
+    pub layout: SlotLayout,
+    /// It is used outside the steps, so its register is never reused.
     pub kept: bool,
 }
 
@@ -50,11 +50,11 @@ pub(in crate::backend::cpu) struct Builder<'a> {
     pub(super) kernel: &'a Kernel<i64>,
     pub(super) simd: Simd,
     pub(super) tiling: Tiling,
-    pub(super) facts: Vec<Facts>,
+    pub(super) info: Vec<SlotInfo>,
     pub(super) sequences: Vec<Vec<Instruction>>,
-    /// Views of the next tile's memory, to be fetched during the last sequence.
+    /// Views of the next tile's memory, to be prefetched during the last sequence.
     pub(super) ahead: Vec<(Slot, Span)>,
-    /// The slot of each value that is at hand.
+    /// The slot of each value that has been computed.
     pub(super) slots: Vec<Option<Slot>>,
 }
 
@@ -62,7 +62,7 @@ impl<'a> Builder<'a> {
     pub fn new(kernel: &'a Kernel<i64>, simd: Simd, tiling: Tiling) -> Self {
         let slots = vec![None; kernel.body.len()];
         let mut builder =
-            Self { kernel, simd, tiling, facts: Vec::new(), sequences: Vec::new(), ahead: Vec::new(), slots };
+            Self { kernel, simd, tiling, info: Vec::new(), sequences: Vec::new(), ahead: Vec::new(), slots };
         builder.integer(0);
         builder
     }
@@ -76,19 +76,20 @@ impl<'a> Builder<'a> {
         Sequence(self.sequences.len() - 1)
     }
 
-    /// The values, in order, that `roots` need and that are not at hand.
+    /// The values, in order, that `roots` need and that have not been computed.
     pub fn missing(&self, roots: impl IntoIterator<Item = Value>) -> Vec<Value> {
         self.kernel.needed(roots, |value| self.slots[value.0].is_some())
     }
 
-    /// Says that values are no longer at hand.
+    /// Marks values as needing to be computed again.
     pub fn forget(&mut self, stale: impl Fn(Value) -> bool) {
         (0..self.slots.len()).filter(|&value| stale(Value(value))).for_each(|value| self.slots[value] = None);
     }
 
     /// A slot of `f32` that the frame's user provides, which stands for `value` if the body has one.
     pub fn given(&mut self, value: Option<Value>) -> Slot {
-        let slot = self.slot(DType::F32, self.tile(), Place { home: Home::Elsewhere, row: 0, lane: 4 });
+        let slot =
+            self.slot(DType::F32, self.tile(), SlotLayout { storage: Storage::Elsewhere, row: 0, lane: 4 });
         value.into_iter().for_each(|value| self.slots[value.0] = Some(slot));
         slot
     }
@@ -97,7 +98,7 @@ impl<'a> Builder<'a> {
     pub fn result(&mut self, value: Value) -> Slot {
         let slot = self.value(value);
         let slot = self.spread(slot, self.tile());
-        self.facts[slot.0].kept = true;
+        self.info[slot.0].kept = true;
         slot
     }
 
@@ -148,7 +149,7 @@ impl<'a> Builder<'a> {
                 let x = self.value(x);
                 self.collapse(op, x)
             }
-            Op::Product => unreachable!("a product is given"),
+            Op::Product => unreachable!("the skeleton provides the accumulator"),
         }
     }
 
@@ -163,16 +164,16 @@ impl<'a> Builder<'a> {
         Span { rows: if inner(row_axis) { 1 } else { rows }, width: if inner(lane_axis) { 1 } else { width } }
     }
 
-    pub(super) fn slot(&mut self, dtype: DType, span: Span, place: Place) -> Slot {
-        self.facts.push(Facts { dtype, span, place, kept: false });
-        Slot(self.facts.len() - 1)
+    pub(super) fn slot(&mut self, dtype: DType, span: Span, layout: SlotLayout) -> Slot {
+        self.info.push(SlotInfo { dtype, span, layout, kept: false });
+        Slot(self.info.len() - 1)
     }
 
     pub(super) fn register(&mut self, dtype: DType, span: Span) -> Slot {
         let size = Class::of(dtype).size();
         let row = if span.rows > 1 { (span.width * size) as isize } else { 0 };
         let lane = if span.width > 1 { size as isize } else { 0 };
-        self.slot(dtype, span, Place { home: Home::Register(0), row, lane })
+        self.slot(dtype, span, SlotLayout { storage: Storage::Register(0), row, lane })
     }
 
     pub(super) fn push(&mut self, step: Step) {
@@ -190,7 +191,7 @@ impl<'a> Builder<'a> {
 
     /// Runs a loop into a new register that varies as its inputs do.
     pub(super) fn apply(&mut self, run: Loop, dtype: DType, inputs: &[Slot]) -> Slot {
-        let span = inputs.iter().fold(Span::POINT, |span, input| span.union(self.facts[input.0].span));
+        let span = inputs.iter().fold(Span::POINT, |span, input| span.union(self.info[input.0].span));
         self.apply_over(span, run, dtype, inputs)
     }
 
@@ -208,7 +209,7 @@ impl<'a> Builder<'a> {
         first: Slot,
         second: Option<Slot>,
     ) -> Slot {
-        let span = self.facts[first.0].span.union(self.facts[second.unwrap_or(first).0].span);
+        let span = self.info[first.0].span.union(self.info[second.unwrap_or(first).0].span);
         let out = self.register(dtype, span);
         self.steps().push(Instruction::Simple(Simple {
             operation: Some(operation),
@@ -221,7 +222,7 @@ impl<'a> Builder<'a> {
     }
 
     pub(super) fn copy_into(&mut self, out: Slot, x: Slot, span: Span) {
-        match Class::of(self.facts[x.0].dtype).size() {
+        match Class::of(self.info[x.0].dtype).size() {
             4 => self.steps().push(Instruction::Simple(Simple {
                 operation: None,
                 out,
@@ -235,13 +236,13 @@ impl<'a> Builder<'a> {
 
     /// A new register that holds `x` over `span`.
     pub(super) fn copy(&mut self, x: Slot, span: Span) -> Slot {
-        let out = self.register(self.facts[x.0].dtype, span);
+        let out = self.register(self.info[x.0].dtype, span);
         self.copy_into(out, x, span);
         out
     }
 
     /// `x` with an element for each point of `span`.
     pub(super) fn spread(&mut self, x: Slot, span: Span) -> Slot {
-        if self.facts[x.0].span == span { x } else { self.copy(x, span) }
+        if self.info[x.0].span == span { x } else { self.copy(x, span) }
     }
 }

@@ -11,8 +11,8 @@ use fusegraph_codegen::ir::{BinaryOp, UnaryOp};
 use super::{Slot, View};
 use crate::backend::cpu::simd::{CACHE_LINE, Routine, Vector, math, prefetch};
 
-/// The most links of a chain.
-pub(super) const LONGEST: usize = 48;
+/// The maximum links of a chain.
+pub(super) const MAX_LINKS: usize = 48;
 
 /// An operation, and the slot of its other operand if it has one.
 pub(super) type Link = (Operation, Slot);
@@ -51,7 +51,7 @@ macro_rules! operations {
             /// A store that [streams](Vector::stream) where it can.
             Stream,
             DivByUniform,
-            /// Starts to fetch the operand, which need not be valid memory.
+            /// Prefetches the operand, which need not be valid memory.
             Prefetch,
             $($long,)*
             $($unary,)*
@@ -74,18 +74,18 @@ macro_rules! operations {
                     let (first, down) = (link.view.at::<f32>(row, 0), if DOWN { link.view.row } else { 0 });
                     let step = if DOWN { down } else { size_of::<V>() as isize };
                     let uniform = |vector: usize| *first.wrapping_byte_offset(vector as isize * down);
-                    let place = |vector: usize| first.wrapping_add(lane).wrapping_byte_offset(vector as isize * step);
+                    let layout = |vector: usize| first.wrapping_add(lane).wrapping_byte_offset(vector as isize * step);
                     match link.operation {
                         Operation::Prefetch => for vector in 0..VECTORS {
                             if DOWN || (vector * size_of::<V>()).is_multiple_of(CACHE_LINE) {
-                                prefetch(place(vector).cast());
+                                prefetch(layout(vector).cast());
                             }
                         },
-                        Operation::Stream if !DOWN && place(0).cast::<V>().is_aligned() => for vector in 0..VECTORS {
-                            values[vector].stream(place(vector));
+                        Operation::Stream if !DOWN && layout(0).cast::<V>().is_aligned() => for vector in 0..VECTORS {
+                            values[vector].stream(layout(vector));
                         },
                         Operation::Store | Operation::Stream => for vector in 0..VECTORS {
-                            values[vector].store_first(place(vector), count);
+                            values[vector].store_first(layout(vector), count);
                         },
                         Operation::DivByUniform => for vector in 0..VECTORS {
                             let (dividend, divisor) = (values[vector], V::splat(uniform(vector)));
@@ -110,7 +110,7 @@ macro_rules! operations {
                             }
                         } else {
                             for vector in 0..VECTORS {
-                                let ($a, $b) = (values[vector], V::load_first(place(vector), count));
+                                let ($a, $b) = (values[vector], V::load_first(layout(vector), count));
                                 values[vector] = $result;
                             }
                         },)*
@@ -251,7 +251,7 @@ impl Routine for Chain {
             if is_flat {
                 (rows, width) = (1, rows * width);
             }
-            let mut ready = [MaybeUninit::<Ready>::uninit(); LONGEST];
+            let mut ready = [MaybeUninit::<Ready>::uninit(); MAX_LINKS];
             for (ready, &(operation, slot)) in ready.iter_mut().zip(links) {
                 let view = view(slot);
                 ready.write(Ready {

@@ -13,8 +13,8 @@ impl Routine for CopyFloats {
     unsafe fn run<V: Vector>(operands: &Operands) {
         let Operands { mut out, inputs: [mut input, ..], mut rows, mut width } = *operands;
         if out.lane != 4 && out.row == 4 && rows >= V::LANES / 2 {
-            let turned = |view: View| View { row: view.lane, lane: view.row, ..view };
-            (out, input, rows, width) = (turned(out), turned(input), width, rows);
+            let transposed = |view: View| View { row: view.lane, lane: view.row, ..view };
+            (out, input, rows, width) = (transposed(out), transposed(input), width, rows);
         }
         // SAFETY: the caller's promise covers every point of the tile, and no other is touched.
         unsafe {
@@ -94,9 +94,9 @@ fn swap_corners<V: Vector, const SIZE: usize>(block: &mut [V; MAX_LANES]) {
 
 /// The loop that copies the rows of its first input in which the second is set, and fills the others
 /// with the third. The first has contiguous lanes, and the others uniform ones.
-pub(super) struct ScreenRows;
+pub(super) struct MaskRows;
 
-impl Routine for ScreenRows {
+impl Routine for MaskRows {
     type Arguments = Operands;
 
     #[inline(always)]

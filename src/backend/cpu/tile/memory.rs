@@ -94,7 +94,7 @@ pub(super) fn gather(dtype: DType) -> Loop {
         for row in 0..rows {
             // SAFETY: the caller's promise, which covers the displaced source only where the guard is set.
             unsafe {
-                let place = |lane| {
+                let layout = |lane| {
                     let element =
                         source.at::<T>(row, lane).wrapping_offset(*offsets.at::<i64>(row, lane) as isize);
                     (*guard.at::<u32>(row, lane) != 0).then_some(element)
@@ -102,9 +102,9 @@ pub(super) fn gather(dtype: DType) -> Loop {
                 let target = std::slice::from_raw_parts_mut(out.at::<T::Wide>(row, 0), width);
                 if !whole_rows {
                     for (lane, target) in target.iter_mut().enumerate() {
-                        *target = place(lane).map(|element| (*element).into_wide()).unwrap_or_default();
+                        *target = layout(lane).map(|element| (*element).into_wide()).unwrap_or_default();
                     }
-                } else if let Some(first) = place(0) {
+                } else if let Some(first) = layout(0) {
                     let source = std::slice::from_raw_parts(first, width);
                     target.iter_mut().zip(source).for_each(|(target, element)| *target = element.into_wide());
                 } else {

@@ -1,4 +1,4 @@
-//! The tile interpreter: a kernel's body run over a block of points that fits the first-level cache.
+//! The tile interpreter: a kernel's body run over a block of points that fits L1, as in NumExpr's blocked VM.
 //!
 //! A tile is a few *rows* along one axis by many *lanes* along another. A [`Builder`] turns the body
 //! into a [`Program`] whose steps are precompiled loops over the tile, most of them [chains](chain) of

@@ -16,7 +16,7 @@ pub(in crate::backend::cpu) struct Slot(pub(super) usize);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::backend::cpu) struct Sequence(pub(super) usize);
 
-/// The most rows and lanes that a value has. It has one where it is uniform.
+/// The maximum rows and lanes of a value: 1 along a direction in which it is uniform.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Span {
     pub rows: usize,
@@ -33,12 +33,12 @@ impl Span {
 
 /// An affine function of the position of a tile's first point.
 #[derive(Clone)]
-pub(super) struct Origin {
+pub(super) struct Affine {
     pub offset: i64,
     pub strides: SmallVec<[(usize, i64); 4]>,
 }
 
-impl Origin {
+impl Affine {
     #[inline]
     fn at(&self, position: &[i64]) -> i64 {
         let terms = self.strides.iter().map(|&(axis, stride)| position[axis].wrapping_mul(stride));
@@ -62,12 +62,12 @@ pub(super) enum Step {
         out: Slot,
         buffer: usize,
         size: usize,
-        origin: Origin,
+        origin: Affine,
         shift: Slot,
     },
     /// Points `out` at `source` if `guard`, which is uniform along the lanes, is set in every row.
     /// Otherwise it is pointed at `spare`, which gets the rows of `source` or else `fill`.
-    Screen {
+    MaskedLoad {
         run: Loop,
         out: Slot,
         spare: Slot,
@@ -76,7 +76,7 @@ pub(super) enum Step {
     /// Sets a uniform integer.
     Evaluate {
         out: Slot,
-        origin: Origin,
+        origin: Affine,
     },
     /// Fails the run if any of some integers is not 0. It is then an index that the lookup `site` could not use.
     Check {
@@ -92,16 +92,16 @@ impl Step {
         match *self {
             Self::Chain { ref links, .. } => links.iter().map(|&(_, slot)| slot).collect(),
             Self::Compute { out, inputs: [a, b, c], .. } => [out, a, b, c].into(),
-            Self::Screen { out, spare, inputs: [a, b, c], .. } => [out, spare, a, b, c][..].into(),
+            Self::MaskedLoad { out, spare, inputs: [a, b, c], .. } => [out, spare, a, b, c][..].into(),
             Self::Locate { out, shift, .. } => [out, shift][..].into(),
             Self::Evaluate { out: slot, .. } | Self::Check { faults: slot, .. } => [slot][..].into(),
         }
     }
 }
 
-/// Where a slot's elements are.
+/// A slot's storage class.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Home {
+pub(super) enum Storage {
     /// In the frame, at this many bytes.
     Register(usize),
     /// These bytes, in the program itself.
@@ -110,17 +110,17 @@ pub(super) enum Home {
     Elsewhere,
 }
 
-/// A slot's home and its strides in bytes.
+/// A slot's storage and its strides in bytes.
 #[derive(Clone, Copy)]
-pub(super) struct Place {
-    pub home: Home,
+pub(super) struct SlotLayout {
+    pub storage: Storage,
     pub row: isize,
     pub lane: isize,
 }
 
 /// A body compiled for one shape of tile.
 pub(in crate::backend::cpu) struct Program {
-    pub(super) places: Vec<Place>,
+    pub(super) layouts: Vec<SlotLayout>,
     pub(super) sequences: Vec<Vec<Step>>,
     pub(super) register_bytes: usize,
     pub(super) axes: usize,
@@ -130,19 +130,19 @@ pub(in crate::backend::cpu) struct Program {
 impl Program {
     /// The scratch memory that a frame takes.
     pub fn scratch_bytes(&self) -> usize {
-        Scratch::bytes::<u8>(self.register_bytes) + Scratch::bytes::<View>(self.places.len())
+        Scratch::bytes::<u8>(self.register_bytes) + Scratch::bytes::<View>(self.layouts.len())
     }
 
     /// Makes stores to buffers bypass the caches, where the program does not read them back. A thread that
     /// has run it must then [end streaming](crate::backend::cpu::simd::end_streaming).
     pub fn stream(&mut self) {
-        let mut mentions = vec![0_usize; self.places.len()];
+        let mut mentions = vec![0_usize; self.layouts.len()];
         self.sequences.iter().flatten().flat_map(Step::slots).for_each(|slot| mentions[slot.0] += 1);
         for step in self.sequences.iter_mut().flatten() {
             let Step::Chain { links, .. } = step else { continue };
             for (operation, slot) in links {
                 // The other mention is the step that locates it.
-                let is_final = self.places[slot.0].home == Home::Elsewhere && mentions[slot.0] == 2;
+                let is_final = self.layouts[slot.0].storage == Storage::Elsewhere && mentions[slot.0] == 2;
                 if *operation == Operation::Store && is_final {
                     *operation = Operation::Stream;
                 }
@@ -153,20 +153,20 @@ impl Program {
     /// Roughly the time that a tile of this size takes, in SIMD operations on a point.
     pub fn cost(&self, rows: usize, width: usize) -> usize {
         const START: usize = 256;
-        // A sweep's tile is as wide as its axis, and no sum of these may overflow.
+        // A prefix sum's or top-k's tile is as wide as its axis, and no sum of these may overflow.
         let points = |span: &Span| span.rows.min(rows).saturating_mul(span.width.min(width)).min(1 << 24);
         let cost = |step: &Step| match step {
             Step::Chain { links, span } => {
                 links.iter().map(|link| link.0.cost()).sum::<usize>() * points(span)
             }
             Step::Compute { span, .. } | Step::Check { span, .. } => 8 * points(span),
-            Step::Locate { .. } | Step::Evaluate { .. } | Step::Screen { .. } => 0,
+            Step::Locate { .. } | Step::Evaluate { .. } | Step::MaskedLoad { .. } => 0,
         };
         self.sequences.iter().flatten().map(|step| START + cost(step)).sum()
     }
 }
 
-/// A program at work on one thread.
+/// One thread's state for running a program.
 pub(in crate::backend::cpu) struct Frame<'a> {
     program: &'a Program,
     context: &'a Context<'a>,
@@ -180,14 +180,14 @@ pub(in crate::backend::cpu) struct Frame<'a> {
 impl<'a> Frame<'a> {
     pub fn new<'s: 'a>(program: &'a Program, context: &'a Context<'a>, scratch: &mut Scratch<'s>) -> Self {
         let registers = scratch.take::<u8>(program.register_bytes);
-        let views = scratch.filled(program.places.len(), View::NONE);
-        for (view, place) in views.iter_mut().zip(&program.places) {
-            let start = match &place.home {
-                Home::Register(offset) => registers.wrapping_add(*offset),
-                Home::Constant(bytes) => std::ptr::from_ref(bytes).cast_mut().cast(),
-                Home::Elsewhere => std::ptr::null_mut(),
+        let views = scratch.filled(program.layouts.len(), View::NONE);
+        for (view, layout) in views.iter_mut().zip(&program.layouts) {
+            let start = match &layout.storage {
+                Storage::Register(offset) => registers.wrapping_add(*offset),
+                Storage::Constant(bytes) => std::ptr::from_ref(bytes).cast_mut().cast(),
+                Storage::Elsewhere => std::ptr::null_mut(),
             };
-            *view = View { start, row: place.row, lane: place.lane };
+            *view = View { start, row: layout.row, lane: layout.lane };
         }
         Self { program, context, views, position: SmallVec::from_elem(0, program.axes), rows: 1, width: 1 }
     }
@@ -235,7 +235,7 @@ impl<'a> Frame<'a> {
                 Step::Evaluate { out, ref origin } => unsafe {
                     *views[out.0].at(0, 0) = origin.at(&self.position)
                 },
-                Step::Screen { run, out, spare, inputs } => {
+                Step::MaskedLoad { run, out, spare, inputs } => {
                     let inputs @ [source, guard, _] = inputs.map(|slot| views[slot.0]);
                     let rows = if views[spare.0].row == 0 { 1 } else { self.rows };
                     // SAFETY: the builder made `guard` a mask, and chose the loop for these slots.

@@ -1,4 +1,4 @@
-//! The steps that compute functions of whole rows: reductions and sweeps.
+//! The steps that compute functions of whole rows: reductions, prefix sums and top-k.
 
 use fusegraph_codegen::ir::{BinaryOp, Op, ReduceOp, Scalar, Sweep, Type, Value};
 
@@ -22,7 +22,7 @@ pub(in crate::backend::cpu) struct Total {
 
 impl Builder<'_> {
     pub(super) fn sweep(&mut self, sweep: Sweep<i64>, row: Slot) -> (Slot, Span) {
-        let (dtype, tile) = (self.facts[row.0].dtype, self.tile());
+        let (dtype, tile) = (self.info[row.0].dtype, self.tile());
         let wide = match dtype {
             DType::F32 | DType::F64 => DType::F64,
             DType::U64 => DType::U64,
@@ -56,7 +56,7 @@ impl Builder<'_> {
 
     /// Combines `x` over the tile's `Inner` axes into `total`, which is a number.
     fn fold(&mut self, op: ReduceOp, total: Slot, x: Slot) {
-        let (dtype, tile) = (self.facts[total.0].dtype, self.tile());
+        let (dtype, tile) = (self.info[total.0].dtype, self.tile());
         let x = self.cast(x, dtype);
         if dtype == DType::F32 && tile == self.outer() {
             let operation = Operation::binary(op.combiner());
@@ -80,7 +80,7 @@ impl Builder<'_> {
         if self.tile() == self.outer() {
             return x;
         }
-        let dtype = self.facts[x.0].dtype;
+        let dtype = self.info[x.0].dtype;
         let total = self.empty_total(op, dtype);
         self.fold(op, total, x);
         self.settle(total, dtype)
@@ -107,7 +107,7 @@ impl Builder<'_> {
     /// Adds the tile to a reduction.
     pub fn accumulate(&mut self, total: &Total) {
         let x = self.value(total.operand);
-        if self.facts[x.0].dtype == DType::F32 && self.facts[total.slot.0].dtype == DType::F64 {
+        if self.info[x.0].dtype == DType::F32 && self.info[total.slot.0].dtype == DType::F64 {
             let part = self.collapse(total.op, x);
             let part = self.cast(part, DType::F64);
             self.emit(
@@ -121,7 +121,7 @@ impl Builder<'_> {
         }
     }
 
-    /// Ends a reduction, whose value is at hand from now on.
+    /// Ends a reduction, whose value is available from now on.
     pub fn end(&mut self, total: Total) {
         self.slots[total.value.0] = Some(self.settle(total.slot, self.dtype(total.value)));
     }

@@ -1,8 +1,8 @@
-//! 3x3 convs by Winograd's algorithm, with up to a quarter of the multiplications.
+//! 3x3 convs by Lavin and Gray's Winograd algorithm, F(2x2, 3x3) or F(4x4, 3x3): up to 4x fewer multiplications.
 //!
 //! A tile of the input is [transformed](transforms) into *points*. Each point of a block of tiles
 //! is a matmul with that point of the transformed filter, and the sums transform back into output pixels.
-//! A tile that the [guard] turns down is computed directly, from the untransformed filter.
+//! A tile that the [guard] rejects is computed directly, from the untransformed filter.
 
 mod filters;
 mod fixed_point;
@@ -17,10 +17,10 @@ use smallvec::SmallVec;
 pub(in crate::backend::cpu) use self::filters::Filters;
 use self::guard::Measure;
 use self::transforms::{Input, MAX_SIDE, Output, Pixels, Transform};
-use super::epilogue::{Epilogue, Finisher};
-use super::finish::Finish;
-use super::micro::{self, Block, Micro, ROWS};
-use super::{Axes, Multiply, Operands, Problem, Strides, extent, resident};
+use super::epilogue::{Epilogue, EpilogueRunner};
+use super::micro::{self, MR, MicroArgs, MicroKernel};
+use super::register_epilogue::RegisterEpilogue;
+use super::{Axes, Multiply, Operands, Problem, Strides, extent, l2_block};
 use crate::DType;
 use crate::backend::cpu::context::part;
 use crate::backend::cpu::simd::{CACHE_LINE, Compiled, MAX_LANES, prefetch};
@@ -28,11 +28,11 @@ use crate::backend::cpu::tile::View;
 use crate::backend::cpu::{Context, Machine, Needs, Scratch};
 
 /// With fewer channels than this, in or out, the transforms cost more than they save.
-const FEWEST_CHANNELS: usize = 24;
+const MIN_CHANNELS: usize = 24;
 /// Fetching a weight from memory takes as long as multiplying it by this many rows.
 const FETCH_ROWS: usize = 20;
-/// The most tiles of a task.
-const BLOCK: usize = 5 * ROWS;
+/// The maximum tiles of a task.
+const BLOCK: usize = 5 * MR;
 
 /// The side of the input tiles that suit a conv, if any do. Extents that are not known yet are 0.
 pub(in crate::backend::cpu) fn choose_side(kernel: &Kernel<i64>, contract: &Contract<i64>) -> Option<usize> {
@@ -45,7 +45,7 @@ pub(in crate::backend::cpu) fn choose_side(kernel: &Kernel<i64>, contract: &Cont
         && y.tap < x.tap
         && axes.rows.ends_with(&[y.row, x.row])
         && axes.batch.iter().all(|&axis| extent(kernel, axis) == 1)
-        && extent(kernel, axes.depth).min(extent(kernel, axes.column)) >= FEWEST_CHANNELS
+        && extent(kernel, axes.depth).min(extent(kernel, axes.column)) >= MIN_CHANNELS
         && contract.precision.storage() == DType::F32;
     // A side of 3 stands for the direct conv.
     let cost = |side: &usize| {
@@ -85,7 +85,7 @@ pub(super) struct Winograd {
     zeros: Vec<f32>,
     measure: Compiled<Measure>,
     input: Compiled<Input>,
-    kernel: Compiled<Block>,
+    kernel: Compiled<MicroArgs>,
     output: Compiled<Output>,
     panel: usize,
     /// The elements of a point's packed weights.
@@ -94,10 +94,10 @@ pub(super) struct Winograd {
     /// A task is one block of tiles by one group of panels.
     blocks: usize,
     groups: usize,
-    /// The most columns of a group.
+    /// The maximum columns of a group.
     width: usize,
     /// The columns whose weights for one point stay in the cache together.
-    resident: usize,
+    l2_block: usize,
 }
 
 /// A thread's memory.
@@ -107,7 +107,7 @@ struct Worker<'a> {
     slots: *mut f32,
     /// One tile's pixels, on their way to the rest of the epilogue. Its lines are `side` pixels apart.
     results: *mut f32,
-    finisher: Finisher<'a>,
+    runner: EpilogueRunner<'a>,
 }
 
 impl Winograd {
@@ -125,7 +125,7 @@ impl Winograd {
         let (tiles, panels) = (images.count() * y.tiles * x.tiles, matrix.panels());
         let mut blocks = tiles.div_ceil(BLOCK);
         let groups = if blocks >= threads { 1 } else { threads.div_ceil(blocks).min(panels) };
-        blocks = blocks.next_multiple_of(threads.div_ceil(groups)).min(tiles.div_ceil(ROWS));
+        blocks = blocks.next_multiple_of(threads.div_ceil(groups)).min(tiles.div_ceil(MR));
         let width = (panels.div_ceil(groups) * simd.panel()).min(columns);
         let (input, output) = match side {
             4 => (simd.compiled::<Transform<Input, 4>>(), simd.compiled::<Transform<Output, 4>>()),
@@ -136,12 +136,12 @@ impl Winograd {
             filters: filters.clone(),
             zeros: vec![0.0; channels],
             measure: simd.compiled::<Measure>(),
-            kernel: simd.compiled::<Micro>(),
+            kernel: simd.compiled::<MicroKernel>(),
             panel: simd.panel(),
             epilogue: Epilogue::new(kernel, axes, (side - 2, width), machine),
             matrix: matrix.elements() / 9,
             width,
-            resident: (resident(machine) / channels / simd.panel()).max(1) * simd.panel(),
+            l2_block: (l2_block(machine) / channels / simd.panel()).max(1) * simd.panel(),
             side,
             images,
             y,
@@ -216,8 +216,9 @@ impl Winograd {
     /// The worker's slots must hold `tiles` transformed tiles, and `rhs` must be the transformed filters.
     unsafe fn multiply(&self, worker: &Worker<'_>, tiles: usize, rhs: *const f32, columns: Range<usize>) {
         let slots = View::floats(worker.slots, self.tile_stride() as isize);
-        let table: [_; BLOCK] = std::array::from_fn(|tile| slots.at::<f32>(tile, self.slot()).cast_const());
-        let pace = micro::pace(self.panel, tiles);
+        let pointers: [_; BLOCK] =
+            std::array::from_fn(|tile| slots.at::<f32>(tile, self.slot()).cast_const());
+        let prefetch_stride = micro::prefetch_stride(self.panel, tiles);
         for point in 0..self.points() {
             for tile in 0..tiles {
                 let next = slots.at::<u8>(tile, (point + 2) * self.slot());
@@ -227,14 +228,20 @@ impl Winograd {
             }
             let weights =
                 |point: usize, column: usize| rhs.wrapping_add(point * self.matrix + column * self.channels);
-            for first in columns.clone().step_by(self.resident) {
-                let end = columns.end.min(first + self.resident);
+            for first in columns.clone().step_by(self.l2_block) {
+                let end = columns.end.min(first + self.l2_block);
                 let next =
                     if end < columns.end { weights(point, end) } else { weights(point + 1, columns.start) };
-                let finish = Finish::plain(slots.from(0, point * self.slot() + first - columns.start));
-                let mut block =
-                    Block::dense(&table[..tiles], self.channels, weights(point, first), end - first, finish);
-                (block.skip, block.ahead) = (point * self.slot(), (next.cast(), pace));
+                let epilogue =
+                    RegisterEpilogue::plain(slots.from(0, point * self.slot() + first - columns.start));
+                let mut block = MicroArgs::dense(
+                    &pointers[..tiles],
+                    self.channels,
+                    weights(point, first),
+                    end - first,
+                    epilogue,
+                );
+                (block.skip, block.prefetch_at) = (point * self.slot(), (next.cast(), prefetch_stride));
                 // SAFETY: the caller's promise.
                 unsafe { (self.kernel)(&block) };
             }
@@ -247,24 +254,35 @@ impl Winograd {
     }
 
     /// What is done to the sums of a patch's line while they are in registers.
-    fn finish(&self, worker: &Worker<'_>, patch: Patch, columns: &Range<usize>, line: usize) -> Finish {
-        worker.finisher.finish(0, self.row(patch, line), columns.start, self.results(worker, columns, line))
+    fn in_registers(
+        &self,
+        worker: &Worker<'_>,
+        patch: Patch,
+        columns: &Range<usize>,
+        line: usize,
+    ) -> RegisterEpilogue {
+        worker.runner.in_registers(
+            0,
+            self.row(patch, line),
+            columns.start,
+            self.results(worker, columns, line),
+        )
     }
 
     /// Runs the rest of the epilogue.
     ///
     /// # Safety
-    /// Each line of the patch must have been [finished](Self::finish), and no other thread may write it.
+    /// Each line of the patch must have been through its [register epilogue](Self::in_registers), and no other thread may write it.
     unsafe fn flush(&self, worker: &mut Worker<'_>, patch: Patch, columns: &Range<usize>) {
         for line in 0..patch.lines {
             let (row, results) = (self.row(patch, line), self.results(worker, columns, line));
             // SAFETY: the caller's promise.
-            unsafe { worker.finisher.flush(0, row..row + patch.pixels, columns.clone(), results) };
+            unsafe { worker.runner.flush(0, row..row + patch.pixels, columns.clone(), results) };
         }
     }
 
     /// # Safety
-    /// `source` must hold the patch's products for `columns`, whose results no other thread writes.
+    /// `source` must hold the patch's transformed sums for `columns`, whose results no other thread writes.
     unsafe fn transform_output(
         &self,
         worker: &mut Worker<'_>,
@@ -273,11 +291,11 @@ impl Winograd {
         columns: &Range<usize>,
     ) {
         let lines = std::array::from_fn(|line| {
-            (line < patch.lines).then(|| self.finish(worker, patch, columns, line))
+            (line < patch.lines).then(|| self.in_registers(worker, patch, columns, line))
         });
         let output =
             Output { source, stride: self.slot(), columns: columns.len(), lines, pixels: patch.pixels };
-        // SAFETY: the caller's promise; only the pixels in the image are finished.
+        // SAFETY: the caller's promise; only the pixels in the image are stored.
         unsafe {
             (self.output)(&output);
             self.flush(worker, patch, columns);
@@ -297,20 +315,20 @@ impl Winograd {
     ) {
         let slots = View::floats(worker.slots, self.tile_stride() as isize);
         let sums = |number: usize| View::floats(slots.at(number, 0), self.slot() as isize);
-        for first in columns.clone().step_by(self.resident) {
+        for first in columns.clone().step_by(self.l2_block) {
             for (tap, (number, &patch)) in
                 (0..9).flat_map(|tap| patches.iter().enumerate().map(move |it| (tap, it)))
             {
                 let inputs = self.inputs(operands.lhs, patch);
-                let table: [_; (MAX_SIDE - 2).pow(2)] = std::array::from_fn(|row| {
+                let pointers: [_; (MAX_SIDE - 2).pow(2)] = std::array::from_fn(|row| {
                     inputs[(row / patch.pixels).min(patch.lines - 1) + tap / 3][row % patch.pixels + tap % 3]
                 });
                 let sums = sums(number).from(0, first - columns.start);
-                let finish = Finish::plain(sums).after((tap > 0).then_some(sums));
-                let (table, width) =
-                    (&table[..patch.lines * patch.pixels], self.resident.min(columns.end - first));
+                let epilogue = RegisterEpilogue::plain(sums).after((tap > 0).then_some(sums));
+                let (pointers, width) =
+                    (&pointers[..patch.lines * patch.pixels], self.l2_block.min(columns.end - first));
                 let rhs = operands.rhs.wrapping_add(first * 9 * self.channels);
-                let mut block = Block::dense(table, self.channels, rhs, width, finish);
+                let mut block = MicroArgs::dense(pointers, self.channels, rhs, width, epilogue);
                 (block.rhs_rows, block.first_row) = (9 * self.channels, tap * self.channels);
                 // SAFETY: the caller's promise; each input is in the image or is zeros.
                 unsafe { (self.kernel)(&block) };
@@ -319,11 +337,13 @@ impl Winograd {
         for (number, &patch) in patches.iter().enumerate() {
             for line in 0..patch.lines {
                 let sums = sums(number).from(line * patch.pixels, 0);
-                let finish = self.finish(worker, patch, columns, line).after(Some(sums));
+                let epilogue = self.in_registers(worker, patch, columns, line).after(Some(sums));
                 // With a depth of 0 the micro-kernel only runs the epilogue.
-                let table = &[self.zeros.as_ptr(); MAX_SIDE][..patch.pixels];
+                let pointers = &[self.zeros.as_ptr(); MAX_SIDE][..patch.pixels];
                 // SAFETY: the caller's promise; the views cover the line.
-                unsafe { (self.kernel)(&Block::dense(table, 0, operands.rhs, columns.len(), finish)) };
+                unsafe {
+                    (self.kernel)(&MicroArgs::dense(pointers, 0, operands.rhs, columns.len(), epilogue))
+                };
             }
             // SAFETY: as above.
             unsafe { self.flush(worker, patch, columns) };
@@ -378,7 +398,7 @@ impl Multiply for Winograd {
         let operands = &operands;
         context.split(self.blocks * self.groups, 1, &|tasks, mut scratch| {
             let [slots, results] = self.pieces().map(|elements| scratch.take(elements));
-            let mut worker = Worker { slots, results, finisher: self.epilogue.start(context, &mut scratch) };
+            let mut worker = Worker { slots, results, runner: self.epilogue.start(context, &mut scratch) };
             // SAFETY: the caller's promise; the ranges are disjoint.
             tasks.for_each(|task| unsafe { self.run_task(task, *operands, &mut worker) });
         });

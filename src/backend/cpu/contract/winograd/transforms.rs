@@ -4,7 +4,7 @@
 //! larger uses 0, ±5/8, ±3/2 and infinity, whose worst error is a quarter of that with the usual ±1 and ±2.
 //! `SIDE` is the side of an input tile: 4 or 6.
 
-use crate::backend::cpu::contract::finish::Finish;
+use crate::backend::cpu::contract::register_epilogue::RegisterEpilogue;
 use crate::backend::cpu::simd::{Routine, Vector};
 
 /// The side of the largest input tile.
@@ -110,7 +110,7 @@ pub(super) struct Output {
     pub stride: usize,
     pub columns: usize,
     /// For each line of the tile that is in the image. The rows of its views are the pixels.
-    pub lines: [Option<Finish>; MAX_SIDE - 2],
+    pub lines: [Option<RegisterEpilogue>; MAX_SIDE - 2],
     /// The pixels of a line that are in the image.
     pub pixels: usize,
 }
@@ -222,7 +222,7 @@ impl<const SIDE: usize> Routine for Transform<Output, SIDE> {
 }
 
 impl<const SIDE: usize> Transform<Output, SIDE> {
-    /// Transforms and finishes `count` columns.
+    /// Transforms `count` columns, and applies the register epilogue.
     ///
     /// # Safety
     /// As for `run`, and the columns must be among those of `output`.
@@ -239,9 +239,9 @@ impl<const SIDE: usize> Transform<Output, SIDE> {
             }
             let results = square::<Output, V, SIDE>(&points, (SIDE, SIDE - 2));
             for y in 0..SIDE - 2 {
-                let (Some(finish), [a, b, c, d, ..]) = (&output.lines[y], results[y]) else { break };
+                let (Some(epilogue), [a, b, c, d, ..]) = (&output.lines[y], results[y]) else { break };
                 let pixels = output.pixels.min(SIDE - 2);
-                finish.apply([[a], [b], [c], [d]], pixels, (0, column), count);
+                epilogue.apply([[a], [b], [c], [d]], pixels, (0, column), count);
             }
         }
     }

@@ -1,4 +1,4 @@
-//! Tables of pointers to the left operand's rows.
+//! The indirection buffer of XNNPACK's convs: pointers to the left operand's rows, in place of an im2col copy.
 //!
 //! A row is a few *segments*, one for each tap of the filter, each a contiguous run of the depth. A
 //! segment that lies in the padding points at zeros, so the micro-kernels need no guards.
@@ -18,7 +18,7 @@ struct Border {
     inside: Vec<Range<usize>>,
 }
 
-pub(super) struct Rows {
+pub(super) struct Indirection {
     offset: isize,
     batch: Strides,
     axes: Strides,
@@ -30,14 +30,14 @@ pub(super) struct Rows {
     zeros: Vec<f32>,
 }
 
-/// A place in the count through the rows.
+/// A position in the sequence of rows.
 #[derive(Clone)]
 pub(super) struct Cursor {
     position: SmallVec<[usize; 4]>,
     row: *const f32,
 }
 
-impl Rows {
+impl Indirection {
     /// `contract`'s windows are in the order of their taps.
     pub fn new(kernel: &Kernel<i64>, contract: &Contract<i64>, axes: &Axes) -> Self {
         let index = &contract.lhs.index;
@@ -112,8 +112,14 @@ impl Rows {
         Cursor { position, row: start }
     }
 
-    /// Points the table at the next `rows` rows, for each of these segments in turn.
-    pub fn fill(&self, table: &mut [*const f32], segments: Range<usize>, cursor: &mut Cursor, rows: usize) {
+    /// Fills the indirection buffer for the next `rows` rows, segment by segment.
+    pub fn fill(
+        &self,
+        pointers: &mut [*const f32],
+        segments: Range<usize>,
+        cursor: &mut Cursor,
+        rows: usize,
+    ) {
         let (position, axes) = (&mut cursor.position[..], &self.axes.0[..]);
         let last = axes.len() - 1;
         let (extent, stride) = axes[last];
@@ -121,7 +127,7 @@ impl Rows {
         // A line along the last axis at a time.
         while done < rows {
             let (first, length) = (position[last], (extent - position[last]).min(rows - done));
-            for (entries, segment) in table.chunks_exact_mut(rows).zip(segments.clone()) {
+            for (entries, segment) in pointers.chunks_exact_mut(rows).zip(segments.clone()) {
                 let entries = &mut entries[done..done + length];
                 let mut row = cursor.row.wrapping_offset(self.segments[segment]);
                 for entry in entries.iter_mut() {

@@ -3,7 +3,7 @@
 use crate::backend::cpu::simd::{CACHE_LINE, Vector, prefetch};
 use crate::backend::cpu::tile::View;
 
-/// The functions that cost less to compute in registers than to hand to a tile program. No bound is NaN.
+/// The functions that cost less to compute in registers than to hand to the tile interpreter. No bound is NaN.
 #[derive(Clone, Copy)]
 pub(in crate::backend::cpu) enum Activation {
     Identity,
@@ -43,7 +43,7 @@ impl Activation {
     }
 }
 
-/// The most steps of an epilogue in registers: enough for a bias, a batch norm and a residual.
+/// The maximum steps of an epilogue in registers: enough for a bias, a batch norm and a residual.
 pub(super) const MAX_STEPS: usize = 5;
 
 /// How a step combines the sums with its operand.
@@ -57,21 +57,21 @@ pub(in crate::backend::cpu) enum Arithmetic {
 /// What happens to sums before they leave the registers, and where they go.
 /// Each view has contiguous lanes of `f32`.
 #[derive(Clone, Copy)]
-pub(in crate::backend::cpu) struct Finish {
+pub(in crate::backend::cpu) struct RegisterEpilogue {
     /// Applied in order. The first is kept for [partial sums](Self::after), and the others have no gaps.
     pub steps: [Option<(Arithmetic, View)>; 1 + MAX_STEPS],
     pub activation: Activation,
     pub out: View,
     /// The output, and a residual, are unlikely to be in the cache.
-    pub is_far: bool,
+    pub is_uncached: bool,
     /// The step whose operand is a residual.
     pub residual: Option<usize>,
 }
 
-impl Finish {
+impl RegisterEpilogue {
     /// Stores the sums as they are.
     pub fn plain(out: View) -> Self {
-        Self { steps: [None; _], activation: Activation::Identity, out, is_far: false, residual: None }
+        Self { steps: [None; _], activation: Activation::Identity, out, is_uncached: false, residual: None }
     }
 
     /// The same, after adding the `partial` sums that came before, if there are any.
@@ -86,7 +86,7 @@ impl Finish {
         Self { steps, out: self.out.from(row, 0), ..*self }
     }
 
-    /// Starts to fetch what [finishing](Self::apply) these points will touch.
+    /// Prefetches what [`Self::apply`] will touch for these points.
     #[inline(always)]
     pub fn prefetch<V: Vector, const ROWS: usize, const VECTORS: usize>(&self, first: usize, column: usize) {
         let residual = self.residual.and_then(|step| self.steps[step].as_ref());

@@ -1,4 +1,4 @@
-//! How much of a device's memory is in use, and the limit on that.
+//! Memory accounting: how much of a device's memory is in use, and the limit on that.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -11,19 +11,19 @@ use crate::error::{Result, error};
 pub struct PoolStats {
     /// In use now.
     pub used: usize,
-    /// The most that was ever in use.
+    /// The maximum that was ever in use.
     pub peak: usize,
     /// Freed, and kept for the next request.
     pub idle: usize,
 }
 
-pub(super) struct Ledger {
+pub(super) struct Accounting {
     used: AtomicUsize,
     peak: AtomicUsize,
     limit: AtomicUsize,
 }
 
-impl Ledger {
+impl Accounting {
     pub const fn new() -> Self {
         Self { used: AtomicUsize::new(0), peak: AtomicUsize::new(0), limit: AtomicUsize::new(usize::MAX) }
     }
@@ -48,7 +48,7 @@ impl Ledger {
     }
 }
 
-pub(super) struct Charge(&'static Ledger, usize);
+pub(super) struct Charge(&'static Accounting, usize);
 
 impl Drop for Charge {
     fn drop(&mut self) {
@@ -57,21 +57,21 @@ impl Drop for Charge {
 }
 
 impl Device {
-    fn ledger(&self) -> &'static Ledger {
-        self.gpu().map_or(&host::LEDGER, |gpu| &gpu.pool().ledger)
+    fn accounting(&self) -> &'static Accounting {
+        self.gpu().map_or(&host::ACCOUNTING, |gpu| &gpu.pool().accounting)
     }
 
     /// The statistics of this device's memory pool, which the whole process shares.
     pub fn pool_stats(&self) -> PoolStats {
-        let (ledger, idle) =
-            (self.ledger(), self.gpu().map_or_else(host::idle_bytes, |gpu| gpu.pool().idle_bytes()));
-        PoolStats { used: ledger.used.load(Relaxed), peak: ledger.peak.load(Relaxed), idle }
+        let (accounting, idle) =
+            (self.accounting(), self.gpu().map_or_else(host::idle_bytes, |gpu| gpu.pool().idle_bytes()));
+        PoolStats { used: accounting.used.load(Relaxed), peak: accounting.peak.load(Relaxed), idle }
     }
 
     /// Limits the bytes in use. Whatever would pass the limit fails with
     /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory).
     pub fn set_pool_limit(&self, bytes: Option<usize>) {
-        self.ledger().limit.store(bytes.unwrap_or(usize::MAX), Relaxed);
+        self.accounting().limit.store(bytes.unwrap_or(usize::MAX), Relaxed);
     }
 
     /// Gives the pool's idle memory back to the system.
