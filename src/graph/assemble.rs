@@ -16,7 +16,7 @@ use crate::tensor::{DType, Dim, Shape, Tensor};
 
 pub(crate) struct Assembler {
     graph: Graph,
-    /// What a constraint is put down to if its node has no origin.
+    /// The origin of a guard whose node has none.
     fallback: Arc<Origin>,
     /// The carries and elements of each scan that has not ended.
     entries: FxHashMap<ScanId, Vec<NodeId>>,
@@ -49,8 +49,8 @@ impl Assembler {
         Ok(())
     }
 
-    pub fn require(&mut self, smaller: Dim, larger: Dim, complaint: &str, origin: Arc<Origin>) -> Result<()> {
-        with_origins([origin].into(), || self.graph.require(smaller, larger, || complaint.into()))
+    pub fn require(&mut self, smaller: Dim, larger: Dim, message: &str, origin: Arc<Origin>) -> Result<()> {
+        with_origins([origin].into(), || self.graph.require(smaller, larger, || message.into()))
     }
 
     /// Adds a node. Nodes are numbered in the order that they are added.
@@ -63,17 +63,15 @@ impl Assembler {
         origins: Origins,
     ) -> Result<()> {
         let operands = operands.iter().map(|&number| self.earlier(number)).collect::<Result<Vec<_>>>()?;
-        let complaint = || format!("{op:?} of {operands:?} cannot give {dtype}{shape}");
+        let message = || format!("{op:?} of {operands:?} cannot give {dtype}{shape}");
         let ids: Vec<_> = operands.iter().map(|operand| operand.id).collect();
         let node = self.graph.store().dag.node(op.clone(), &ids, dtype, shape.clone(), Origins::new());
         let guards = rules::check(&self.graph.store().dag, &node);
         let guards = guards.filter(|_| self.is_well_scoped(&node));
-        let mut guards = guards.ok_or_else(|| error!(Format, "{}", complaint()))?;
+        let mut guards = guards.ok_or_else(|| error!(Format, "{}", message()))?;
         guards.extend(shape.iter().map(|&size| (Dim::ZERO, size)));
         with_origins([origins.first().unwrap_or(&self.fallback).clone()].into(), || {
-            guards
-                .into_iter()
-                .try_for_each(|(smaller, larger)| self.graph.require(smaller, larger, complaint))
+            guards.into_iter().try_for_each(|(smaller, larger)| self.graph.require(smaller, larger, message))
         })?;
 
         let id = with_origins(origins, || self.graph.push(op.clone(), &operands, dtype, shape))?.id;

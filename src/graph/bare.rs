@@ -12,7 +12,7 @@ use super::{Node, Operand};
 use crate::error::{Result, ensure};
 use crate::tensor::{DType, Number};
 
-/// The most primitives of a value that takes another type.
+/// The maximum number of primitives of a value that takes another type.
 const MAX_NODES: usize = 64;
 
 impl<'g> Node<'g> {

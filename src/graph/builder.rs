@@ -69,7 +69,7 @@ impl Store {
         (self.compiled, self.revision) = (None, self.revision + 1);
     }
 
-    /// Keeps the first error, and puts it down to the op that is being built.
+    /// Keeps the first error, and attributes it to the op that is being built.
     fn record(&mut self, error: Error, origins: &Origins) {
         self.error.get_or_insert_with(|| origins.iter().take(1).fold(error, |error, it| it.blame(error)));
     }
@@ -99,11 +99,11 @@ impl Store {
 }
 
 thread_local! {
-    /// The outermost op that this thread is building. All the nodes that it makes are put down to it.
+    /// The outermost op that this thread is building. All the nodes that it makes are attributed to it.
     static ORIGINS: RefCell<Origins> = RefCell::default();
 }
 
-/// Runs `build` with new nodes put down to `origins`; with none, each op speaks for itself.
+/// Runs `build` with new nodes attributed to `origins`. If that is empty, each op records its own caller.
 pub(crate) fn with_origins<T>(origins: Origins, build: impl FnOnce() -> T) -> T {
     struct Restore(Origins);
     impl Drop for Restore {
@@ -324,20 +324,15 @@ impl Graph {
         self.push(Op::Constant(Constant(value)), &[], tensor.dtype(), tensor.shape().into())
     }
 
-    /// Needs `smaller <= larger`: proved now, refused now, or else checked at each run.
-    pub(crate) fn require(
-        &self,
-        smaller: Dim,
-        larger: Dim,
-        complaint: impl FnOnce() -> String,
-    ) -> Result<()> {
+    /// Requires `smaller <= larger`. If that is neither proved nor disproved now, it becomes a guard.
+    pub(crate) fn require(&self, smaller: Dim, larger: Dim, message: impl FnOnce() -> String) -> Result<()> {
         if smaller.at_most(larger) || self.store().required.contains(&(smaller, larger)) {
             return Ok(());
         }
-        ensure!((larger - smaller).is_defined() && !(larger + 1).at_most(smaller), Graph, "{}", complaint());
-        // A rewrite that has no origin needs nothing that the op it replaces did not.
+        ensure!((larger - smaller).is_defined() && !(larger + 1).at_most(smaller), Graph, "{}", message());
+        // A rewrite has no origin of its own, and the op that it replaces has already added its guards.
         if let Some(origin) = ORIGINS.with_borrow(|origins| origins.first().cloned()) {
-            let constraint = Constraint { smaller, larger, complaint: complaint().into(), origin };
+            let constraint = Constraint { smaller, larger, complaint: message().into(), origin };
             let mut store = self.store();
             store.required.insert((smaller, larger));
             store.dag.constraints.push(constraint);
@@ -345,14 +340,14 @@ impl Graph {
         Ok(())
     }
 
-    /// Needs two sizes to be equal, and returns the simpler.
-    pub(crate) fn require_equal(&self, a: Dim, b: Dim, complaint: impl Fn() -> String) -> Result<Dim> {
-        self.require(a, b, &complaint)?;
-        self.require(b, a, &complaint)?;
+    /// Requires two sizes to be equal, and returns the simpler.
+    pub(crate) fn require_equal(&self, a: Dim, b: Dim, message: impl Fn() -> String) -> Result<Dim> {
+        self.require(a, b, &message)?;
+        self.require(b, a, &message)?;
         Ok(if b.complexity() < a.complexity() { b } else { a })
     }
 
-    /// Needs every size of a shape that the user gave to be at least 0.
+    /// Requires every size of a shape that the user gave to be at least 0.
     pub(crate) fn require_sizes(&self, shape: &Shape) -> Result<()> {
         shape
             .iter()

@@ -88,12 +88,12 @@ impl Port {
     }
 }
 
-/// `smaller <= larger`: something that an op needs of the named sizes and could not prove.
+/// A guard, `smaller <= larger`: what an op requires of the named sizes and could not prove. Each run checks it.
 #[derive(Clone)]
 pub(crate) struct Constraint {
     pub smaller: Dim,
     pub larger: Dim,
-    /// What it means when this fails.
+    /// The error message if it fails.
     pub complaint: Arc<str>,
     pub origin: Arc<Origin>,
 }
@@ -114,7 +114,7 @@ pub(crate) struct Origin {
     pub place: Place,
     /// Orders origins as the user wrote them.
     pub rank: usize,
-    /// What the user holds this op's products at, whatever the program's precision.
+    /// The precision that `Node::hold` gave this op's matmuls and convs, which overrides the program's.
     pub precision: OnceLock<Precision>,
 }
 

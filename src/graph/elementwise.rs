@@ -12,7 +12,7 @@ impl Graph {
     /// The shape that `shapes` broadcast to. Only a size that is the constant 1 stretches.
     pub(crate) fn broadcast_shape(&self, shapes: &[&[Dim]]) -> Result<Shape> {
         let rank = shapes.iter().map(|shape| shape.len()).max().unwrap_or(0);
-        let complaint = || {
+        let message = || {
             let shapes: Vec<String> = shapes.iter().map(|&shape| Shape::from(shape).to_string()).collect();
             format!("cannot broadcast {}", shapes.join(" with "))
         };
@@ -22,7 +22,7 @@ impl Graph {
                 if *size == Dim::ONE {
                     *size = other;
                 } else if other != Dim::ONE {
-                    *size = self.require_equal(*size, other, complaint)?;
+                    *size = self.require_equal(*size, other, message)?;
                 }
             }
         }

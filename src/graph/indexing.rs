@@ -39,10 +39,10 @@ impl Graph {
 impl<'g> Node<'g> {
     /// This node, which must have `shape` on every axis but one.
     fn conform_around(self, axis: usize, shape: &Shape) -> Result<Self> {
-        let complaint = || format!("{} and {shape} must be equal but for axis {axis}", self.shape());
-        ensure!(self.rank() == shape.len(), Graph, "{}", complaint());
+        let message = || format!("{} and {shape} must be equal but for axis {axis}", self.shape());
+        ensure!(self.rank() == shape.len(), Graph, "{}", message());
         let mut others = (0..shape.len()).filter(|&other| other != axis);
-        others.try_fold(self, |node, other| node.conform(other, shape[other], complaint))
+        others.try_fold(self, |node, other| node.conform(other, shape[other], message))
     }
 
     /// `positions` as `I64`, with this node's shape on every axis but the one that they index.
@@ -53,8 +53,8 @@ impl<'g> Node<'g> {
         // A huge unsigned position must not wrap into one that counts from the end.
         let positions = if positions.dtype() == DType::U64 { positions.minimum(i64::MAX) } else { positions };
         let wanted = shape.with(axis, positions.shape()[axis]);
-        let complaint = || format!("axis {axis} of {shape} is empty, so no position is in range");
-        self.graph.require(wanted.elements().min(1), shape[axis], complaint)?;
+        let message = || format!("axis {axis} of {shape} is empty, so no position is in range");
+        self.graph.require(wanted.elements().min(1), shape[axis], message)?;
         Ok(positions.cast(DType::I64).expand(wanted))
     }
 

@@ -9,11 +9,11 @@ use super::op::{Op, ScanId};
 use crate::error::{Result, ensure};
 use crate::tensor::{Dim, Shape};
 
-/// The most axes that a value can have.
+/// The maximum number of axes that a value can have.
 pub(crate) const MAX_RANK: usize = 16;
-/// The most primitives in a graph that a user builds or loads.
+/// The maximum number of primitives in a graph that a user builds or loads.
 const MAX_NODES: usize = 1 << 22;
-/// The most scans that lie one within another. Later stages recurse over them.
+/// The maximum number of scans that lie one within another. Later stages recurse over them.
 const MAX_NESTING: usize = 32;
 /// The range of strides, dilations and counts of groups.
 pub(super) const STRIDES: Range<i64> = 1..1 << 31;
@@ -56,8 +56,8 @@ impl Limits {
         let nesting = height + node.scopes.len();
         ensure!(nesting <= MAX_NESTING, Unsupported, "scans are nested more than {MAX_NESTING} deep");
         if let Some(outer) = node.scope().filter(|_| height > 0) {
-            let most = self.heights.entry(outer).or_default();
-            *most = height.max(*most);
+            let max = self.heights.entry(outer).or_default();
+            *max = height.max(*max);
         }
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! Matrix products and convolutions.
+//! Matmuls and convolutions.
 
 use super::op::{Convolution, Op, Sliding};
 use super::views::positive;
@@ -141,29 +141,29 @@ impl<'g> Node<'g> {
     pub fn matmul(self, other: impl Operand<'g>) -> Self {
         self.graph.op("matmul", || {
             let other = self.alike(other)?;
-            let complaint = || format!("cannot multiply {self:?} by {other:?}");
+            let message = || format!("cannot multiply {self:?} by {other:?}");
             ensure!(
                 self.rank() > 0 && other.rank() > 0 && self.dtype() != DType::Bool,
                 Graph,
                 "{}",
-                complaint()
+                message()
             );
             let lhs = if self.rank() == 1 { self.unsqueeze(0) } else { self };
             let rhs = if other.rank() == 1 { other.unsqueeze(1) } else { other };
-            let depth = self.graph.require_equal(lhs.dim(-1), rhs.dim(-2), complaint)?;
+            let depth = self.graph.require_equal(lhs.dim(-1), rhs.dim(-2), message)?;
             let batch = self
                 .graph
                 .broadcast_shape(&[&lhs.shape()[..lhs.rank() - 2], &rhs.shape()[..rhs.rank() - 2]])?;
             let matrices = |rows: Dim, columns: Dim| Shape::from([&batch[..], &[rows, columns]].concat());
             let (rows, columns) = (lhs.dim(-2), rhs.dim(-1));
-            let lhs = lhs.conform(lhs.rank() - 1, depth, complaint)?.expand(matrices(rows, depth));
-            let rhs = rhs.conform(rhs.rank() - 2, depth, complaint)?.expand(matrices(depth, columns));
-            let product = match self.dtype().widened() {
+            let lhs = lhs.conform(lhs.rank() - 1, depth, message)?.expand(matrices(rows, depth));
+            let rhs = rhs.conform(rhs.rank() - 2, depth, message)?.expand(matrices(depth, columns));
+            let result = match self.dtype().widened() {
                 DType::F32 => self.graph.apply(Op::MatMul, &[lhs, rhs])?,
                 _ => (lhs.unsqueeze(-1) * rhs.unsqueeze(-3)).sum(-2),
             };
-            let product = if self.rank() == 1 { product.squeeze(-2) } else { product };
-            Ok(if other.rank() == 1 { product.squeeze(-1) } else { product })
+            let result = if self.rank() == 1 { result.squeeze(-2) } else { result };
+            Ok(if other.rank() == 1 { result.squeeze(-1) } else { result })
         })
     }
 
@@ -180,12 +180,12 @@ impl<'g> Node<'g> {
     /// A conv whose paddings are sizes, and may be negative. With each axis comes the padding after it.
     pub(crate) fn convolve(self, weight: Self, axes: &[(Sliding, Dim)], groups: i64) -> Result<Self> {
         let (input, filter) = (self.shape(), self.alike(weight)?.shape());
-        let complaint = || format!("the weight {filter} does not fit the input {input} in {groups} group(s)");
+        let message = || format!("the weight {filter} does not fit the input {input} in {groups} group(s)");
         let ranks_fit = input.len() == axes.len() + 2 && filter.len() == input.len();
-        ensure!(ranks_fit && self.dtype() != DType::Bool, Graph, "{}", complaint());
+        ensure!(ranks_fit && self.dtype() != DType::Bool, Graph, "{}", message());
         let (depth, columns) = (filter[1], filter[0] / groups);
         let (image, weight) =
-            (self.conform(1, depth * groups, complaint)?, weight.conform(0, columns * groups, complaint)?);
+            (self.conform(1, depth * groups, message)?, weight.conform(0, columns * groups, message)?);
         let mut shape = vec![input[0], columns * groups];
         for (axis, (Sliding { stride, dilation, padding }, after)) in (2..).zip(axes) {
             shape.push(self.window_count(

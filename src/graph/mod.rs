@@ -1,7 +1,7 @@
 //! The graph that users build: primitive ops with their shapes, and the ops made of them.
 //!
 //! Every public op is `#[track_caller]` and does its work inside [`Graph::op`], which records the
-//! first error with the user's line and puts all the nodes made meanwhile down to that one op.
+//! first error with the user's line and attributes all the nodes made meanwhile to that op.
 
 pub(crate) mod arithmetic;
 mod assemble;

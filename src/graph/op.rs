@@ -99,7 +99,7 @@ pub(crate) enum View {
     /// Adds a last axis of taps: element `(i, tap)` is the operand's `i * stride + tap * dilation`.
     Window { axis: usize, stride: i64, dilation: i64 },
     /// Element `(i, tap)` is the operand's `((i - tap * dilation) / stride, tap)`, or 0 where that
-    /// is not whole or not in range. Summed over its last axis, this is the adjoint of `Window`.
+    /// is not whole or not in range. Summed over its last axis, this is the adjoint of `Window`: fold, or col2im.
     Unwindow { axis: usize, stride: i64, dilation: i64 },
 }
 

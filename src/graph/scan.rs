@@ -110,8 +110,8 @@ impl Graph {
             };
             let steps = first.shape()[first.axis(0)?];
             self.replace(&mut sequences, |_, node| {
-                let complaint = || format!("{first:?} and {node:?} differ in length");
-                let node = in_order(node.conform(node.axis(0)?, steps, complaint)?);
+                let message = || format!("{first:?} and {node:?} differ in length");
+                let node = in_order(node.conform(node.axis(0)?, steps, message)?);
                 self.apply(Op::Element(scan), &[node])
             })?;
             self.replace(&mut initial, |slot, node| self.apply(Op::Carry { scan, slot }, &[node]))?;
@@ -169,13 +169,13 @@ fn conformed<'g>(next: Vec<Node<'g>>, carries: &[Node<'g>]) -> Result<Vec<Node<'
     let (given, returned) = (carries.len(), next.len());
     ensure!(given == returned, Graph, "the body is given {given} carries but returns {returned}");
     let conform = |(node, carry): (Node<'g>, &Node<'g>)| {
-        let complaint = || format!("a carry of {carry:?} comes back as {node:?}");
-        ensure!((node.dtype(), node.rank()) == (carry.dtype(), carry.rank()), Graph, "{}", complaint());
+        let message = || format!("a carry of {carry:?} comes back as {node:?}");
+        ensure!((node.dtype(), node.rank()) == (carry.dtype(), carry.rank()), Graph, "{}", message());
         carry
             .shape()
             .iter()
             .enumerate()
-            .try_fold(node, |node, (axis, &size)| node.conform(axis, size, complaint))
+            .try_fold(node, |node, (axis, &size)| node.conform(axis, size, message))
     };
     next.into_iter().zip(carries).map(conform).collect()
 }

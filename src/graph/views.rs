@@ -18,13 +18,13 @@ impl<'g> Node<'g> {
     pub fn reshape(self, shape: impl Into<Shape>) -> Self {
         self.graph.op("reshape", || {
             let (asked, old) = (shape.into(), self.shape());
-            let complaint = || format!("cannot reshape {old} to {asked}");
+            let message = || format!("cannot reshape {old} to {asked}");
             let shape = match asked.iter().position(|size| size.known() == Some(-1)) {
                 Some(axis) => asked.with(axis, old.elements() / asked.with(axis, 1).elements()),
                 None => asked.clone(),
             };
-            shape.iter().try_for_each(|&size| self.graph.require(Dim::ZERO, size, complaint))?;
-            self.graph.require_equal(old.elements(), shape.elements(), complaint)?;
+            shape.iter().try_for_each(|&size| self.graph.require(Dim::ZERO, size, message))?;
+            self.graph.require_equal(old.elements(), shape.elements(), message)?;
             if shape == old { Ok(self) } else { self.view(View::Reshape, shape) }
         })
     }
@@ -96,20 +96,20 @@ impl<'g> Node<'g> {
             return self;
         }
         self.graph.op("expand", || {
-            let complaint = || format!("cannot broadcast {old} to {shape}");
-            let added = shape.len().checked_sub(old.len()).ok_or_else(|| error!(Graph, "{}", complaint()))?;
+            let message = || format!("cannot broadcast {old} to {shape}");
+            let added = shape.len().checked_sub(old.len()).ok_or_else(|| error!(Graph, "{}", message()))?;
             self.graph.require_sizes(&shape)?;
             let mut node = self.reshape([&vec![Dim::ONE; added], &old[..]].concat());
             for axis in (0..old.len()).filter(|&axis| old[axis] != Dim::ONE) {
-                node = node.conform(added + axis, shape[added + axis], complaint)?;
+                node = node.conform(added + axis, shape[added + axis], message)?;
             }
             if node.shape() == shape { Ok(node) } else { node.view(View::Expand, shape) }
         })
     }
 
     /// This node with the size of `axis` written as `size`, which it must be equal to.
-    pub(crate) fn conform(self, axis: usize, size: Dim, complaint: impl Fn() -> String) -> Result<Self> {
-        self.graph.require_equal(self.shape()[axis], size, complaint)?;
+    pub(crate) fn conform(self, axis: usize, size: Dim, message: impl Fn() -> String) -> Result<Self> {
+        self.graph.require_equal(self.shape()[axis], size, message)?;
         self.strided(axis, Dim::ZERO, 1, size)
     }
 
@@ -174,8 +174,8 @@ impl<'g> Node<'g> {
         // A step that is never taken may be large enough to overflow a stride.
         let step = if length.at_most(Dim::ONE) { 1 } else { step };
         let is_within = Dim::from(step.saturating_abs()).at_most(shape[axis]);
-        let reach = shape.elements() * if is_within { 1 } else { step } + start;
-        ensure!(reach.is_defined(), Graph, "a slice's start or step is too large");
+        let index_bound = shape.elements() * if is_within { 1 } else { step } + start;
+        ensure!(index_bound.is_defined(), Graph, "a slice's start or step is too large");
         if (start, step, length) == (Dim::ZERO, 1, shape[axis]) {
             return Ok(self);
         }
@@ -226,9 +226,9 @@ impl<'g> Node<'g> {
     pub(crate) fn window_count(self, size: Dim, taps: Dim, stride: i64, dilation: i64) -> Result<Dim> {
         let span = (taps - 1) * dilation + 1;
         self.graph.require(Dim::ONE, taps, || format!("a window cannot have {taps} elements"))?;
-        let complaint =
+        let message =
             || format!("a window that spans {span} does not fit in a padded axis of {size} of {self:?}");
-        self.graph.require(span, size, complaint)?;
+        self.graph.require(span, size, message)?;
         Ok((size - span) / stride + 1)
     }
 

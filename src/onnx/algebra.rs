@@ -8,12 +8,11 @@ use crate::tensor::{DType, Dim, Number};
 /// Floats are followed as exact fractions up to this denominator, where `f32` would not round them.
 const MAX_DENOMINATOR: i64 = 1 << 10;
 
-/// How far above their least values named sizes are put, to try an expression before its sign is
-/// taken for granted.
+/// Offsets from the named sizes' minimums, at which an expression is sampled before its sign is assumed.
 const PROBES: [i64; 12] = [0, 1, 2, 3, 4, 6, 7, 29, 62, 223, 1000, 65535];
 
-/// How far the search for a named size's least value goes.
-const MAX_LEAST: i64 = 128;
+/// How far the search for a named size's minimum goes.
+const MAX_LOWER_BOUND: i64 = 128;
 
 /// One element.
 #[derive(Clone, Copy)]
@@ -47,7 +46,7 @@ impl Item {
     }
 
     /// An expression whose named sizes keep this item from being a plain number.
-    pub fn culprit(self) -> Dim {
+    pub fn blocking_size(self) -> Dim {
         match self {
             Self::Number(_) => Dim::ZERO,
             Self::Fraction(size, _) | Self::Unknown(size) => size,
@@ -66,12 +65,13 @@ impl Item {
         }
     }
 
-    /// The item that `known` is, or else an unknown one that blames the first of `operands` it can.
+    /// `known` as an item, or else an unknown item with the blocking size of the first operand that has one.
     fn or_unknown(known: Option<(Dim, i64)>, dtype: DType, operands: &[Self]) -> Self {
-        let culprit = operands.iter().map(|item| item.culprit()).find(|size| size.known().is_none());
+        let blocking_size =
+            operands.iter().map(|item| item.blocking_size()).find(|size| size.known().is_none());
         match known.filter(|(numerator, _)| numerator.is_defined()) {
             Some((numerator, denominator)) => Self::new(numerator, denominator, dtype),
-            None => Self::Unknown(culprit.unwrap_or(Dim::ZERO)),
+            None => Self::Unknown(blocking_size.unwrap_or(Dim::ZERO)),
         }
     }
 }
@@ -81,9 +81,8 @@ impl Item {
 pub struct Algebra<'g>(pub &'g Graph);
 
 impl Algebra<'_> {
-    /// Whether `size` is at least 0: by proof, or because it is so for all the inputs tried that the
-    /// model can take, but empty ones. Assuming that keeps `length - 1` from growing into an
-    /// expression for each of its signs.
+    /// Whether `size` is at least 0. If that cannot be proved but holds at every sampled non-empty input, it is
+    /// assumed under a run-time guard. That keeps `length - 1` from growing a case for each sign.
     pub fn is_nonnegative(self, size: Dim) -> bool {
         let is_proved = Dim::ZERO.at_most(size);
         if is_proved || size.known().is_some() || !size.is_defined() {
@@ -91,32 +90,32 @@ impl Algebra<'_> {
         }
         let names = size.names();
         // Each name in turn takes each probe, while the others are all small or all larger.
-        let holds_from = |least: &[i64]| {
+        let holds_from = |min: &[i64]| {
             let holds = |probed: usize, probe: i64, others: i64| {
-                let value = |number: usize| least[number] + if number == probed { probe } else { others };
+                let value = |number: usize| min[number] + if number == probed { probe } else { others };
                 let number = |name: &str| names.iter().position(|own| **own == *name);
                 Dim::ZERO.at_most(size.substitute(&|name| Some(value(number(name)?).into())))
             };
             (0..names.len())
                 .all(|name| PROBES.iter().all(|&probe| holds(name, probe, 0) && holds(name, probe, 63)))
         };
-        // The least values take a search, which is spared where they would change nothing.
+        // Finding the minimums takes a search, which is skipped where they cannot change the answer.
         let holds = holds_from(&vec![1; names.len()])
-            || holds_from(&vec![MAX_LEAST; names.len()])
-                && holds_from(&names.iter().map(|name| self.least(name)).collect::<Vec<_>>());
-        let complaint = || format!("{size} is negative: pin its sizes when loading the model");
-        holds && self.0.require(Dim::ZERO, size, complaint).is_ok()
+            || holds_from(&vec![MAX_LOWER_BOUND; names.len()])
+                && holds_from(&names.iter().map(|name| self.min(name)).collect::<Vec<_>>());
+        let message = || format!("{size} is negative: pin its sizes when loading the model");
+        holds && self.0.require(Dim::ZERO, size, message).is_ok()
     }
 
-    /// The least value from 1 up that the ops so far leave to a named size, as when a conv's filter must fit.
-    fn least(self, name: &str) -> i64 {
+    /// A named size's minimum, from 1 up, under the guards so far, such as that a conv's filter must fit.
+    fn min(self, name: &str) -> i64 {
         let margins: Vec<Dim> = self.0.store().dag.constraints.iter().map(Constraint::margin).collect();
         let is_its_own = |margin: &&Dim| matches!(&margin.names()[..], [only] if **only == *name);
         let own: Vec<Dim> = margins.iter().filter(is_its_own).copied().collect();
         let is_allowed = |&value: &i64| {
             own.iter().all(|margin| Dim::ZERO.at_most(margin.substitute(&|_| Some(value.into()))))
         };
-        (1..=MAX_LEAST).find(is_allowed).unwrap_or(1)
+        (1..=MAX_LOWER_BOUND).find(is_allowed).unwrap_or(1)
     }
 
     /// `max(size, 0)`.

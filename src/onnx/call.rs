@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
 
 use super::algebra::Item;
-use super::evaluate::{Evaluator, Lack, Pin};
+use super::evaluate::{Evaluator, Pin, Unresolved};
 use super::{proto, tensors};
 use crate::error::{Error, Result, ensure, error};
 use crate::graph::{Graph, Node};
@@ -16,7 +16,7 @@ pub struct Context<'m, 'g> {
     pub opset: Option<i64>,
     pub files: &'m tensors::Files<'m>,
     /// What would have to be pinned for the nodes so far to be built.
-    pub lacking: RefCell<BTreeSet<Pin>>,
+    pub wanted_pins: RefCell<BTreeSet<Pin>>,
     pub evaluator: Evaluator,
 }
 
@@ -145,7 +145,8 @@ impl<'m, 'g> Call<'_, 'm, 'g> {
     pub fn sizes(&self, node: Node<'g>) -> Result<Vec<Dim>> {
         let integers =
             if node.dtype() == DType::U64 { node.minimum(i64::MAX) } else { node }.cast(DType::I64);
-        let size = |item: Item| item.size().ok_or_else(|| self.lacks(Lack::sizes(item.culprit())));
+        let size =
+            |item: Item| item.size().ok_or_else(|| self.unresolved(Unresolved::sizes(item.blocking_size())));
         self.items(integers)?.into_iter().map(size).collect()
     }
 
@@ -161,7 +162,7 @@ impl<'m, 'g> Call<'_, 'm, 'g> {
     pub fn floats(&self, node: Node<'g>) -> Result<Vec<f64>> {
         let float = |item| match item {
             Item::Number(number) => Ok(number.to_f64()),
-            other => Err(self.lacks(Lack::sizes(other.culprit()))),
+            other => Err(self.unresolved(Unresolved::sizes(other.blocking_size()))),
         };
         self.items(node)?.into_iter().map(float).collect()
     }
@@ -169,13 +170,13 @@ impl<'m, 'g> Call<'_, 'm, 'g> {
     /// A size that must be a plain number.
     pub fn known(&self, size: Dim) -> Result<i64> {
         ensure!(size.is_defined(), Graph, "a size overflowed or was divided by zero");
-        size.known().ok_or_else(|| self.lacks(Lack::sizes(size)))
+        size.known().ok_or_else(|| self.unresolved(Unresolved::sizes(size)))
     }
 
     /// The number that a tensor of one element holds, if that is known without pinning anything.
     pub fn constant(&self, node: Node<'g>) -> Option<Number> {
         (node.shape().elements() == Dim::ONE).then_some(())?;
-        match self.context.evaluator.glance(node)?[..] {
+        match self.context.evaluator.try_evaluate(node)?[..] {
             [Item::Number(number)] => Some(number),
             _ => None,
         }
@@ -183,12 +184,12 @@ impl<'m, 'g> Call<'_, 'm, 'g> {
 
     fn items(&self, node: Node<'g>) -> Result<Vec<Item>> {
         self.graph().check()?;
-        self.context.evaluator.evaluate(node).map_err(|lack| self.lacks(lack))
+        self.context.evaluator.evaluate(node).map_err(|unresolved| self.unresolved(unresolved))
     }
 
-    fn lacks(&self, lack: Lack) -> Error {
-        let error = error!(Unsupported, "{lack}");
-        self.context.lacking.borrow_mut().extend(lack.pins);
+    fn unresolved(&self, unresolved: Unresolved) -> Error {
+        let error = error!(Unsupported, "{unresolved}");
+        self.context.wanted_pins.borrow_mut().extend(unresolved.pins);
         error
     }
 }

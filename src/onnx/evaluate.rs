@@ -16,35 +16,35 @@ use super::algebra::{Algebra, Item};
 use crate::graph::{Map, Node, NodeData, NodeId, Op, View, arithmetic};
 use crate::tensor::{Dim, Number};
 
-/// The most elements that one evaluation may hold in all. More is data, not shape arithmetic.
+/// The maximum number of elements that one evaluation may hold in all. More is data, not shape arithmetic.
 const MAX_ELEMENTS: usize = 1 << 16;
 /// The same, where the value only saves work and the model can do without it.
 const MAX_OPTIONAL_ELEMENTS: usize = 1 << 10;
-/// The most elements of one tensor that depend on named sizes. Each costs far more than a number.
+/// The maximum number of elements of one tensor that depend on named sizes. Each costs far more than a number.
 const MAX_EXPRESSIONS: usize = 1 << 8;
 /// Values of up to this many elements are kept, so that a long chain of them is worked out once.
 const KEPT_ELEMENTS: usize = 32;
 
-/// Something that the caller's examples can make known.
+/// A named size or an input that can be pinned to its value in the caller's examples.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub enum Pin {
     Size(Arc<str>),
     Value(Arc<str>),
 }
 
-/// Why a tensor's value is not known. With no pins, nothing would help.
+/// The unresolved dependencies of a tensor's value. If `pins` is empty, pinning cannot resolve it.
 #[derive(Default)]
-pub struct Lack {
+pub struct Unresolved {
     pub pins: Vec<Pin>,
 }
 
-impl Lack {
+impl Unresolved {
     pub fn sizes(size: Dim) -> Self {
         Self { pins: size.names().into_iter().map(Pin::Size).collect() }
     }
 }
 
-impl fmt::Display for Lack {
+impl fmt::Display for Unresolved {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.pins.first() {
             Some(Pin::Size(name)) => {
@@ -68,27 +68,28 @@ pub struct Evaluator {
 
 impl Evaluator {
     /// The elements of `node` in row-major order.
-    pub fn evaluate(&self, node: Node<'_>) -> Result<Vec<Item>, Lack> {
+    pub fn evaluate(&self, node: Node<'_>) -> Result<Vec<Item>, Unresolved> {
         self.evaluate_within(node, MAX_ELEMENTS)
     }
 
     /// As [`Self::evaluate`], if that takes little work.
-    pub fn glance(&self, node: Node<'_>) -> Option<Vec<Item>> {
+    pub fn try_evaluate(&self, node: Node<'_>) -> Option<Vec<Item>> {
         self.evaluate_within(node, MAX_OPTIONAL_ELEMENTS).ok()
     }
 
-    fn evaluate_within(&self, node: Node<'_>, limit: usize) -> Result<Vec<Item>, Lack> {
+    fn evaluate_within(&self, node: Node<'_>, limit: usize) -> Result<Vec<Item>, Unresolved> {
         // What failed to be built has no value.
-        node.graph().check().map_err(|_| Lack::default())?;
+        node.graph().check().map_err(|_| Unresolved::default())?;
         let (algebra, kept, mut large) =
             (Algebra(node.graph()), &mut *self.kept.borrow_mut(), Values::default());
         for (id, (data, shape)) in ancestry(node, kept, limit)? {
             let operands: Vec<_> =
                 data.operands.iter().map(|id| kept.get(id).unwrap_or_else(|| &large[id])).collect();
-            let value = primitive(algebra, &data, IxDyn(&shape), &operands).ok_or_else(Lack::default)?;
+            let value =
+                primitive(algebra, &data, IxDyn(&shape), &operands).ok_or_else(Unresolved::default)?;
             let mut expressions = value.iter().filter(|item| !matches!(item, Item::Number(_)));
             if let Some(excess) = expressions.nth(MAX_EXPRESSIONS) {
-                return Err(Lack::sizes(excess.culprit()));
+                return Err(Unresolved::sizes(excess.blocking_size()));
             }
             if value.len() <= KEPT_ELEMENTS { &mut *kept } else { &mut large }.insert(id, value);
         }
@@ -102,9 +103,9 @@ fn ancestry(
     root: Node<'_>,
     kept: &Values,
     limit: usize,
-) -> Result<BTreeMap<NodeId, (NodeData, Vec<usize>)>, Lack> {
+) -> Result<BTreeMap<NodeId, (NodeData, Vec<usize>)>, Unresolved> {
     let store = root.graph().store();
-    let (mut found, mut lack, mut elements) = (BTreeMap::new(), Lack::default(), 0_usize);
+    let (mut found, mut unresolved, mut elements) = (BTreeMap::new(), Unresolved::default(), 0_usize);
     let (mut seen, mut pending) = (BTreeSet::from([root.id]), vec![root.id]);
     while let Some(id) = pending.pop() {
         if kept.contains_key(&id) {
@@ -112,7 +113,7 @@ fn ancestry(
         }
         let data = &store.dag[id];
         if let Op::Input(number) = data.op {
-            lack.pins.push(Pin::Value(store.dag.inputs[number].name.clone()));
+            unresolved.pins.push(Pin::Value(store.dag.inputs[number].name.clone()));
             continue;
         }
         let start = if let Op::View(View::Slice { start, .. } | View::Pad { before: start, .. }) = data.op {
@@ -120,20 +121,22 @@ fn ancestry(
         } else {
             Dim::ZERO
         };
-        lack.pins.extend(data.shape.iter().chain([&start]).flat_map(|&size| Lack::sizes(size).pins));
+        unresolved
+            .pins
+            .extend(data.shape.iter().chain([&start]).flat_map(|&size| Unresolved::sizes(size).pins));
         let shape = data.shape.known().unwrap_or_default();
         elements = elements.saturating_add(shape.iter().map(|&size| size.max(1)).product());
         if elements > limit {
-            return Err(Lack::default());
+            return Err(Unresolved::default());
         }
         pending.extend(data.operands.iter().filter(|&&operand| seen.insert(operand)));
         found.insert(id, (data.clone(), shape));
     }
     // An input's value brings its shape along, so sizes are pinned only if that is not enough.
-    if lack.pins.iter().any(|pin| matches!(pin, Pin::Value(_))) {
-        lack.pins.retain(|pin| matches!(pin, Pin::Value(_)));
+    if unresolved.pins.iter().any(|pin| matches!(pin, Pin::Value(_))) {
+        unresolved.pins.retain(|pin| matches!(pin, Pin::Value(_)));
     }
-    if lack.pins.is_empty() { Ok(found) } else { Err(lack) }
+    if unresolved.pins.is_empty() { Ok(found) } else { Err(unresolved) }
 }
 
 /// The value of one node, if its op is one that shape arithmetic uses.
@@ -187,7 +190,7 @@ fn primitive(
         &Op::Gather(axis) => each(&|index| match operands[1][&index].size().and_then(Dim::known) {
             Some(place @ ..0) => moved(index, axis, place + operands[0].len_of(Axis(axis)) as i64),
             Some(place) => moved(index, axis, place),
-            None => Some(Item::Unknown(operands[1][&index].culprit())),
+            None => Some(Item::Unknown(operands[1][&index].blocking_size())),
         }),
         Op::Reduce(op, axes) => each(&|index| {
             let mut group = operands[0].view();

@@ -3,14 +3,14 @@
 use prost::Message;
 use rustc_hash::FxHashMap;
 
-use super::census::{Census, Part};
+use super::decode_limits::{EntryCounter, Part};
 use super::proto::{Attribute, Function, Model, Node};
 use crate::error::{Result, ensure};
 
 /// How deep calls and subgraphs may nest, which also stops a function that calls itself.
 const MAX_DEPTH: usize = 64;
 
-/// The most entries and encoded bytes of all the copies: functions that call others twice grow exponentially.
+/// The maximum number of entries and encoded bytes of all the copies: functions that call others twice grow exponentially.
 const MAX_ENTRIES: usize = 1 << 20;
 const MAX_BYTES: usize = 1 << 28;
 
@@ -18,7 +18,7 @@ pub fn inline(model: &mut Model) -> Result<()> {
     let functions =
         model.functions.iter().map(|own| ([&own.domain, &own.name, &own.overload].map(String::clone), own));
     let mut inliner =
-        Inliner { functions: functions.collect(), calls: 0, census: Census::default(), bytes: 0 };
+        Inliner { functions: functions.collect(), calls: 0, counter: EntryCounter::default(), bytes: 0 };
     match &mut model.graph {
         Some(graph) if !model.functions.is_empty() => inliner.expand(&mut graph.nodes, 0),
         _ => Ok(()),
@@ -29,7 +29,7 @@ struct Inliner<'m> {
     /// By domain, name and overload.
     functions: FxHashMap<[String; 3], &'m Function>,
     calls: usize,
-    census: Census,
+    counter: EntryCounter,
     bytes: usize,
 }
 
@@ -57,11 +57,11 @@ impl Inliner<'_> {
             };
             self.calls += 1;
             self.spend_on(function, Part::Function)?;
-            let most = function.inputs.len();
+            let max = function.inputs.len();
             ensure!(
-                node.inputs.len() <= most,
+                node.inputs.len() <= max,
                 Format,
-                "the function {:?} takes at most {most} inputs",
+                "the function {:?} takes at most {max} inputs",
                 function.name
             );
             let given = node.inputs.iter().map(String::as_str).chain(std::iter::repeat(""));
@@ -121,13 +121,13 @@ impl Inliner<'_> {
     /// Pays for a copy of `message`. That also bounds the nesting of a subgraph that is passed from call to call.
     fn spend_on(&mut self, message: &impl Message, part: Part) -> Result<()> {
         let bytes = message.encode_to_vec();
-        self.census.count(part, &bytes)?;
+        self.counter.count(part, &bytes)?;
         self.spend(bytes.len())
     }
 
     fn spend(&mut self, bytes: usize) -> Result<()> {
         self.bytes += bytes;
-        let fits = self.bytes <= MAX_BYTES && self.census.entries <= MAX_ENTRIES;
+        let fits = self.bytes <= MAX_BYTES && self.counter.entries <= MAX_ENTRIES;
         ensure!(fits, Unsupported, "the model's functions grow too large when inlined");
         Ok(())
     }

@@ -14,10 +14,10 @@ use crate::tensor::{Dim, Shape, Tensor};
 /// The last version of the standard that the operators follow.
 const NEWEST_OPSET: i64 = 29;
 
-/// The values of one graph or subgraph. `None` is one that something refused would have given.
+/// The values of one graph or subgraph. `None` is the output of an unsupported node.
 type Scope<'m, 'g> = FxHashMap<&'m str, Option<Node<'g>>>;
 
-/// Imports `model` again and again, each time with more pinned, until nothing more would help.
+/// Imports `model` repeatedly, pinning more sizes and inputs each time, until there is nothing new to pin.
 pub fn import(model: &proto::Model, files: &tensors::Files<'_>, options: &Onnx) -> Result<Graph> {
     let Some(main) = &model.graph else { bail!(Format, "not an ONNX model: it has no graph") };
     // A model of functions alone may leave it to them to import the standard's operators.
@@ -37,14 +37,14 @@ pub fn import(model: &proto::Model, files: &tensors::Files<'_>, options: &Onnx) 
             graph: &graph,
             opset,
             files,
-            lacking: Default::default(),
+            wanted_pins: Default::default(),
             evaluator: Default::default(),
         };
         let mut walk = Walk { context, weights: &mut weights, scopes: Vec::new(), refused: BTreeMap::new() };
         let result = walk.main(main, &inputs);
-        let mut lacking = walk.context.lacking.take();
-        lacking.extend(inputs.sizes_that_break(&graph));
-        if !inputs.pin(lacking) {
+        let mut wanted_pins = walk.context.wanted_pins.take();
+        wanted_pins.extend(inputs.sizes_that_break(&graph));
+        if !inputs.pin(wanted_pins) {
             return result.map(|()| graph);
         }
     }
@@ -122,7 +122,7 @@ impl<'m> Inputs<'m> {
         graph.tensor(&value)
     }
 
-    /// The named sizes of each constraint that the examples break. A size that turns out to be 1
+    /// The named sizes of each guard that the examples break. A size that turns out to be 1
     /// and is broadcast does that, and so does one with which a model takes another path.
     fn sizes_that_break(&self, graph: &Graph) -> Vec<Pin> {
         let store = graph.store();
@@ -131,10 +131,10 @@ impl<'m> Inputs<'m> {
         broken.flat_map(Dim::names).map(Pin::Size).collect()
     }
 
-    /// Pins what the examples have of `lacking`, and tells whether any of that is new.
-    fn pin(&mut self, lacking: BTreeSet<Pin>) -> bool {
+    /// Pins what the examples have of `wanted_pins`, and tells whether any of that is new.
+    fn pin(&mut self, wanted_pins: BTreeSet<Pin>) -> bool {
         let before = self.pinned_sizes.len() + self.pinned_values.len();
-        for pin in lacking {
+        for pin in wanted_pins {
             match pin {
                 Pin::Size(name) => {
                     self.pinned_sizes
@@ -236,8 +236,8 @@ impl<'m, 'g> Walk<'m, 'g> {
     fn node(&mut self, node: &'m proto::Node) -> Result<Vec<Option<Node<'g>>>> {
         let (operator, complaints) = ops::find(node);
         let mut is_possible = complaints.is_empty();
-        for complaint in complaints {
-            self.refuse(complaint, place(&node.operator, node.label()));
+        for message in complaints {
+            self.refuse(message, place(&node.operator, node.label()));
         }
         let mut inputs = Vec::new();
         for name in &node.inputs {
@@ -258,7 +258,7 @@ impl<'m, 'g> Walk<'m, 'g> {
                 || call.graph().check().is_err()
             {
                 let sizes = call.inputs.iter().flatten().flat_map(|input| input.shape().0);
-                walk.context.lacking.borrow_mut().extend(sizes.flat_map(Dim::names).map(Pin::Size));
+                walk.context.wanted_pins.borrow_mut().extend(sizes.flat_map(Dim::names).map(Pin::Size));
             }
             built
         })?;
@@ -278,8 +278,8 @@ impl<'m, 'g> Walk<'m, 'g> {
     /// Lists what is unsupported in a subgraph that cannot be built.
     fn survey(&mut self, body: &proto::Graph) {
         for node in &body.nodes {
-            for complaint in ops::find(node).1 {
-                self.refuse(complaint, place(&node.operator, node.label()));
+            for message in ops::find(node).1 {
+                self.refuse(message, place(&node.operator, node.label()));
             }
             node.subgraphs().for_each(|body| self.survey(body));
         }

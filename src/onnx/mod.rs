@@ -1,20 +1,20 @@
 //! Reads an ONNX model into a [`Graph`], through the graph's own builder methods.
 //!
 //! Sizes stay named wherever the algebra of [`Dim`](crate::Dim) can follow the model's shape
-//! arithmetic. Where it cannot, or an input's value decides a shape, the attempt ends with what it
-//! lacked. If the caller's examples have that, it is pinned and the import starts again.
+//! arithmetic. Where it cannot, or an input's value decides a shape, the attempt ends with a list of
+//! unresolved sizes and inputs. Those that the caller's examples give are pinned, and the import starts again.
 
 mod algebra;
 mod call;
-mod census;
+mod decode_limits;
 mod evaluate;
 mod functions;
 mod import;
+mod lazy;
 mod ops;
 mod order;
 mod proto;
 mod read;
-mod skim;
 mod tensors;
 
 use std::collections::BTreeMap;
@@ -27,7 +27,7 @@ use crate::error::Result;
 use crate::graph::Graph;
 use crate::tensor::Tensor;
 
-/// Loads an ONNX model with options. With none, [`Graph::from_onnx`] is shorter.
+/// Loads an ONNX model with options. For the defaults, [`Graph::from_onnx`] is shorter.
 ///
 /// ```no_run
 /// # use fusegraph::Onnx;

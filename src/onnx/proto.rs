@@ -1,6 +1,6 @@
 //! The parts of ONNX's protobuf messages that the importer reads. The decoder skips the rest.
 //!
-//! The [census](super::census) has the tag of each field that is a message or a list of names.
+//! [`decode_limits`](super::decode_limits) repeats the tag of each field that is a message or a list of names.
 
 use prost::Message;
 use prost::bytes::Bytes;

@@ -6,8 +6,8 @@ use std::path::Path;
 
 use prost::bytes::Bytes;
 
-use super::census::{Census, Part, not_a_model};
-use super::{proto, skim};
+use super::decode_limits::{EntryCounter, Part, not_a_model};
+use super::{lazy, proto};
 use crate::device::FileMemory;
 use crate::error::{ErrorKind, Result, ensure, error};
 use crate::files::FileKind;
@@ -17,11 +17,11 @@ pub fn from_path(path: &Path) -> Result<(proto::Model, Option<FileMemory>)> {
     let unreadable = |why| error!(Io, "cannot read {}: {why}", path.display()).with_source(why);
     let file = path.is_file().then(|| FileMemory::open(path)).transpose().map_err(unreadable)?;
     let model = match &file {
-        Some(file) => checked(skim::model(file), || FileKind::of_file(path)),
+        Some(file) => checked(lazy::model(file), || FileKind::of_file(path)),
         // A pipe can be read only once, from start to end.
         None => {
             let (mut pipe, mut bytes) =
-                (File::open(path).map_err(unreadable)?.take(skim::MAX_BYTES), Vec::new());
+                (File::open(path).map_err(unreadable)?.take(lazy::MAX_BYTES), Vec::new());
             pipe.read_to_end(&mut bytes).map_err(unreadable)?;
             ensure!(
                 pipe.limit() > 0,
@@ -37,7 +37,7 @@ pub fn from_path(path: &Path) -> Result<(proto::Model, Option<FileMemory>)> {
 
 pub fn from_bytes(bytes: Bytes) -> Result<proto::Model> {
     let mut model = proto::Model::default();
-    let merged = Census::default().merge(&mut model, Part::Model, bytes.clone());
+    let merged = EntryCounter::default().merge(&mut model, Part::Model, bytes.clone());
     checked(merged.map(|()| model), || FileKind::of_bytes(&bytes))
 }
 

@@ -14,7 +14,7 @@ use crate::tensor::{DType, Tensor, byte_count};
 pub const LARGE: usize = 64 << 10;
 /// The location of external data that is in the model's own file.
 pub const OWN_FILE: &str = "";
-/// The most files that a graph holds open. Some models have a file for each tensor.
+/// The maximum number of files that a graph holds open. Some models have a file for each tensor.
 const OPEN_FILES: usize = 16;
 
 /// The files that a model's tensors are in.

@@ -1,4 +1,4 @@
-//! Matmul and conv, as ndarray's products of `f64` matrices.
+//! Matmul and conv, through ndarray's `f64` GEMM. A conv is im2col and a GEMM.
 
 use ndarray::linalg::general_mat_mul;
 use ndarray::{Array2, ArrayView2, s};

@@ -19,7 +19,7 @@ pub(super) fn numbers<'a>(source: &'a Tensor, shape: &'a [usize]) -> Result<Numb
     })
 }
 
-/// For each element of `to`, round and round, where it is in the shape that is broadcast to that.
+/// For each element of `to`, its offset in `from`, which is broadcast to `to`. The sequence repeats for ever.
 pub(super) fn broadcast<'a>(from: &'a [usize], to: &'a [usize]) -> impl Iterator<Item = usize> + 'a {
     let mut at = vec![0; to.len()];
     std::iter::repeat_with(move || {

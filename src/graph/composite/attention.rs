@@ -100,15 +100,15 @@ impl<'g> Node<'g> {
         };
         let merge = |node: Self| if is_grouped { node.reshape(merged(node)) } else { node };
         if is_grouped {
-            let complaint =
+            let message =
                 || format!("{} query heads do not share {} key heads evenly", self.dim(-3), key.dim(-3));
-            graph.require_equal(self.dim(-3) % key.dim(-3), Dim::ZERO, complaint)?;
+            graph.require_equal(self.dim(-3) % key.dim(-3), Dim::ZERO, message)?;
         }
 
-        let products = split(self).matmul(split(key).transpose(-1, -2));
+        let raw_scores = split(self).matmul(split(key).transpose(-1, -2));
         let scaled = match options.scale.or(self.dim(-1).known().map(|length| (length as f64).powf(-0.5))) {
-            Some(scale) => products * scale,
-            None => products / self.alike(self.dim(-1))?.sqrt(),
+            Some(scale) => raw_scores * scale,
+            None => raw_scores / self.alike(self.dim(-1))?.sqrt(),
         };
         let capped = options.soft_cap.map_or(scaled, |cap| (scaled / cap).tanh() * cap);
         let may_see_nothing = !options.masks.is_empty() || (options.causal && !queries.at_most(keys));

@@ -28,17 +28,17 @@ impl<'g> Node<'g> {
         groups: i64,
     ) -> Result<Self> {
         let (input, filter) = (self.shape(), weight.shape());
-        let complaint = || format!("the weight {filter} does not fit the input {input} in {groups} group(s)");
-        ensure!(input.len() == axes.len() + 2 && filter.len() == input.len(), Graph, "{}", complaint());
+        let message = || format!("the weight {filter} does not fit the input {input} in {groups} group(s)");
+        ensure!(input.len() == axes.len() + 2 && filter.len() == input.len(), Graph, "{}", message());
         for channels in [input[1], filter[0]] {
-            self.graph.require_equal(channels, filter[0] / groups * groups, complaint)?;
+            self.graph.require_equal(channels, filter[0] / groups * groups, message)?;
         }
         let has_whole_phases = |((sliding, _), &taps): (&(Sliding, Dim), &Dim)| {
             sliding.stride == 1 || (sliding.dilation == 1 && taps % sliding.stride == Dim::ZERO)
         };
         match axes.iter().zip(&filter[2..]).all(has_whole_phases) {
             true => self.interleaved_convs(weight, axes, groups),
-            false => self.overlapped_products(weight, axes, groups),
+            false => self.matmul_col2im(weight, axes, groups),
         }
     }
 
@@ -81,15 +81,15 @@ impl<'g> Node<'g> {
         }))
     }
 
-    /// One matmul gives each input's product with each tap, and these are added up where they land.
-    fn overlapped_products(self, weight: Self, axes: &[(Sliding, Dim)], groups: i64) -> Result<Self> {
+    /// One matmul multiplies each input by each tap, and col2im adds up the results that land on one output.
+    fn matmul_col2im(self, weight: Self, axes: &[(Sliding, Dim)], groups: i64) -> Result<Self> {
         let (places, taps, count) = (self.spatial()?, weight.spatial()?, axes.len() as isize);
         let (batch, depth, columns) = (self.dim(0), weight.dim(0) / groups, weight.dim(1));
         let product = |sizes: &[Dim]| sizes.iter().copied().product::<Dim>();
         let rows = self.reshape((batch, groups, depth, product(&places))).transpose(2, 3);
         let weight = weight.reshape((groups, depth, columns, product(&taps))).transpose(2, 3);
-        let products = rows.matmul(weight.reshape((groups, depth, product(&taps) * columns)));
-        let mut windows = products
+        let patches = rows.matmul(weight.reshape((groups, depth, product(&taps) * columns)));
+        let mut windows = patches
             .reshape((batch, groups, product(&places), product(&taps), columns))
             .permute([0, 1, 4, 2, 3])
             .reshape([&[batch, columns * groups], &places[..], &taps].concat());

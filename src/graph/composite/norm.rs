@@ -70,8 +70,8 @@ impl<'g> Node<'g> {
         let shape = self.shape();
         ensure!(shape.len() >= 2, Graph, "the input must be [batch, channels, ..], not {self:?}");
         let members = shape[1] / groups;
-        let complaint = || format!("{} channels do not make {groups} equal groups", shape[1]);
-        self.graph.require_equal(members * groups, shape[1], complaint)?;
+        let message = || format!("{} channels do not make {groups} equal groups", shape[1]);
+        self.graph.require_equal(members * groups, shape[1], message)?;
         let grouped = self.widened()?.reshape([&[shape[0], groups, members], &shape[2..]].concat());
         Ok(grouped.standardized(&last_axes(shape.len() - 1), epsilon).reshape(shape))
     }

@@ -81,7 +81,7 @@ pub(crate) struct PoolAxis {
 
 impl PoolAxis {
     /// How far past the input's end a window may reach.
-    pub fn reach(self) -> Dim {
+    pub fn overhang(self) -> Dim {
         let Sliding { stride, dilation, .. } = self.sliding;
         if self.ceil { (self.after + (stride - 1)).min((self.taps - 1) * dilation) } else { self.after }
     }
@@ -107,7 +107,7 @@ impl<'g> Node<'g> {
     pub(crate) fn padded_windows(self, axes: &[PoolAxis], fill: impl Element) -> Self {
         (2..).zip(axes).fold(self, |node, (number, axis)| {
             let Sliding { stride, dilation, padding } = axis.sliding;
-            let padded = node.pad(number, padding, axis.reach(), fill);
+            let padded = node.pad(number, padding, axis.overhang(), fill);
             padded.windows(number, axis.taps, stride as usize, dilation as usize)
         })
     }
@@ -132,7 +132,7 @@ impl<'g> Node<'g> {
             let (before, after) =
                 if count_padding { (axis.sliding.padding, axis.after) } else { (Dim::ZERO, Dim::ZERO) };
             covered.push(size + before + after);
-            (axis.after, axis.ceil) = (axis.reach() - after, false);
+            (axis.after, axis.ceil) = (axis.overhang() - after, false);
             axis.sliding.padding = axis.sliding.padding - before;
         }
         let windows = x.padded_windows(axes, 0);

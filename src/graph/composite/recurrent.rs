@@ -142,15 +142,15 @@ impl<'g> Recurrent<'g> {
             Transform { weight: sequence.alike(self.state_weight)?, bias: node(self.state_bias)? };
         let (gates, parts) = self.cell.gates_and_state_parts();
         let (width, hidden) = (state_transform.weight.dim(0), state_transform.weight.dim(1));
-        let complaint = || format!("the state's weight must have {gates} x {hidden} rows, not {width}");
-        graph.require_equal(width, hidden * gates, complaint)?;
+        let message = || format!("the state's weight must have {gates} x {hidden} rows, not {width}");
+        graph.require_equal(width, hidden * gates, message)?;
 
         let mut inputs = sequence.reshape([&[steps * batch], &shape[2..]].concat());
         if let Some(weight) = node(self.input_weight)? {
             inputs = Transform { weight, bias: None }.apply(inputs)?;
         }
-        let complaint = || format!("the input gives {} values for {width} gate values", inputs.dim(1));
-        graph.require_equal(inputs.dim(1), width, complaint)?;
+        let message = || format!("the input gives {} values for {width} gate values", inputs.dim(1));
+        graph.require_equal(inputs.dim(1), width, message)?;
         if let Some(bias) = node(self.bias)? {
             inputs = inputs + inputs.per_channel(bias)?;
         }
@@ -173,7 +173,7 @@ impl<'g> Recurrent<'g> {
             is_running.push(within.trailed(1 + places.len()));
         }
 
-        // A scan's body is otherwise put down to the lines that build it, which here are not the user's.
+        // A scan's body is otherwise attributed to the lines that build it, which here are not the user's.
         let origins = inputs.read(|node| node.origins.clone());
         let order = Scan::new().reverse(self.reverse);
         let (state, outputs) =

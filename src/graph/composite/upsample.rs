@@ -11,7 +11,7 @@ const UNROLLED_TAPS: i64 = 4;
 /// How much each element near a point counts in the value interpolated there.
 #[derive(Clone, Copy)]
 pub(crate) struct Filter {
-    /// The parameter of Keys' cubic. With none, the filter is linear.
+    /// The parameter of Keys' cubic. If it is `None`, the filter is linear.
     pub cubic: Option<f64>,
     /// What distances are multiplied by. Below 1, the filter widens to smooth what is shrunk.
     pub sharpness: f64,

@@ -88,7 +88,7 @@ impl<'g> Node<'g> {
     }
 }
 
-/// One sweep from results back to variables.
+/// One backward pass from results back to variables.
 struct Backward<'g> {
     graph: &'g Graph,
     variables: FxHashSet<NodeId>,
@@ -149,7 +149,7 @@ impl<'g> Backward<'g> {
             return Ok(());
         }
         match node.primitive() {
-            // The scan's own turn comes once all its results have their gradients.
+            // The scan itself is differentiated once all its results have their gradients.
             Op::Result(_) => drop(self.adjoints.insert(node.operand(0).id, gradient)),
             Op::Scan { .. } => self.through_scan(node)?,
             Op::Concat(axis) => rules::concat(axis, node, gradient)?

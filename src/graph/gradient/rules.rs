@@ -30,13 +30,13 @@ pub(super) fn operand_gradient<'g>(
         Op::Scatter(axis, combiner) => scatter(axis, combiner, number == 0, y, g)?,
         Op::CumSum(axis) => g.flip(axis as isize).cumsum(axis as isize).flip(axis as isize),
         Op::MatMul if number == 0 => g.matmul(y.operand(1).transpose(-1, -2)),
-        // A matrix that a whole batch shares gets one product over all rows, not a sum of many.
+        // A matrix that a whole batch shares gets one matmul over all rows, not a sum of many.
         Op::MatMul if may_skip && is_shared_matrix(x) => {
             let rows = |node: Node<'g>| {
                 node.reshape((node.shape().with(node.rank() - 1, 1).elements(), node.dim(-1)))
             };
-            let product = rows(y.operand(0)).transpose(0, 1).matmul(rows(g));
-            return Ok((x.operand(0), Some(product.reshape(x.operand(0).shape()))));
+            let shared = rows(y.operand(0)).transpose(0, 1).matmul(rows(g));
+            return Ok((x.operand(0), Some(shared.reshape(x.operand(0).shape()))));
         }
         Op::MatMul => y.operand(0).transpose(-1, -2).matmul(g),
         Op::Conv(conv) if number == 0 => conv_input(&conv, &x.shape(), y.operand(1), g)?,
@@ -46,7 +46,7 @@ pub(super) fn operand_gradient<'g>(
     Ok((x, Some(gradient)))
 }
 
-/// What each piece of a concat along `axis` gets, worked out in one sweep.
+/// What each piece of a concat along `axis` gets, worked out in one pass.
 pub(super) fn concat<'g>(axis: usize, y: Node<'g>, g: Node<'g>) -> Result<Vec<(Node<'g>, Node<'g>)>> {
     let mut start = Dim::ZERO;
     let part = |piece: Node<'g>| {
@@ -185,8 +185,8 @@ fn through_view<'g>(view: &View, from: &Shape, g: Node<'g>) -> Result<Node<'g>> 
         View::Unwindow { axis, stride, dilation } => {
             let (windows, taps) = (g.graph.full(DType::I64, from, 0), to.len() - 1);
             let places = windows.positions(axis) * stride + windows.positions(taps) * dilation;
-            let reach = from[axis] * stride + from[taps] * dilation;
-            Ok(shifted(g, axis, Dim::ZERO, reach)?.gather(axis as isize, places))
+            let span = from[axis] * stride + from[taps] * dilation;
+            Ok(shifted(g, axis, Dim::ZERO, span)?.gather(axis as isize, places))
         }
     }
 }

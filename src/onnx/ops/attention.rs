@@ -53,7 +53,7 @@ fn attention<'g>(call: &Call<'_, '_, 'g>) -> Result<Vec<Node<'g>>> {
     };
 
     let mut options = Attention::new();
-    // The standard scales the operands. A tiny scale must come first, or the products would overflow without it.
+    // The standard scales the operands. A tiny scale must come first, or the raw scores would overflow without it.
     let mut early = 1.0;
     if let Some(scale) = call.node.attribute("scale").map(|scale| f64::from(scale.float)) {
         early = if scale > 0.0 && scale < TINY_SCALE { scale.sqrt() } else { 1.0 };
@@ -89,8 +89,8 @@ fn attention<'g>(call: &Call<'_, '_, 'g>) -> Result<Vec<Node<'g>>> {
         options = if ends_align { options.causal(true) } else { options.mask(ahead.less_equal(0)) };
     }
     for (attribute, distance) in [("left_window_size", -ahead), ("right_window_size", ahead)] {
-        if let reach @ 0.. = call.integer(attribute, -1) {
-            options = options.mask(distance.less_equal(reach));
+        if let window @ 0.. = call.integer(attribute, -1) {
+            options = options.mask(distance.less_equal(window));
         }
     }
     let [scaled_query, scaled_key] = [query, query.alike(key)?].map(|operand| operand.cast(common) * early);

@@ -78,13 +78,13 @@ fn refuse_copied_zeros(x: Node<'_>, sizes: &[Dim]) -> Result<()> {
     if copies.len() < 2 || !(is_filled - changes.min(1)).is_defined() {
         return Ok(());
     }
-    let complaint = || {
+    let message = || {
         format!(
             "{} has a 0 that copies a size of {x:?}: pin the sizes when loading the model",
             Shape::from(sizes)
         )
     };
-    x.graph().require(changes.min(1), is_filled, complaint)
+    x.graph().require(changes.min(1), is_filled, message)
 }
 
 fn squeeze<'g>(call: &Call<'_, '_, 'g>) -> Result<Node<'g>> {
@@ -156,9 +156,9 @@ fn split<'g>(call: &Call<'_, '_, 'g>) -> Result<Vec<Node<'g>>> {
     });
     let fits = sizes.len() == count && call.integer("num_outputs", count as i64) == count as i64;
     ensure!(fits, Graph, "the number of parts is not that of its {count} outputs");
-    let complaint = || format!("the parts {sizes:?} do not add up to {total}");
+    let message = || format!("the parts {sizes:?} do not add up to {total}");
     call.graph().require_sizes(&sizes[..].into())?;
-    call.graph().require_equal(sizes.iter().copied().sum(), total, complaint)?;
+    call.graph().require_equal(sizes.iter().copied().sum(), total, message)?;
     let mut end = Dim::ZERO;
     let part = |&size: &Dim| {
         end = end + size;

@@ -1,4 +1,4 @@
-//! Matrix products: `MatMul`, `Gemm`, and `Einsum` as a chain of them.
+//! `MatMul`, `Gemm`, and `Einsum` as a chain of matmuls.
 
 use rustc_hash::FxHashMap;
 
@@ -18,9 +18,9 @@ fn gemm<'g>(call: &Call<'_, '_, 'g>) -> Result<Node<'g>> {
     let matrix =
         |x: Node<'g>, flag: &str| if call.flag(flag) && x.rank() > 1 { x.transpose(-1, -2) } else { x };
     let (alpha, beta) = (call.float("alpha", 1.0), call.float("beta", 1.0));
-    let product = matrix(call.input(0)?, "transA").matmul(matrix(call.input_of_rank(1, 2)?, "transB"));
+    let result = matrix(call.input(0)?, "transA").matmul(matrix(call.input_of_rank(1, 2)?, "transB"));
     // Integers are scaled as floats, unless the factors are whole too.
-    let is_whole = product.dtype().is_float() || (alpha.fract() == 0.0 && beta.fract() == 0.0);
+    let is_whole = result.dtype().is_float() || (alpha.fract() == 0.0 && beta.fract() == 0.0);
     let scaled = |x: Node<'g>, factor: f64| match (factor == 1.0, is_whole) {
         (true, true) => x,
         (_, true) if x.dtype().is_float() => x * factor,
@@ -28,10 +28,10 @@ fn gemm<'g>(call: &Call<'_, '_, 'g>) -> Result<Node<'g>> {
         (_, false) => x.cast(DType::F64) * factor,
     };
     let sum = match call.optional(2).filter(|_| beta != 0.0) {
-        Some(addend) => scaled(product, alpha) + scaled(addend, beta).expand(product.shape()),
-        None => scaled(product, alpha),
+        Some(addend) => scaled(result, alpha) + scaled(addend, beta).expand(result.shape()),
+        None => scaled(result, alpha),
     };
-    Ok(sum.cast(product.dtype()))
+    Ok(sum.cast(result.dtype()))
 }
 
 /// Names an axis in an equation: a letter, or below 0 one of an ellipsis, counted from its end.
@@ -147,7 +147,7 @@ impl<'g> Term<'g> {
         Self { node: self.node.sum(self.axes(&summed)), labels }
     }
 
-    /// The product with `other`, summed over the labels that nothing needs later.
+    /// The contraction with `other`, summed over the labels that nothing needs later.
     fn contract(self, other: Self, is_needed: impl Fn(&Label) -> bool) -> Result<Self> {
         let graph = self.node.graph();
         let right = other.sum_unless(|label| is_needed(label) || self.labels.contains(label));

@@ -82,7 +82,7 @@ pub fn find(node: &proto::Node) -> (Option<&'static Operator>, Vec<String>) {
         None => (None, vec![format!("the operator {name}")]),
         Some(operator) => (
             Some(operator),
-            node.attributes.iter().filter_map(|attribute| operator.complaint(attribute)).collect(),
+            node.attributes.iter().filter_map(|attribute| operator.message(attribute)).collect(),
         ),
     }
 }
@@ -93,7 +93,7 @@ impl Operator {
         self.attributes.split_whitespace().map(|entry| entry.split_once('=').unwrap_or((entry, "")))
     }
 
-    fn complaint(&self, attribute: &proto::Attribute) -> Option<String> {
+    fn message(&self, attribute: &proto::Attribute) -> Option<String> {
         let of_type = |code| {
             let error =
                 tensors::element_type(code).err().filter(|error| error.kind() == ErrorKind::Unsupported);

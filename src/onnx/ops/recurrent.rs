@@ -58,8 +58,8 @@ fn layer<'m, 'g>(
         "reverse" => &[true],
         _ => &[false, true],
     };
-    let complaint = || format!("the weight {weight:?} does not have {} direction(s)", reversals.len());
-    graph.require_equal(weight.dim(0), reversals.len().into(), complaint)?;
+    let message = || format!("the weight {weight:?} does not have {} direction(s)", reversals.len());
+    graph.require_equal(weight.dim(0), reversals.len().into(), message)?;
     call.agrees("hidden_size", state_weight.dim(2))?;
 
     let mut functions = Functions::new(call);

@@ -26,7 +26,7 @@ struct Change {
     axis: isize,
     old: Dim,
     new: Dim,
-    /// With none, it is exactly `new / old`.
+    /// `None` stands for exactly `new / old`.
     scale: Option<f64>,
     /// The part of the axis that is kept, as shares of it.
     region: [f64; 2],

@@ -31,12 +31,11 @@ fn with_bias<'g>(call: &Call<'_, '_, 'g>, convolved: Node<'g>) -> Result<Node<'g
     call.optional(2).map_or(Ok(convolved), |bias| Ok(convolved + convolved.per_channel(bias)?))
 }
 
-/// An attribute that must have `count` values, none below `least`, which is also the default.
-fn per_axis(call: &Call<'_, '_, '_>, name: &str, count: usize, least: i64) -> Result<Vec<i64>> {
-    let values =
-        call.integers(name).filter(|values| !values.is_empty()).map_or(vec![least; count], Vec::from);
-    let fits = values.len() == count && values.iter().all(|value| (least..1 << 31).contains(value));
-    ensure!(fits, Graph, "the {name} {values:?} must be {count} numbers from {least} to 2^31");
+/// An attribute that must have `count` values, none below `min`, which is also the default.
+fn per_axis(call: &Call<'_, '_, '_>, name: &str, count: usize, min: i64) -> Result<Vec<i64>> {
+    let values = call.integers(name).filter(|values| !values.is_empty()).map_or(vec![min; count], Vec::from);
+    let fits = values.len() == count && values.iter().all(|value| (min..1 << 31).contains(value));
+    ensure!(fits, Graph, "the {name} {values:?} must be {count} numbers from {min} to 2^31");
     Ok(values)
 }
 
@@ -46,12 +45,12 @@ fn written_axes(call: &Call<'_, '_, '_>, taps: &[Dim]) -> Result<Vec<(Sliding, D
     ensure!(x.spatial()?.len() == count, Graph, "a window of {taps:?} does not fit {x:?}");
     let (strides, dilations) = (per_axis(call, "strides", count, 1)?, per_axis(call, "dilations", count, 1)?);
     if let Some(given) = call.integers("kernel_shape").filter(|given| !given.is_empty()) {
-        let complaint = || format!("the kernel_shape {given:?} is not the weight's {taps:?}");
-        ensure!(given.len() == count, Graph, "{}", complaint());
+        let message = || format!("the kernel_shape {given:?} is not the weight's {taps:?}");
+        ensure!(given.len() == count, Graph, "{}", message());
         given
             .iter()
             .zip(taps)
-            .try_for_each(|(&it, &taps)| call.graph().require_equal(it.into(), taps, complaint).map(drop))?;
+            .try_for_each(|(&it, &taps)| call.graph().require_equal(it.into(), taps, message).map(drop))?;
     }
     let is_written = call.choice("auto_pad", "NOTSET") == "NOTSET";
     let pads = if is_written { per_axis(call, "pads", 2 * count, 0)? } else { vec![0; 2 * count] };
@@ -120,10 +119,10 @@ fn pool_axes(call: &Call<'_, '_, '_>) -> Result<Vec<PoolAxis>> {
 
 fn average_pool<'g>(call: &Call<'_, '_, 'g>) -> Result<Node<'g>> {
     let mut axes = pool_axes(call)?;
-    // Whether a last window's overhang is padding is in dispute. To PyTorch, whose models depend on
-    // it, it is not; to the standard's reference it is. That has its way where PyTorch has no op.
+    // Runtimes disagree on whether a last window's overhang is padding. To PyTorch, whose models depend on
+    // it, it is not; to the standard's reference it is. The standard is followed where PyTorch has no op.
     if axes.iter().any(|axis| axis.sliding.dilation > 1) {
-        axes.iter_mut().for_each(|axis| (axis.after, axis.ceil) = (axis.reach(), false));
+        axes.iter_mut().for_each(|axis| (axis.after, axis.ceil) = (axis.overhang(), false));
     }
     call.input(0)?.window_means(&axes, call.flag("count_include_pad"))
 }

@@ -1,4 +1,4 @@
-//! Decodes a model's file without reading its large initializers.
+//! Lazy initializer loading: decodes a model's file without reading its large initializers.
 //!
 //! A protobuf message is a run of fields, any of which can be left out or decoded apart. So the way down
 //! to each initializer's raw data is walked here, and all that lies beside it goes to the decoder.
@@ -8,13 +8,13 @@ use std::ops::Range;
 use prost::Message;
 use prost::encoding::{WireType, decode_key, decode_varint};
 
-use super::census::{Census, Part, cut_short, not_a_model, undecodable};
+use super::decode_limits::{EntryCounter, Part, cut_short, not_a_model, undecodable};
 use super::proto;
 use super::tensors::{LARGE, OWN_FILE};
 use crate::device::FileMemory;
 use crate::error::{Result, ensure, error};
 
-/// The most bytes of a model that are read into memory, which is also the limit of protobuf itself.
+/// The maximum number of bytes of a model that are read into memory, which is also the limit of protobuf itself.
 pub const MAX_BYTES: u64 = 1 << 31;
 
 /// The tags of a model's graph, a graph's initializers, and a tensor's raw data.
@@ -22,14 +22,15 @@ const GRAPH: u32 = 7;
 const INITIALIZER: u32 = 5;
 const RAW: u32 = 9;
 
-/// The most bytes of a field's key and its length or number.
+/// The maximum number of bytes of a field's key and its length or number.
 const LONGEST_HEAD: u64 = 15;
 /// The bytes that are read at a time while looking for the next field.
 const WINDOW: u64 = 4096;
 
 /// The model, whose large initializers are external data in [`OWN_FILE`].
 pub fn model(file: &FileMemory) -> Result<proto::Model> {
-    let mut reader = Reader { file, start: 0, window: Vec::new(), census: Census::default(), copied: 0 };
+    let mut reader =
+        Reader { file, start: 0, window: Vec::new(), counter: EntryCounter::default(), copied: 0 };
     let mut model = proto::Model::default();
     // A message that is given twice is the two merged.
     for place in reader.merge_except(&mut model, Part::Model, 0..file.remaining(), GRAPH)? {
@@ -46,7 +47,7 @@ struct Reader<'a> {
     /// The bytes that were read last, and where they start.
     window: Vec<u8>,
     start: u64,
-    census: Census,
+    counter: EntryCounter,
     copied: u64,
 }
 
@@ -102,14 +103,14 @@ impl Reader<'_> {
             let contents = head_end - head.len() as u64;
             let end = contents.checked_add(length).filter(|&end| end <= place.end).ok_or_else(cut_short)?;
             if (found, wire_type) == (tag, WireType::LengthDelimited) {
-                self.census.add_one()?;
+                self.counter.add_one()?;
                 skipped.push(contents..end);
             } else {
                 self.copy(start..end, &mut kept)?;
             }
             start = end;
         }
-        self.census.merge(message, part, kept.into()).map(|()| skipped)
+        self.counter.merge(message, part, kept.into()).map(|()| skipped)
     }
 
     fn tensor(&mut self, place: Range<u64>) -> Result<proto::Tensor> {

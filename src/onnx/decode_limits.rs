@@ -1,6 +1,6 @@
-//! Counts what a protobuf message holds before it is decoded or copied.
+//! Decode limits: a pre-check that counts a protobuf message's entries before it is decoded or copied.
 //!
-//! An entry of two bytes in a file can take two hundred in memory, so a file's length bounds too little.
+//! An entry of two bytes in a file can take two hundred in memory, so the file's length is too weak a limit.
 
 use prost::Message;
 use prost::bytes::Bytes;
@@ -8,7 +8,7 @@ use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_f
 
 use crate::error::{Error, Result, ensure, error};
 
-/// The most entries of a model: about a million nodes with their inputs and outputs.
+/// The maximum number of entries of a model: about a million nodes with their inputs and outputs.
 const MAX_ENTRIES: usize = 1 << 22;
 /// How deep subgraphs may nest. The decoder gives up a little deeper.
 const MAX_NESTING: usize = 30;
@@ -59,11 +59,11 @@ impl Part {
 
 /// The entries that have been met so far.
 #[derive(Default)]
-pub struct Census {
+pub struct EntryCounter {
     pub entries: usize,
 }
 
-impl Census {
+impl EntryCounter {
     /// Adds the fields in `bytes` to `message`, which is a `part`, if they are within the limits.
     pub fn merge(&mut self, message: &mut impl Message, part: Part, bytes: Bytes) -> Result<()> {
         self.count(part, &bytes)?;
