@@ -330,7 +330,7 @@ impl Graph {
             return Ok(());
         }
         ensure!((larger - smaller).is_defined() && !(larger + 1).at_most(smaller), Graph, "{}", message());
-        // A rewrite has no origin of its own, and the op that it replaces has already added its guards.
+        // Only a rewrite can lack an origin, and the op that it replaces has already added its guards.
         if let Some(origin) = ORIGINS.with_borrow(|origins| origins.first().cloned()) {
             let constraint = Constraint { smaller, larger, complaint: message().into(), origin };
             let mut store = self.store();

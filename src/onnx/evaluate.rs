@@ -121,9 +121,8 @@ fn ancestry(
         } else {
             Dim::ZERO
         };
-        unresolved
-            .pins
-            .extend(data.shape.iter().chain([&start]).flat_map(|&size| Unresolved::sizes(size).pins));
+        let names = data.shape.iter().chain([&start]).flat_map(|size| size.names());
+        unresolved.pins.extend(names.map(Pin::Size));
         let shape = data.shape.known().unwrap_or_default();
         elements = elements.saturating_add(shape.iter().map(|&size| size.max(1)).product());
         if elements > limit {

@@ -10,7 +10,8 @@ use crate::error::{Result, ensure};
 /// How deep calls and subgraphs may nest, which also stops a function that calls itself.
 const MAX_DEPTH: usize = 64;
 
-/// The maximum number of entries and encoded bytes of all the copies: functions that call others twice grow exponentially.
+/// The maximum number of entries and encoded bytes of all the copies: functions that call others twice grow
+/// exponentially.
 const MAX_ENTRIES: usize = 1 << 20;
 const MAX_BYTES: usize = 1 << 28;
 

@@ -258,7 +258,8 @@ impl Runnable for Attention {
     }
 }
 
-/// The softmax of each of at most [`MAX_BLOCK_ROWS`] rows. The output may be the input, and its rows have room for whole vectors.
+/// The softmax of each of at most [`MAX_BLOCK_ROWS`] rows. The output may be the input, and its rows have room
+/// for whole vectors.
 struct Softmax {
     operands: Operands,
     zeroed: ZeroedRows,

@@ -73,7 +73,7 @@ template <class Scores> struct Weights {
     DEVICE Fragment wgmma_operand(u32, int step) const { return fragments[step]; }
 };
 
-// `compute(row, key, products)` gives the scores of RUN adjacent keys. The keys are a multiple of RUN.
+// `compute(row, key, run)` gives the scores of RUN adjacent keys. The keys are a multiple of RUN.
 // A score's weight is `exp(score)` for the plain kernel, and `exp2(score * scale)` with tensor cores.
 template <int RUN_, class Compute> struct Scoring {
     static constexpr int RUN = RUN_;
@@ -85,7 +85,7 @@ template <int RUN, class Compute> DEVICE auto make_scoring(f32 scale, Compute co
     return Scoring<RUN, Compute>{scale, compute};
 }
 
-// Replaces each product of a query and a key with its score. Rows past the end repeat the last row. Only the
+// Replaces each raw score with its final score. Rows past the end repeat the last row. Only the
 // LAST step can have keys past the end.
 template <bool LAST, class Scores, class Index, class Score>
 DEVICE void adjust(Scores& scores, Region<Index> region, Index first_key, Index keys, Score score) {
@@ -111,7 +111,7 @@ struct Softmaxes {
     // The factors by which the last step rescaled all earlier weights.
     f32 factors[2];
 
-    // Turns the products with the keys from `first_key` on into weights.
+    // Turns the raw scores of the keys from `first_key` on into weights.
     template <class Scores, class Index, class Score>
     DEVICE void weigh(Scores& scores, Region<Index> region, Index first_key, Index keys, Score score) {
         const bool is_whole = keys % Scores::COLUMNS == 0 || first_key + Scores::COLUMNS <= keys;

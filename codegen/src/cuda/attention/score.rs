@@ -1,4 +1,4 @@
-//! Prints the function that turns the product of a query and a key into a score.
+//! Prints the function that turns a raw score, the dot product of a query and a key, into a score.
 //!
 //! With tensor cores, multiplications and divisions by constants are folded into one factor. Exact division
 //! would cost as much as the rest of the softmax, and the operands have already lost far more than the last bit.
@@ -28,7 +28,7 @@ fn literal(value: f32) -> String {
     constant(Scalar { dtype: DType::F32, bits: value.to_bits().into() })
 }
 
-/// The values that are the product multiplied or divided by constants, each with its factor.
+/// The values that are the raw score multiplied or divided by constants, each with its factor.
 fn factors(kernel: &Kernel) -> BTreeMap<Value, f32> {
     let mut factors = BTreeMap::new();
     for (value, inst) in kernel.body.iter().enumerate() {
@@ -62,8 +62,8 @@ pub(crate) fn print_score(printer: &mut Printer<'_>, attention: &Attention, mma:
     let kernel = printer.kernel;
     let vector = kernel.axes_with(Role::Key).last().and_then(|axis| Vector::along(kernel, axis, 2));
     let (run, lane) = (width(vector), if vector.is_some() { "lane" } else { "0" });
-    let product = format!("run[{lane}]");
-    let (mut given, mut scale) = (printer.products(&product), 1.0);
+    let raw_score = format!("run[{lane}]");
+    let (mut given, mut scale) = (printer.given_accumulator(&raw_score), 1.0);
     if mma != MmaKind::Plain {
         let deferred = unmasked(kernel, attention.score);
         scale = LOG2_E;
@@ -71,9 +71,9 @@ pub(crate) fn print_score(printer: &mut Printer<'_>, attention: &Attention, mma:
             if value == deferred && factor.abs() >= MIN_DEFERRED_FACTOR {
                 // The softmax takes the maximum before it scales, so the sign cannot wait.
                 scale *= factor.abs();
-                given.insert(value, format!("{}{product}", if factor < 0.0 { "-" } else { "" }));
+                given.insert(value, format!("{}{raw_score}", if factor < 0.0 { "-" } else { "" }));
             } else {
-                given.insert(value, format!("op::mul({product}, {})", literal(factor)));
+                given.insert(value, format!("op::mul({raw_score}, {})", literal(factor)));
             }
         }
     }
@@ -85,7 +85,7 @@ pub(crate) fn print_score(printer: &mut Printer<'_>, attention: &Attention, mma:
         |printer| {
             printer.unravel("row", &[Role::Row], None);
             printer.unravel("position", &[Role::Key], None);
-            let effects = vec![(attention.score, format!("{product} = {};", name(attention.score)))];
+            let effects = vec![(attention.score, format!("{raw_score} = {};", name(attention.score)))];
             printer.evaluate(Part { vector, effects, given, ..Part::default() });
             printer.line("return run;");
         },

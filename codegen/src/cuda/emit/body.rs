@@ -123,7 +123,7 @@ impl<'k> Printer<'k> {
     }
 
     /// Gives `expression` as the value of each [`Op::Product`].
-    pub fn products(&self, expression: &str) -> BTreeMap<Value, String> {
+    pub fn given_accumulator(&self, expression: &str) -> BTreeMap<Value, String> {
         let values = (0..self.kernel.body.len()).filter(|&value| self.kernel.body[value].op == Op::Product);
         values.map(|value| (Value(value), expression.to_owned())).collect()
     }

@@ -17,7 +17,7 @@ const FEW_BLOCKS: i64 = 128;
 const MAX_SPAN: i64 = 32;
 const MAX_TAPS: i64 = 11;
 /// The loop over the filter's rows is unrolled up to this many vector multiplications.
-const UNROLLED_PRODUCTS: i64 = 50;
+const MAX_UNROLLED_FMAS: i64 = 50;
 
 impl DepthwiseStrip {
     /// The axes that pick a strip, apart from its channels and its window's own, slowest first.
@@ -78,7 +78,7 @@ pub(crate) fn print(printer: &mut Printer<'_>, strip: DepthwiseStrip) {
     emit!(printer, "DepthwiseStrip<{}, {length}, {width}> strip;", contract.precision.storage());
     let lines: Vec<usize> = kernel.axes_with(Role::Tap).filter(|&tap| tap != window.tap).collect();
     let taps = Count::points(kernel, &[Role::Tap]).fixed();
-    let is_small = taps.is_some_and(|taps| taps <= UNROLLED_PRODUCTS / length);
+    let is_small = taps.is_some_and(|taps| taps <= MAX_UNROLLED_FMAS / length);
     printer.line(if is_small { "#pragma unroll" } else { "#pragma unroll 1" });
     printer.block(
         format_args!("for (Index line = 0; line < {}; ++line)", printer.points_along(&lines)),
@@ -94,7 +94,8 @@ pub(crate) fn print(printer: &mut Printer<'_>, strip: DepthwiseStrip) {
         },
     );
 
-    let (stores, given) = (kernel.stores.iter().collect(), printer.products("strip.sums[item][lane]"));
+    let (stores, given) =
+        (kernel.stores.iter().collect(), printer.given_accumulator("strip.sums[item][lane]"));
     printer.unrolled_loop(
         length,
         Part { vector: Some(channels), stores, given, ..Part::default() },

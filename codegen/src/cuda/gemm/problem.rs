@@ -44,7 +44,7 @@ pub(crate) fn epilogue(kernel: &Kernel) -> Epilogue {
 pub(crate) fn print_epilogue_op(printer: &mut Printer<'_>, epilogue: Epilogue) {
     epilogue.print_epilogue_op(printer, |printer| {
         let (vector, stores) = (epilogue.vector, printer.kernel.stores.iter().collect());
-        let given = printer.products(if vector.is_some() { "sums[lane]" } else { "sums[0]" });
+        let given = printer.given_accumulator(if vector.is_some() { "sums[lane]" } else { "sums[0]" });
         printer.evaluate_later(Part { vector, stores, given, ..Part::default() }, &epilogue.sums());
     });
 }

@@ -152,8 +152,8 @@ fn along_rows(kernel: &Kernel) -> Vec<Config> {
         Some(length) => {
             let vectors = length / width(vector);
             let spread = group(power_of_two(vectors, 1, BLOCK));
-            let fewest = spread.threads.min((WARP / width(vector)).max(8));
-            let dense = group(power_of_two((vectors - 1) / spread.batch() + 1, fewest, BLOCK));
+            let min_threads = spread.threads.min((WARP / width(vector)).max(8));
+            let dense = group(power_of_two((vectors - 1) / spread.batch() + 1, min_threads, BLOCK));
             let spread = spread.short(kernel, held);
             configs.push(spread.clone().up_to(&spread.geometry.blocks, FEW_BLOCKS));
             configs.push(dense.short(kernel, held));

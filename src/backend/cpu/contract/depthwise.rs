@@ -139,7 +139,8 @@ impl Depthwise {
                 rhs_columns: self.channels,
                 epilogue: worker.runner.in_registers(batch, first, channels.start, sums),
             };
-            // SAFETY: the caller's promise. Every entry of the indirection buffer is, or once was, a pixel or the zeros.
+            // SAFETY: the caller's promise. Every entry of the indirection buffer is, or once was, a pixel or
+            // the zeros.
             unsafe {
                 (self.kernel)(&args);
                 worker.runner.flush(batch, first..first + pixels, channels.clone(), sums);

@@ -169,7 +169,8 @@ impl Gemm {
                     epilogue,
                     prefetch_at: (rhs.wrapping_add(next).cast::<u8>().wrapping_add(fetched), prefetch_stride),
                 };
-                // SAFETY: the caller's promise; the MC block lies within the task, and `held_rows` counted its sums.
+                // SAFETY: the caller's promise; the MC block lies within the task, and `held_rows` counted its
+                // sums.
                 unsafe {
                     (self.kernel)(&args);
                     if is_last {

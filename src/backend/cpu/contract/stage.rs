@@ -25,7 +25,8 @@ pub(super) struct Stage {
 }
 
 impl Stage {
-    /// The stage, if one is called for, and the contraction that reads it, with its windows in the order of their taps.
+    /// The stage, if one is called for, and the contraction that reads it, with its windows in the order of
+    /// their taps.
     pub fn new(Problem { kernel, contract, axes, machine }: Problem<'_>) -> (Option<Self>, Contract<i64>) {
         let mut staged = contract.clone();
         staged.windows.sort_by_key(|window| window.tap);
@@ -43,7 +44,8 @@ impl Stage {
             return (None, staged);
         }
 
-        // The copy's axes: each with the contraction's axis that it stands for, its extent, and the source's stride.
+        // The copy's axes: each with the contraction's axis that it stands for, its extent, and the source's
+        // stride.
         let is_plain = |&&axis: &&usize| staged.windows.iter().all(|window| window.row != axis);
         let plain = |axis: usize| (axis, kernel.axes[axis].extent, stride(index, axis) as i64);
         let moving = axes.batch.iter().chain(&axes.rows).filter(is_plain).map(|&axis| plain(axis));

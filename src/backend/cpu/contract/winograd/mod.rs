@@ -272,7 +272,8 @@ impl Winograd {
     /// Runs the rest of the epilogue.
     ///
     /// # Safety
-    /// Each line of the patch must have been through its [register epilogue](Self::in_registers), and no other thread may write it.
+    /// Each line of the patch must have been through its [register epilogue](Self::in_registers), and no other
+    /// thread may write it.
     unsafe fn flush(&self, worker: &mut Worker<'_>, patch: Patch, columns: &Range<usize>) {
         for line in 0..patch.lines {
             let (row, results) = (self.row(patch, line), self.results(worker, columns, line));
