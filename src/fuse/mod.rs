@@ -74,5 +74,7 @@ pub(crate) fn fuse(dag: &Dag, precision: Precision, fuse: bool) -> Work {
         work.launches.push(Launch { kernel, arguments: lowered.arguments, params, scope, rank, notes });
     }
     work.launches.reverse();
+    let text = |launch: &Launch| format!("\np = {:?}\n{}", launch.params, work.kernels[launch.kernel]);
+    tracing::trace!("kernels:{}", work.launches.iter().map(text).collect::<String>());
     Work { buffers: storage.buffers, loops: storage.loops, in_place: storage.in_place, ..work }
 }

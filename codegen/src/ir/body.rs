@@ -6,7 +6,7 @@ use super::{Access, Index, Size};
 use crate::DType;
 
 /// The result of the body's instruction with this number.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Value(pub usize);
 
 /// The type of a value.
@@ -66,7 +66,7 @@ pub enum Op<S = Size> {
 }
 
 /// A constant, by its bits in a widened type, zero-extended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Scalar {
     pub dtype: DType,
     pub bits: u64,

@@ -3,7 +3,7 @@
 use super::Value;
 
 /// An extent, stride or offset: known now, or an argument of the kernel.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Size {
     Fixed(i64),
     Param(usize),
@@ -37,7 +37,7 @@ pub enum Atom {
 }
 
 /// `offset + Σ atom * stride`. Terms are sorted by atom, and no atom appears twice.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Index<S = Size> {
     pub offset: S,
     pub terms: Vec<(Atom, S)>,
@@ -64,7 +64,7 @@ impl<S: Copy> Index<S> {
 }
 
 /// An element of a buffer. The index counts elements, not bytes.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Access<S = Size> {
     pub buffer: usize,
     pub index: Index<S>,

@@ -11,6 +11,7 @@ mod analysis;
 mod body;
 mod index;
 mod skeleton;
+mod text;
 
 pub use analysis::AxisSet;
 pub use body::{BinaryOp, Inst, Op, ReduceOp, Scalar, Type, UnaryOp, Value};
