@@ -46,9 +46,9 @@ pub use graph::{
 };
 pub use onnx::Onnx;
 pub use program::{
-    Buffers, Difference, Explanation, Export, GpuFeature, InputValue, Inputs, Kernel, KernelArgument,
-    KernelInfo, KernelLaunch, MemoryUse, Options, Outputs, Pending, Program, ProgramFile, Session, TensorMap,
-    Totals,
+    Buffers, Difference, Enqueued, Explanation, Export, GpuFeature, InputValue, Inputs, Kernel,
+    KernelArgument, KernelInfo, KernelLaunch, MemoryUse, Options, Outputs, Pending, Program, ProgramFile,
+    Session, TensorMap, Totals,
 };
 pub use tensor::{DType, Dim, Element, Shape, Tensor, Tensors};
 pub use {half, ndarray};

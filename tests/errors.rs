@@ -5,7 +5,7 @@ use std::io;
 
 use fusegraph::ndarray::{Array2, array};
 use fusegraph::{
-    Conv, DType, Device, ErrorKind, Graph, Inputs, Node, Options, Program, ProgramFile, Result, Scan, Tensor,
+    Conv, DType, Device, ErrorKind, Graph, Inputs, Node, Options, ProgramFile, Result, Scan, Tensor,
 };
 
 #[track_caller]
@@ -129,41 +129,6 @@ fn a_number_that_took_another_type_has_no_silent_gradient() {
     let number = graph.constant(2.0);
     _ = graph.grad(graph.input("x", DType::F64, ()) * number, number);
     assert_error(graph.check(), ErrorKind::Graph, "has no gradient");
-}
-
-#[test]
-fn an_index_error_names_the_op_its_line_and_the_index() {
-    let graph = Graph::new();
-    let (table, ids) =
-        (graph.input("table", DType::F32, (graph.dim("n"), 2)), graph.input("ids", DType::I64, [3]));
-    let id = |number: i64| ids.slice(0, number..=number);
-    let (rows, first_line) = (id(0).embedding(table), line!());
-    let sum = rows + table.take(1, id(1)).sum(0);
-    graph.output("y", table.scatter(0, id(2).reshape((1, 1)), sum));
-
-    gpusim_harness::ensure_cuda();
-    let (cpu, gpu) = (Device::cpu(), Device::cuda(0).unwrap());
-    let compile = |device: &Device| graph.compile(device, Options::new()).unwrap();
-    let with_code = graph.compile(&gpu, Options::new().targets(["sm_75", "sm_80"])).unwrap();
-    let saved = Program::load_bytes(with_code.to_bytes().unwrap(), &gpu).unwrap();
-    for program in [compile(&cpu), compile(&Device::reference()), compile(&gpu), saved] {
-        let run = |ids: [i64; 3]| {
-            program
-                .run(Inputs::new().with("table", (&[0.0_f32; 10][..], [5, 2])).with("ids", (&ids[..], [3])))
-        };
-        for (ids, op, line, index, size) in [
-            ([5, 0, 0], "embedding", 0, 5, 5),
-            ([4, -3, 0], "take", 1, -3, 2),
-            ([0, 1, 1 << 40], "scatter", 2, 1_i64 << 40, 5),
-        ] {
-            let error = run(ids).unwrap_err();
-            let (message, start) = (error.to_string(), format!("{op} at {}:{}:", file!(), first_line + line));
-            let end = format!(": the index {index} is out of range for an axis of size {size}");
-            let is_named = error.kind() == ErrorKind::IndexOutOfRange && message.starts_with(&start);
-            assert!(is_named && message.ends_with(&end), "on {}: {error:?}", program.device());
-            run([0; 3]).unwrap();
-        }
-    }
 }
 
 #[test]

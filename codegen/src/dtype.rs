@@ -1,4 +1,4 @@
-//! Element types, and the precisions that matrix products can run in.
+//! Element types, and the precisions that matmul, conv and attention can run in.
 
 use std::fmt;
 

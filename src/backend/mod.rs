@@ -1,22 +1,29 @@
 //! Back ends: each turns a plan, or for the reference a graph, into something that runs.
+//!
+//! The CPU and CUDA share the run [`plan`], its [`binding`] to sizes, and the walk over it.
 
+mod binding;
 pub(crate) mod cpu;
 pub(crate) mod cuda;
+pub(crate) mod formula;
+pub(crate) mod plan;
+mod recent;
 pub(crate) mod reference;
 
+use std::ffi::c_void;
 use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use crate::device::Memory;
 use crate::error::{Error, Result, error};
-use crate::tensor::{Location, Sizes};
+use crate::tensor::{Location, Sizes, Tensor};
 
 /// A compiled program, which any number of threads may run at once.
 pub(crate) trait Executable: Send + Sync {
     /// Computes every output and returns when they are complete.
     ///
-    /// The caller has checked `sizes` against the graph's constraints, and each input and output
+    /// The caller has checked `sizes` against the graph's guards, and each input and output
     /// has exactly the bytes that its type and shape call for. Those of a CPU program are on the
     /// host; those of a CUDA program are on the host or on its device. With a `stopwatch`, each launch is timed.
     fn run(
@@ -27,10 +34,29 @@ pub(crate) trait Executable: Send + Sync {
         stopwatch: Option<&Stopwatch>,
     ) -> Result<()>;
 
+    /// As [`run`](Self::run), but on a CUDA stream of the caller's and with no wait. All tensors are on the GPU.
+    ///
+    /// # Safety
+    /// As for [`Program::enqueue`](crate::Program::enqueue).
+    unsafe fn enqueue(
+        &self,
+        _sizes: &Sizes,
+        _inputs: Vec<Tensor>,
+        _outputs: &mut [Destination<'_>],
+        _stream: *mut c_void,
+    ) -> Result<Box<dyn Completion>> {
+        Err(error!(Input, "only a program on a GPU can be put on a stream"))
+    }
+
     /// The rounds of compilation to machine code so far, whether or not a disk cache served them.
     fn compilations(&self) -> usize {
         0
     }
+}
+
+/// A run that has been enqueued.
+pub(crate) trait Completion: Send {
+    fn wait(&mut self) -> Result<()>;
 }
 
 /// The error of a run in which the op `origin` met an index that its axis does not have.

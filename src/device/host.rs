@@ -9,8 +9,8 @@ use crate::fork::Mutex;
 
 /// Blocks from this size on are mapped, so that they go back to the system when freed.
 const LARGE: usize = 256 << 10;
-const HUGE_PAGE: usize = 2 << 20;
-/// The maximum blocks and bytes that the pool holds.
+pub(super) const HUGE_PAGE: usize = 2 << 20;
+/// Limits on what the pool holds.
 const POOL_BLOCKS: usize = 32;
 const POOL_BYTES: usize = 256 << 20;
 

@@ -6,6 +6,7 @@ mod file;
 mod host;
 mod pending;
 pub(crate) mod threads;
+mod weights;
 
 use std::fmt;
 use std::str::FromStr;
@@ -15,6 +16,7 @@ use cuda::{Gpu, GpuMemory};
 pub(crate) use file::FileMemory;
 pub(crate) use host::HostMemory;
 pub(crate) use pending::InFlight;
+pub(crate) use weights::{Arena, HostWeight, weight_on_gpu};
 
 use crate::error::{Error, Result, bail, ensure, error};
 
@@ -111,7 +113,7 @@ impl Device {
         if let DeviceKind::Cuda(gpu) = self.0 { Some(gpu) } else { None }
     }
 
-    /// Memory of the caller's on this GPU, once the work on `stream` has ended.
+    /// Memory of the caller's on this GPU, once the work on `stream` has ended, if there is one.
     ///
     /// # Safety
     /// As for [`Tensor::from_cuda`](crate::Tensor::from_cuda).
@@ -120,13 +122,13 @@ impl Device {
         address: u64,
         bytes: usize,
         alignment: usize,
-        stream: *mut std::ffi::c_void,
+        stream: Option<*mut std::ffi::c_void>,
     ) -> Result<Memory> {
         let gpu = self.gpu().ok_or_else(|| error!(Input, "a CUDA pointer cannot be on {self}"))?;
         let is_usable = (address != 0 || bytes == 0) && address.is_multiple_of(alignment as u64);
         ensure!(is_usable, Input, "the CUDA pointer {address:#x} is null, or not a multiple of {alignment}");
         // SAFETY: the caller's promise.
-        unsafe { GpuMemory::borrow(gpu, address, bytes, stream.cast()) }.map(Memory::Cuda)
+        unsafe { GpuMemory::borrow(gpu, address, bytes, stream.map(<*mut _>::cast)) }.map(Memory::Cuda)
     }
 
     /// Memory on this device whose contents are unspecified.
@@ -181,12 +183,19 @@ pub(crate) enum Memory {
     Cuda(GpuMemory),
     /// Counts as the CPU's, but has to be read before it is used.
     File(FileMemory),
+    /// The same, for any number of zeros. It takes no memory.
+    Zeros,
+    /// The same, for bytes that are computed whenever they are read.
+    Deferred(Box<Reader>),
 }
+
+/// Fills a slice with the bytes from an offset on.
+type Reader = dyn Fn(usize, &mut [u8]) -> Result<()> + Send + Sync;
 
 impl Memory {
     pub fn device(&self) -> Device {
         match self {
-            Self::Host(_) | Self::File(_) => Device::cpu(),
+            Self::Host(_) | Self::File(_) | Self::Zeros | Self::Deferred(_) => Device::cpu(),
             Self::Cuda(memory) => Device(DeviceKind::Cuda(memory.gpu())),
         }
     }
@@ -195,7 +204,7 @@ impl Memory {
     pub fn host(&self) -> Option<&[u8]> {
         match self {
             Self::Host(memory) => Some(memory.bytes()),
-            Self::Cuda(_) | Self::File(_) => None,
+            Self::Cuda(_) | Self::File(_) | Self::Zeros | Self::Deferred(_) => None,
         }
     }
 
@@ -205,6 +214,8 @@ impl Memory {
             Self::Host(memory) => target.copy_from_slice(&memory.bytes()[offset..][..target.len()]),
             Self::Cuda(memory) => memory.read(offset, target)?,
             Self::File(memory) => memory.read(offset as u64, target)?,
+            Self::Zeros => target.fill(0),
+            Self::Deferred(read) => read(offset, target)?,
         }
         Ok(())
     }
@@ -214,7 +225,9 @@ impl Memory {
         match self {
             Self::Host(memory) => memory.bytes_mut()[..source.len()].copy_from_slice(source),
             Self::Cuda(memory) => memory.write(0, source)?,
-            Self::File(_) => bail!(Internal, "a model's file was to be written"),
+            Self::File(_) | Self::Zeros | Self::Deferred(_) => {
+                bail!(Internal, "a tensor that is not in memory was to be written")
+            }
         }
         Ok(())
     }

@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 use crate::fork;
 
 /// The maximum threads that work on one job.
-pub(crate) const MOST: usize = 256;
+pub(crate) const MAX_THREADS: usize = 256;
 
 /// How long a thread spins with nothing to do.
 const SPIN_TIME: Duration = Duration::from_micros(500);
@@ -32,7 +32,7 @@ pub(crate) fn available() -> usize {
 /// Calls `task(index, thread)` for each index below `count`, and returns when all calls have.
 /// `thread` is below `threads`, and differs between calls that overlap.
 pub(crate) fn run(threads: usize, count: usize, task: Task<'_>) {
-    let threads = threads.min(count).min(MOST);
+    let threads = threads.min(count).min(MAX_THREADS);
     let pool = Pool::get();
     let workers = (threads > 1).then(|| match pool.workers.try_lock() {
         Ok(workers) => Some(workers),
@@ -93,7 +93,7 @@ impl Pool {
             return pool;
         }
         let available = thread::available_parallelism().map_or(1, usize::from);
-        let slots = std::iter::repeat_with(WorkerSlot::default).take(MOST).collect();
+        let slots = std::iter::repeat_with(WorkerSlot::default).take(MAX_THREADS).collect();
         let new = Box::into_raw(Box::new(Self { generation, available, slots, workers: Mutex::default() }));
         if POOL.compare_exchange(found, new, AcqRel, Acquire).is_err() {
             // SAFETY: another thread was first, so this one's pool was never published.

@@ -1,14 +1,15 @@
 //! Index arithmetic: from a position in a view to the position in what it views.
 //!
 //! Positions stay affine in the loop axes wherever they can. Before a division is emitted, the
-//! axis that it would divide is split.
+//! axis that it would divide is split. Say that a loop `i` of 12 reads a transposed `[3, 4]` matrix, flattened. The
+//! address is `i % 3 * 4 + i / 3`. With `i` split into `a` of 4 and `b` of 3, it is `b * 4 + a`.
 
 use fusegraph_codegen::ir::{Atom, BinaryOp, Index, Inst, Op, Type, Value};
 use rustc_hash::FxHashMap;
 
 use super::space::{Factor, Mapping, Space};
 use crate::graph::View;
-use crate::tensor::{DType, Dim};
+use crate::tensor::{DType, Dim, ShapeEnv};
 
 /// A position along one axis of a node, or in a buffer.
 pub(super) type Position = Index<Dim>;
@@ -51,16 +52,16 @@ pub(super) enum Inside {
 }
 
 /// A kernel's axes and instructions, as they are being built.
-#[derive(Clone, Default)]
-pub(super) struct Body {
+pub(super) struct Body<'d> {
     pub space: Space,
     pub insts: Vec<Inst<Dim>>,
+    pub env: &'d ShapeEnv,
     known: FxHashMap<Inst<Dim>, Value>,
 }
 
-impl Body {
-    pub fn new(space: Space) -> Self {
-        Self { space, ..Self::default() }
+impl<'d> Body<'d> {
+    pub fn new(space: Space, env: &'d ShapeEnv) -> Self {
+        Self { space, insts: Vec::new(), env, known: FxHashMap::default() }
     }
 
     /// The value of an instruction, which is added unless the body has it already.
@@ -112,28 +113,31 @@ impl Body {
         resolved
     }
 
-    /// The least and the greatest value of a position, where they are known.
+    /// The minimum and the maximum of a position, where they are known.
     fn range(&self, position: &Position) -> Option<(Dim, Dim)> {
         position.terms.iter().try_fold((position.offset, position.offset), |(low, high), &(atom, stride)| {
             let Atom::Axis(axis) = atom else { return None };
-            let reach = (self.space[axis].extent - 1) * stride;
+            let span = (self.space[axis].extent - 1) * stride;
             match () {
-                () if Dim::ZERO.at_most(stride) => Some((low, high + reach)),
-                () if stride.at_most(Dim::ZERO) => Some((low + reach, high)),
+                () if self.env.at_most(Dim::ZERO, stride) => Some((low, high + span)),
+                () if self.env.at_most(stride, Dim::ZERO) => Some((low + span, high)),
                 () => None,
             }
         })
     }
 
     fn is_below(&self, position: &Position, size: Dim) -> bool {
-        self.range(position).is_some_and(|(low, high)| Dim::ZERO.at_most(low) && (high + 1).at_most(size))
+        self.range(position)
+            .is_some_and(|(low, high)| self.env.at_most(Dim::ZERO, low) && self.env.at_most(high + 1, size))
     }
 
     pub fn within(&mut self, position: &Position, size: Dim) -> Inside {
         match self.range(position) {
             _ if self.is_below(position, size) => Inside::Always,
-            Some((low, high)) if size.at_most(low) || (high + 1).at_most(Dim::ZERO) => Inside::Never,
-            _ => Inside::Where(self.emit(Op::Within(position.clone(), size), Type::Data(DType::Bool))),
+            Some((low, high)) if self.env.at_most(size, low) || self.env.at_most(high + 1, Dim::ZERO) => {
+                Inside::Never
+            }
+            _ => Inside::Where(self.emit(Op::InBounds(position.clone(), size), Type::Data(DType::Bool))),
         }
     }
 
@@ -220,7 +224,7 @@ impl Body {
                     combine(Dim::ZERO, [(&at[axis], stride.into()), (&at[from.len()], dilation.into())]);
                 source.truncate(from.len());
             }
-            View::Unwindow { axis, stride, dilation } => {
+            View::Col2Im { axis, stride, dilation } => {
                 let start =
                     combine(Dim::ZERO, [(&at[axis], Dim::ONE), (&at[at.len() - 1], (-dilation).into())]);
                 let (window, rest) = self.divide(&start, stride.into());

@@ -1,12 +1,12 @@
 //! The last step of lowering: dead instructions go, axes are ordered and merged, and sizes become parameters.
 
-use fusegraph_codegen::ir::{Atom, Axis, Inst, Kernel, Op, Param, Role, Size, Skeleton, Value};
+use fusegraph_codegen::ir::{Atom, Axis, Kernel, KernelKind, Op, Param, Role, Size, Value};
 
 use super::address::{Body, Position};
 use crate::tensor::Dim;
 
 /// The finished kernel, and the value of each of its parameters.
-pub(super) fn finish(mut kernel: Kernel<Dim>, mut body: Body) -> (Kernel, Vec<Dim>) {
+pub(super) fn finish(mut kernel: Kernel<Dim>, mut body: Body<'_>) -> (Kernel, Vec<Dim>) {
     kernel.body = std::mem::take(&mut body.insts);
     remove_dead_values(&mut kernel);
     positions(&mut kernel).into_iter().for_each(|position| *position = body.resolve(position));
@@ -25,57 +25,37 @@ pub(super) fn finish(mut kernel: Kernel<Dim>, mut body: Body) -> (Kernel, Vec<Di
     (kernel, params)
 }
 
-/// Every index expression of a kernel: those of the stores, the skeleton and the body, in that order.
+/// Every index expression of a kernel: those of the stores, the GEMM's operands and the body, in that order.
 fn positions(kernel: &mut Kernel<Dim>) -> Vec<&mut Position> {
-    let skeleton = match &mut kernel.skeleton {
-        Skeleton::Contract(contract) => vec![&mut contract.lhs, &mut contract.rhs],
-        Skeleton::Attention(it) => vec![&mut it.query, &mut it.key, &mut it.value, &mut it.output],
+    let kind = match &mut kernel.kind {
+        KernelKind::Contract(contract) => vec![&mut contract.lhs, &mut contract.rhs],
+        KernelKind::Attention(it) => vec![&mut it.query, &mut it.key, &mut it.value, &mut it.output],
         _ => Vec::new(),
     };
-    let accesses = kernel.stores.iter_mut().map(|store| &mut store.target).chain(skeleton);
-    let body = kernel.body.iter_mut().filter_map(|inst| match &mut inst.op {
-        Op::Load { source, .. } => Some(&mut source.index),
-        Op::Position(index) | Op::Quotient(index, _) | Op::Within(index, _) => Some(index),
-        _ => None,
-    });
+    let accesses = kernel.stores.iter_mut().map(|store| &mut store.target).chain(kind);
+    let body = kernel.body.iter_mut().filter_map(|inst| inst.op.index_mut());
     accesses.map(|access| &mut access.index).chain(body).collect()
 }
 
 fn remove_dead_values(kernel: &mut Kernel<Dim>) {
     let score =
-        if let Skeleton::Attention(attention) = &kernel.skeleton { Some(attention.score) } else { None };
+        if let KernelKind::Attention(attention) = &kernel.kind { Some(attention.score) } else { None };
     let stored = kernel.stores.iter().flat_map(|store| store.target.index.values().chain([store.value]));
     // A position out of range is an error even where the value that it picks is the same anywhere.
     let lookups =
-        (0..kernel.body.len()).filter(|&at| matches!(kernel.body[at].op, Op::Lookup { .. })).map(Value);
+        (0..kernel.body.len()).filter(|&at| matches!(kernel.body[at].op, Op::CheckedIndex { .. })).map(Value);
     let live = kernel.needed(stored.chain(score).chain(lookups), |_| false);
-    let renumber = |value: &mut Value| value.0 = live.partition_point(|other| other < value);
-
-    kernel.body = live.iter().map(|value| kernel.body[value.0].clone()).collect::<Vec<Inst<Dim>>>();
-    for inst in &mut kernel.body {
-        match &mut inst.op {
-            Op::Load { guard, .. } => guard.iter_mut().for_each(renumber),
-            Op::Lookup { position, guard, .. } => guard.iter_mut().chain([position]).for_each(renumber),
-            Op::Unary(_, a) | Op::Cast(_, a) | Op::Reduce(_, a) => renumber(a),
-            Op::Binary(_, a, b) => [a, b].into_iter().for_each(renumber),
-            Op::Select(a, b, c) => [a, b, c].into_iter().for_each(renumber),
-            Op::Constant(_) | Op::Position(_) | Op::Quotient(..) | Op::Within(..) | Op::Product => {}
-        }
-    }
-    kernel.stores.iter_mut().for_each(|store| renumber(&mut store.value));
-    if let Skeleton::Attention(attention) = &mut kernel.skeleton {
-        renumber(&mut attention.score);
-    }
-    for (atom, _) in positions(kernel).into_iter().flat_map(|position| &mut position.terms) {
-        if let Atom::Value(value) = atom {
-            renumber(value);
-        }
-    }
+    kernel.rewrite_body(|body, value, inst| {
+        live.binary_search(&value).ok().map(|place| {
+            body.push(inst);
+            Value(place)
+        })
+    });
 }
 
 /// The leaves by role. `Outer` and `Inner` ones follow memory: the access that moves along the most
 /// axes leads, and of equal ones a store.
-fn loop_order(kernel: &mut Kernel<Dim>, body: &Body) -> Vec<usize> {
+fn loop_order(kernel: &mut Kernel<Dim>, body: &Body<'_>) -> Vec<usize> {
     let loads = kernel
         .body
         .iter()
@@ -96,7 +76,7 @@ fn loop_order(kernel: &mut Kernel<Dim>, body: &Body) -> Vec<usize> {
             .filter(|index| leaves.iter().all(|&leaf| index.stride(leaf).is_some()));
         if let Some(leader) = covering.max_by_key(axis_count) {
             leaves.sort_by_cached_key(|&leaf| {
-                std::cmp::Reverse(leader.stride(leaf).map(|s| s.nominal().unsigned_abs()))
+                std::cmp::Reverse(leader.stride(leaf).map(|s| body.env.typical(s).unsigned_abs()))
             });
         }
     }
@@ -104,7 +84,7 @@ fn loop_order(kernel: &mut Kernel<Dim>, body: &Body) -> Vec<usize> {
 }
 
 /// Gives the kernel its axes: the leaves in `order`, with those merged that are contiguous for every access.
-fn merge_axes(kernel: &mut Kernel<Dim>, body: &Body, order: Vec<usize>) {
+fn merge_axes(kernel: &mut Kernel<Dim>, body: &Body<'_>, order: Vec<usize>) {
     let mut all = positions(kernel);
     // Each merged axis, with its minor leaf.
     let mut axes: Vec<(Axis<Dim>, usize)> = Vec::new();
@@ -126,7 +106,7 @@ fn merge_axes(kernel: &mut Kernel<Dim>, body: &Body, order: Vec<usize>) {
         });
         position.terms.sort_by_key(|term| term.0);
     }
-    if let Skeleton::Contract(contract) = &mut kernel.skeleton {
+    if let KernelKind::Contract(contract) = &mut kernel.kind {
         for leaf in contract.windows.iter_mut().flat_map(|window| [&mut window.row, &mut window.tap]) {
             *leaf = number(*leaf).expect("a window's axes are locked, so they stay");
         }

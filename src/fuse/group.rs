@@ -1,17 +1,22 @@
 //! A group: nodes that one kernel computes, each at the point of a shared space that its mapping gives.
+//!
+//! A node may join only if its operands are at hand at the same point. In `x - max(x)` along the rows of `[8, 32]`,
+//! the space has an `Outer` axis `a` of 8 and an `Inner` axis `b` of 32. The mapping of `x` is `[[a], [b]]`, that of the
+//! maximum `[[a], []]`, and that of its broadcast `[[a], [Repeat(32)]]`. The repeat covers exactly the `Inner` axes,
+//! so the two [meet](Group::meet), and the subtraction joins with the mapping of `x`, as a second pass over the row.
 
 use fusegraph_codegen::ir::Role;
 use rustc_hash::FxHashMap;
 
-use super::product::Product;
+use super::gemm::Gemm;
 use super::space::{Digits, Factor, Mapping, Space};
 use super::storage::Region;
 use crate::graph::{NodeId, ScanId, View};
 use crate::tensor::Dim;
 
-/// A longer row is not swept a second time by the kernel that reduced it: few rows are that long,
-/// and the sweep would be left to as few threads.
-const LONGEST_RESWEPT_ROW: i64 = 1 << 17;
+/// A kernel that reduces a longer row makes no second pass over it. Such rows are few, so that pass would have few
+/// threads, where a pointwise kernel has them all.
+const MAX_TWO_PASS_ROW: i64 = 1 << 17;
 
 pub(super) struct Group {
     pub kind: Kind,
@@ -22,22 +27,22 @@ pub(super) struct Group {
     /// For each member that is a reduction, the mapping of its operand.
     pub reduced: FxHashMap<NodeId, Mapping>,
     /// Values that it writes into the buffer of a concat, a scatter, a scan or an output.
-    pub deliveries: Vec<(NodeId, Mapping, Region)>,
-    pub bulk: Bulk,
+    pub destinations: Vec<(NodeId, Mapping, Region)>,
+    pub budget: Budget,
     /// Whether a node outside it has read one of its members.
     pub is_read: bool,
     /// Why it is not part of the kernel whose result it reads.
     pub reason: &'static str,
 }
 
-/// An upper bound on a kernel's size, or on what a value adds to it.
+/// How much of a kernel's budget of ops and pointers a group uses, or a value adds. It is an upper bound.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Bulk {
+pub(super) struct Budget {
     pub ops: usize,
     pub pointers: usize,
 }
 
-impl Bulk {
+impl Budget {
     pub const OP: Self = Self { ops: 1, pointers: 0 };
     /// A load or a store.
     pub const ACCESS: Self = Self { ops: 1, pointers: 1 };
@@ -49,7 +54,7 @@ impl Bulk {
     }
 }
 
-impl std::ops::Add for Bulk {
+impl std::ops::Add for Budget {
     type Output = Self;
 
     fn add(self, other: Self) -> Self {
@@ -58,12 +63,12 @@ impl std::ops::Add for Bulk {
 }
 
 pub(super) enum Kind {
-    Map,
-    Row,
+    Pointwise,
+    Reduction,
     /// Its first member is a matmul or a conv.
-    Contract(Product),
+    Contract(Gemm),
     /// Its one member is an attention.
-    Attention(Product),
+    Attention(Gemm),
     /// Its one member is a scatter, a running sum or a top-k.
     Alone,
     /// No kernel: the point after which the result of a scan or a concat is complete.
@@ -78,8 +83,8 @@ impl Group {
             scope,
             members: Vec::new(),
             reduced: FxHashMap::default(),
-            deliveries: Vec::new(),
-            bulk: Bulk::default(),
+            destinations: Vec::new(),
+            budget: Budget::default(),
             is_read: false,
             reason,
         }
@@ -87,7 +92,7 @@ impl Group {
 
     /// Whether further nodes can join it.
     pub fn is_open(&self) -> bool {
-        matches!(self.kind, Kind::Map | Kind::Row | Kind::Contract(_))
+        matches!(self.kind, Kind::Pointwise | Kind::Reduction | Kind::Contract(_))
     }
 
     /// The mapping of a view of shape `to`, given its operand's, if it has all the same elements.
@@ -119,7 +124,7 @@ impl Group {
         let inner = self.space.inner_leaves();
         let length: Dim = inner.iter().map(|&axis| self.space[axis].extent).product();
         if !mappings.iter().all(|mapping| !repeats(mapping) || self.is_per_row(mapping))
-            || length.known().is_some_and(|length| length > LONGEST_RESWEPT_ROW)
+            || length.known().is_some_and(|length| length > MAX_TWO_PASS_ROW)
         {
             return None;
         }
@@ -157,12 +162,12 @@ impl Group {
             .filter_map(|factor| if let Factor::Axis(leaf) = factor { Some(*leaf) } else { None });
         let leaves: Vec<usize> = leaves.collect();
         match self.kind {
-            Kind::Map => {
+            Kind::Pointwise => {
                 leaves.into_iter().for_each(|leaf| self.space.set_role(leaf, Role::Inner));
-                self.kind = Kind::Row;
+                self.kind = Kind::Reduction;
                 true
             }
-            Kind::Row => {
+            Kind::Reduction => {
                 let inner = self.space.inner_leaves();
                 inner.len() == leaves.len() && leaves.iter().all(|leaf| inner.contains(leaf))
             }
@@ -170,10 +175,10 @@ impl Group {
         }
     }
 
-    /// Whether a value with this mapping is one for each row of a Row kernel.
+    /// Whether a value with this mapping is one for each row of a reduction kernel.
     pub fn is_per_row(&self, mapping: &Mapping) -> bool {
         let shown = |hidden| self.space.resolve(mapping.iter().flatten().copied(), hidden);
-        matches!(self.kind, Kind::Row) && shown(Some(Role::Inner)) == shown(None)
+        matches!(self.kind, Kind::Reduction) && shown(Some(Role::Inner)) == shown(None)
     }
 }
 

@@ -3,39 +3,58 @@
 use std::sync::Arc;
 
 use fusegraph_codegen::ir::{
-    self, Access, Atom, Attention, Contract, Kernel, Skeleton, Store, Sweep, Type, Value,
+    self, Access, Atom, Attention, BinaryOp, Contract, Kernel, KernelKind, ReduceOp, Store, Type, Value,
 };
 use rustc_hash::FxHashMap;
 
 use super::address::{Body, Inside, Position, fixed, variable};
+use super::gemm::Gemm;
 use super::group::{Group, Kind};
+use super::layout::Direct;
 use super::partition::Source;
-use super::product::Product;
 use super::space::Mapping;
-use super::storage::{Direct, Region, Storage};
-use super::work::{Argument, Home, Lookup};
+use super::storage::{Region, Storage};
+use super::work::{Argument, Lookup, Notes, StorageClass};
 use crate::graph::{Dag, Map, NodeId, Op, Origin, View};
 use crate::tensor::{DType, Dim, Number};
 
 /// A group as a kernel whose axes are still those of the group's space.
-pub(super) struct Lowered {
+pub(super) struct Lowered<'d> {
     /// With no axes or parameters yet.
     pub kernel: Kernel<Dim>,
-    pub body: Body,
+    pub body: Body<'d>,
     pub arguments: Vec<Argument>,
-    pub origins: Vec<Arc<Origin>>,
+    origins: Vec<Arc<Origin>>,
     pub stored: Vec<NodeId>,
-    pub lookups: Vec<Lookup>,
+    lookups: Vec<Lookup>,
     /// The groups whose results it reads.
     pub producers: Vec<usize>,
 }
 
-struct Lowering<'a, 'd> {
+impl Lowered<'_> {
+    /// What the kernel is to the user. `cut` is why fusion went no further.
+    pub fn notes(&self, dag: &Dag, cut: &'static str) -> Notes {
+        let mut origins = self.origins.clone();
+        origins.sort_by_key(|origin| (origin.rank, Arc::as_ptr(origin)));
+        origins.dedup_by(|a, b| Arc::ptr_eq(a, b));
+        let stored = || self.stored.iter().map(|&id| &dag[id]);
+        Notes {
+            ops: origins.iter().map(|origin| origin.op.clone()).collect(),
+            origins,
+            results: stored().map(|node| format!("{}{}", node.dtype, node.shape)).collect(),
+            originals: stored().filter_map(|node| node.original).collect(),
+            cut,
+            lookups: self.lookups.clone(),
+        }
+    }
+}
+
+struct Lowering<'d> {
     dag: &'d Dag,
-    storage: &'a mut Storage<'d>,
-    sources: &'a [Source],
-    group: &'a Group,
-    lowered: Lowered,
+    storage: &'d Storage<'d>,
+    sources: &'d [Source],
+    group: &'d Group,
+    lowered: Lowered<'d>,
     members: FxHashMap<NodeId, Value>,
     inlined: FxHashMap<(NodeId, Vec<Position>, Inside), Value>,
     /// The site of each lookup, by its position, its size and its guard.
@@ -43,18 +62,19 @@ struct Lowering<'a, 'd> {
     slots: FxHashMap<(Argument, bool, bool), usize>,
 }
 
-/// Lowers a group, unless nothing needs it. The groups that read from it must have been lowered.
+/// Lowers a group, unless it has nothing to store.
 pub(super) fn lower<'d>(
     dag: &'d Dag,
-    storage: &mut Storage<'d>,
-    sources: &[Source],
-    group: &Group,
-) -> Option<Lowered> {
+    storage: &'d Storage<'d>,
+    sources: &'d [Source],
+    group: &'d Group,
+    is_stored: impl Fn(NodeId) -> bool,
+) -> Option<Lowered<'d>> {
     let is_needed = |id: NodeId| dag[id].shape.elements() != Dim::ZERO;
-    let wanted: Vec<_> =
-        group.members.iter().filter(|(id, _)| storage.is_wanted(*id) && is_needed(*id)).collect();
-    let deliveries: Vec<_> = group.deliveries.iter().filter(|delivery| is_needed(delivery.0)).collect();
-    if wanted.is_empty() && deliveries.is_empty() {
+    let wanted: Vec<_> = group.members.iter().filter(|(id, _)| is_stored(*id) && is_needed(*id)).collect();
+    let destinations: Vec<_> =
+        group.destinations.iter().filter(|destination| is_needed(destination.0)).collect();
+    if wanted.is_empty() && destinations.is_empty() {
         return None;
     }
     let kernel = Kernel {
@@ -63,9 +83,9 @@ pub(super) fn lower<'d>(
         params: Vec::new(),
         body: Vec::new(),
         stores: Vec::new(),
-        skeleton: Skeleton::Map,
+        kind: KernelKind::Pointwise,
     };
-    let (body, stored) = (Body::new(group.space.clone()), Vec::new());
+    let (body, stored) = (Body::new(group.space.clone(), &dag.env), Vec::new());
     let lowered = Lowered {
         kernel,
         body,
@@ -78,12 +98,12 @@ pub(super) fn lower<'d>(
     let (members, inlined, sites, slots) = Default::default();
     let mut lowering = Lowering { dag, storage, sources, group, lowered, members, inlined, sites, slots };
 
-    lowering.lowered.kernel.skeleton = match &group.kind {
-        Kind::Attention(product) => lowering.attention(product),
-        Kind::Alone => lowering.sweep(),
-        Kind::Contract(product) => lowering.contract(product),
-        Kind::Row => Skeleton::Row,
-        Kind::Map | Kind::Barrier => Skeleton::Map,
+    lowering.lowered.kernel.kind = match &group.kind {
+        Kind::Attention(gemm) => lowering.attention(gemm),
+        Kind::Alone => lowering.sequential(),
+        Kind::Contract(gemm) => lowering.contract(gemm),
+        Kind::Reduction => KernelKind::Reduction,
+        Kind::Pointwise | Kind::Barrier => KernelKind::Pointwise,
     };
     if group.is_open() {
         for (id, mapping) in &group.members {
@@ -94,13 +114,13 @@ pub(super) fn lower<'d>(
             let region = lowering.storage.region(*id);
             lowering.store_node(*id, mapping, &region);
         }
-        deliveries.into_iter().for_each(|(id, mapping, region)| lowering.store_node(*id, mapping, region));
+        destinations.into_iter().for_each(|(id, mapping, region)| lowering.store_node(*id, mapping, region));
     }
     Some(lowering.lowered)
 }
 
-impl Lowering<'_, '_> {
-    fn body(&mut self) -> &mut Body {
+impl<'d> Lowering<'d> {
+    fn body(&mut self) -> &mut Body<'d> {
         &mut self.lowered.body
     }
 
@@ -112,54 +132,49 @@ impl Lowering<'_, '_> {
         self.lowered.origins.extend(self.dag[id].origins.iter().cloned());
     }
 
-    fn contract(&mut self, product: &Product) -> Skeleton<Dim> {
-        let [lhs, rhs] = [0, 1].map(|operand| self.direct(&product.operands[operand], operand == 1));
-        Skeleton::Contract(Contract {
-            lhs,
-            rhs,
-            windows: product.windows.clone(),
-            precision: product.precision,
-        })
+    fn contract(&mut self, gemm: &Gemm) -> KernelKind<Dim> {
+        let [lhs, rhs] = [0, 1].map(|operand| self.direct(&gemm.operands[operand], operand == 1));
+        KernelKind::Contract(Contract { lhs, rhs, windows: gemm.windows.clone(), precision: gemm.precision })
     }
 
-    fn attention(&mut self, product: &Product) -> Skeleton<Dim> {
+    fn attention(&mut self, gemm: &Gemm) -> KernelKind<Dim> {
         let (id, mapping) = &self.group.members[0];
-        let [query, key, value] = [0, 1, 2].map(|operand| self.direct(&product.operands[operand], false));
-        let at = self.body().positions(&product.scores);
+        let [query, key, value] = [0, 1, 2].map(|operand| self.direct(&gemm.operands[operand], false));
+        let at = self.body().positions(&gemm.scores);
         let score = self.value(self.dag[*id].operands[3], &at, Inside::Always);
         let (at, region) = (self.body().positions(mapping), self.storage.region(*id));
         let output = self.target(*id, &region, &at);
         let Op::Attention(zeroed) = self.dag[*id].op else { unreachable!("the group is of attention") };
         self.note(*id);
-        Skeleton::Attention(Attention {
+        KernelKind::Attention(Attention {
             query,
             key,
             value,
             output,
             score,
             zeroed,
-            precision: product.precision,
+            precision: gemm.precision,
         })
     }
 
     /// A scatter, a running sum or a top-k.
-    fn sweep(&mut self) -> Skeleton<Dim> {
+    fn sequential(&mut self) -> KernelKind<Dim> {
         let (id, mapping) = &self.group.members[0];
         let (node, mut at) = (&self.dag[*id], self.body().positions(mapping));
         let value = self.value(node.operands[node.operands.len() - 1], &at, Inside::Always);
-        let skeleton = match node.op {
+        let kind = match node.op {
             Op::Scatter(axis, combiner) => {
                 at[axis] = self.lookup(*id, &at, node.shape[axis], Inside::Always);
-                Skeleton::Scatter(combiner)
+                KernelKind::Scatter(combiner)
             }
-            Op::TopK { axis, largest } => Skeleton::Sweep(Sweep::TopK { count: node.shape[axis], largest }),
-            _ => Skeleton::Sweep(Sweep::CumSum),
+            Op::TopK { axis, largest } => KernelKind::TopK { count: node.shape[axis], largest },
+            _ => KernelKind::CumSum,
         };
         let region = self.storage.region(*id);
         let target = self.target(*id, &region, &at);
         self.lowered.kernel.stores.push(Store { target, value, per_row: false });
         self.note(*id);
-        skeleton
+        kind
     }
 
     fn member(&mut self, id: NodeId, mapping: &Mapping) -> Value {
@@ -167,7 +182,7 @@ impl Lowering<'_, '_> {
         match node.op {
             Op::MatMul | Op::Conv(_) => {
                 self.note(id);
-                self.emit(ir::Op::Product, DType::F32)
+                self.emit(ir::Op::Accumulator, DType::F32)
             }
             Op::Reduce(op, _) => {
                 let at = self.lowered.body.positions(&self.group.reduced[&id]);
@@ -175,11 +190,35 @@ impl Lowering<'_, '_> {
                 self.note(id);
                 self.emit(ir::Op::Reduce(op, operand), node.dtype)
             }
+            Op::ArgReduce { axis, largest, last } => self.arg_reduce(id, axis, largest, last),
             _ => {
                 let at = self.body().positions(mapping);
                 self.compute(id, &at, Inside::Always)
             }
         }
+    }
+
+    /// Two passes over the row: one finds the extreme, and the next the first or the last position that has it.
+    fn arg_reduce(&mut self, id: NodeId, axis: usize, largest: bool, last: bool) -> Value {
+        let (operand, at) = (self.dag[id].operands[0], self.lowered.body.positions(&self.group.reduced[&id]));
+        let (value, dtype) = (self.value(operand, &at, Inside::Always), self.dag[operand].dtype);
+        let extreme =
+            self.emit(ir::Op::Reduce(if largest { ReduceOp::Max } else { ReduceOp::Min }, value), dtype);
+        let mut is_extreme = self.emit(ir::Op::Binary(BinaryOp::Equal, value, extreme), DType::Bool);
+        if dtype.is_float() {
+            let is_nan = self.emit(ir::Op::Binary(BinaryOp::NotEqual, value, value), DType::Bool);
+            is_extreme = self.emit(ir::Op::Binary(BinaryOp::Or, is_extreme, is_nan), DType::Bool);
+        }
+        let (pick, worst) = if last {
+            (ReduceOp::Max, Dim::ZERO)
+        } else {
+            (ReduceOp::Min, self.dag[operand].shape[axis] - 1)
+        };
+        let [position, worst] =
+            [at[axis].clone(), fixed(worst)].map(|it| self.emit(ir::Op::IndexValue(it), DType::I64));
+        let candidate = self.emit(ir::Op::Select(is_extreme, position, worst), DType::I64);
+        self.note(id);
+        self.emit(ir::Op::Reduce(pick, candidate), DType::I64)
     }
 
     /// The element of `id` at `at`. Outside `guard` any value will do, but no memory is touched.
@@ -212,9 +251,9 @@ impl Lowering<'_, '_> {
         }
         let op = match node.op {
             Op::Literal(scalar) => ir::Op::Constant(scalar),
-            Op::Size(size) => ir::Op::Position(fixed(size)),
-            Op::Iota => ir::Op::Position(at[0].clone()),
-            Op::Product(_) => ir::Op::Product,
+            Op::Size(size) => ir::Op::IndexValue(fixed(size)),
+            Op::Iota => ir::Op::IndexValue(at[0].clone()),
+            Op::RawScores(_) => ir::Op::Accumulator,
             Op::Map(map) => {
                 let values: Vec<Value> =
                     node.operands.iter().map(|&operand| self.value(operand, at, guard)).collect();
@@ -292,7 +331,9 @@ impl Lowering<'_, '_> {
             lookups.push(Lookup { origin: self.dag[id].origins.first().cloned(), size });
             lookups.len() - 1
         });
-        variable(Atom::Value(self.body().emit(ir::Op::Lookup { position, size, guard, site }, Type::Index)))
+        variable(Atom::Value(
+            self.body().emit(ir::Op::CheckedIndex { position, size, guard, site }, Type::Index),
+        ))
     }
 
     fn read(&mut self, id: NodeId) -> Region {
@@ -311,9 +352,9 @@ impl Lowering<'_, '_> {
             let mut ends = [index.offset.known()?; 2];
             for &(atom, stride) in &index.terms {
                 let Atom::Axis(axis) = atom else { return None };
-                let reach = (space[axis].extent.known()? - 1).max(0).checked_mul(stride.known()?)?;
-                let end = &mut ends[usize::from(reach > 0)];
-                *end = end.checked_add(reach)?;
+                let span = (space[axis].extent.known()? - 1).max(0).checked_mul(stride.known()?)?;
+                let end = &mut ends[usize::from(span > 0)];
+                *end = end.checked_add(span)?;
             }
             Some(ends[0] >= 0 && ends[1] < self.dag[direct.base].shape.elements().known()?)
         };
@@ -342,10 +383,12 @@ impl Lowering<'_, '_> {
     fn slot(&mut self, region: &Region, written: bool, packable: bool) -> usize {
         let Lowered { kernel, arguments, .. } = &mut self.lowered;
         *self.slots.entry((region.argument.clone(), written, packable)).or_insert_with(|| {
-            let buffer = &self.storage.buffers[region.argument.buffer];
-            debug_assert!(!written || !matches!(buffer.home, Home::Input(_) | Home::Constant(_)));
+            let buffer = self.storage.buffer(region.argument.buffer);
+            debug_assert!(
+                !written || !matches!(buffer.class, StorageClass::Input(_) | StorageClass::Constant(_))
+            );
             let strides = region.argument.cursors.iter().map(|cursor| cursor.stride * buffer.dtype.size());
-            let alignment = strides.fold(16, |most, bytes| bytes.alignment(most)) as usize;
+            let alignment = strides.fold(16, |max, bytes| bytes.alignment(max)) as usize;
             kernel.buffers.push(ir::Buffer {
                 dtype: buffer.dtype,
                 written,

@@ -6,9 +6,9 @@
 use fusegraph_codegen::ir::Role;
 use rustc_hash::FxHashMap;
 
-use super::group::{Bulk, Group, Kind, repeats};
-use super::keep::{Decision, Readers};
-use super::product::Prepared;
+use super::gemm::{Gemms, Prepared};
+use super::group::{Budget, Group, Kind, repeats};
+use super::materialize::{Decision, Readers};
 use super::space::{Digits, Mapping, Space};
 use super::storage::{Region, Storage};
 use crate::graph::{AxisList, Dag, NodeId, Op, ScanId, View};
@@ -39,17 +39,17 @@ struct Placed {
     /// The latest group that it depends on.
     latest: Option<usize>,
     /// What it adds to a group that reads it.
-    bulk: Bulk,
+    budget: Budget,
     /// How many of its users have not joined its group.
     outside_users: usize,
     /// The value in memory that it is mainly a function of.
     root: Option<NodeId>,
 }
 
-struct Partitioner<'a, 'd> {
+struct Partitioner<'d> {
     dag: &'d Dag,
-    storage: &'a mut Storage<'d>,
-    decisions: &'a [Decision],
+    storage: &'d Storage<'d>,
+    decisions: &'d [Decision],
     fuse: bool,
     groups: Vec<Group>,
     sources: Vec<Source>,
@@ -58,19 +58,19 @@ struct Partitioner<'a, 'd> {
     reductions: FxHashMap<(NodeId, Shape, AxisList), (usize, Mapping)>,
 }
 
-pub(super) fn partition<'d>(
-    dag: &'d Dag,
-    storage: &mut Storage<'d>,
+pub(super) fn partition(
+    dag: &Dag,
+    storage: &Storage<'_>,
     decisions: &[Decision],
-    mut products: FxHashMap<NodeId, Prepared>,
+    mut gemms: Gemms,
     fuse: bool,
 ) -> Partition {
-    // Nodes are taken by how many products lie before them, so that a side operand such as a
-    // residual is placed before the product whose epilogue reads it.
+    // Nodes are taken by how many GEMMs lie before them, so that a side operand such as a
+    // residual is placed before the GEMM whose epilogue reads it.
     let mut depths = vec![0; dag.len()];
     for id in dag.ids() {
         let deepest = dag[id].operands.iter().map(|operand| depths[operand.index()]).max().unwrap_or(0);
-        depths[id.index()] = deepest + usize::from(products.contains_key(&id));
+        depths[id.index()] = deepest + usize::from(gemms.contains_key(&id));
     }
     let mut order: Vec<NodeId> = dag.ids().collect();
     order.sort_by_key(|id| depths[id.index()]);
@@ -86,30 +86,34 @@ pub(super) fn partition<'d>(
         reductions: FxHashMap::default(),
     };
     for id in order {
-        partitioner.place(id, products.remove(&id));
+        partitioner.place(id, gemms.remove(&id));
         partitioner.note_reads(id);
     }
-    for number in partitioner.storage.copied_outputs.clone() {
-        let region = partitioner.storage.output_region(number);
-        partitioner.deliver(dag.outputs[number].1, region, None);
+    for &number in &storage.outputs.copied {
+        partitioner.store_into(dag.outputs[number].1, storage.output_region(number), None);
     }
     Partition { groups: partitioner.groups, sources: partitioner.sources }
 }
 
-impl Partitioner<'_, '_> {
-    fn place(&mut self, id: NodeId, product: Option<Prepared>) {
+impl Partitioner<'_> {
+    fn place(&mut self, id: NodeId, gemm: Option<Prepared>) {
         let (node, decision) = (&self.dag[id], self.decisions[id.index()]);
         let operands = || node.operands.iter().map(|operand| self.placed[operand.index()]);
         let latest = operands().map(|operand| operand.latest).max().flatten();
-        let bulk = operands().fold(Bulk::OP, |bulk, operand| bulk + operand.bulk);
+        let budget = operands().fold(Budget::OP, |budget, operand| budget + operand.budget);
         let root = operands().find_map(|operand| operand.root).filter(|_| node.op != Op::View(View::Expand));
-        self.placed[id.index()] = Placed { latest, bulk, root, outside_users: 0 };
-        let keep = decision.keep || bulk.ops > MAX_INLINE_SIZE && !decision.pinned;
+        self.placed[id.index()] = Placed { latest, budget, root, outside_users: 0 };
+        let materialize = decision.materialize || budget.ops > MAX_INLINE_SIZE && !decision.pinned;
 
-        if let Some((product, space, mapping)) = product {
+        if let Some((gemm, space, mapping)) = gemm {
             let kind =
-                if node.operands.len() == 2 { Kind::Contract(product) } else { Kind::Attention(product) };
-            let group = self.start(kind, space, node.scope(), "a product reads its operands from memory");
+                if let Op::Attention(_) = node.op { Kind::Attention(gemm) } else { Kind::Contract(gemm) };
+            let group = self.start(
+                kind,
+                space,
+                node.scope(),
+                "a matmul, conv or attention reads its operands from memory",
+            );
             return self.enter(id, group, mapping);
         }
         match node.op {
@@ -117,37 +121,43 @@ impl Partitioner<'_, '_> {
                 self.in_memory(id, latest)
             }
             Op::Reduce(_, ref axes) => self.place_reduction(id, axes),
+            Op::ArgReduce { axis, .. } => self.place_reduction(id, &AxisList::from_slice(&[axis])),
             Op::Scan { scan, carries, .. } => self.close_scan(id, scan, carries),
-            Op::Concat(axis) if keep => {
+            Op::Concat(axis) if materialize => {
                 let mut region = self.storage.region(id);
                 for &piece in &node.operands {
-                    self.deliver(piece, region.clone(), node.scope());
+                    self.store_into(piece, region.clone(), node.scope());
                     region.offset = region.offset + self.dag[piece].shape[axis] * region.strides[axis];
                 }
                 self.after_barrier(id);
             }
             Op::Scatter(axis, _) => {
-                if !self.storage.update_in_place(id) {
+                if !self.storage.outputs.is_in_place(id) {
                     let region = self.storage.region(id);
-                    self.deliver(node.operands[0], region, node.scope());
+                    self.store_into(node.operands[0], region, node.scope());
                 }
-                self.start_sweep(id, node.operands[1], axis, "a scatter updates memory in place");
+                self.start_sequential(id, node.operands[1], axis, "a scatter updates memory in place");
             }
-            Op::CumSum(axis) | Op::TopK { axis, .. } => {
-                self.start_sweep(id, node.operands[0], axis, "a sweep is a kernel of its own")
-            }
-            _ if decision.pinned || !keep && matches!(node.op, Op::View(_)) => {
+            Op::CumSum(axis) | Op::TopK { axis, .. } => self.start_sequential(
+                id,
+                node.operands[0],
+                axis,
+                "a running sum or a top-k is a kernel of its own",
+            ),
+            _ if decision.pinned || !materialize && matches!(node.op, Op::View(_)) => {
                 self.sources[id.index()] = Source::Inline
             }
-            _ => match self.try_join(id, keep) {
+            _ => match self.try_join(id, materialize) {
                 Ok((group, mapping)) => {
                     if let Op::Map(_) = node.op {
-                        node.operands.iter().for_each(|&operand| self.absorb(operand, group, &mapping, bulk));
+                        node.operands
+                            .iter()
+                            .for_each(|&operand| self.absorb(operand, group, &mapping, budget));
                     }
                     self.enter(id, group, mapping);
                 }
-                Err(reason) if keep => {
-                    let (group, mapping) = self.start_map(id, node.scope(), reason);
+                Err(reason) if materialize => {
+                    let (group, mapping) = self.start_pointwise(id, node.scope(), reason);
                     self.enter(id, group, mapping);
                 }
                 Err(_) => self.sources[id.index()] = Source::Inline,
@@ -157,19 +167,23 @@ impl Partitioner<'_, '_> {
 
     /// The latest group that `id` depends on, if there is room in it for `id`.
     fn host(&self, id: NodeId) -> Result<usize, &'static str> {
-        let Placed { latest, bulk, .. } = self.placed[id.index()];
+        let Placed { latest, budget, .. } = self.placed[id.index()];
+        let is_update = |id: NodeId| self.decisions[id.index()].is_update;
         let number = latest.ok_or("its reader had already begun a kernel")?;
         match &self.groups[number] {
             _ if !self.fuse => Err("fusion is off"),
             group if !group.is_open() => Err("this kind of kernel takes no epilogue"),
             group if group.scope != self.dag[id].scope() => Err("it is hoisted out of a loop"),
-            group if !(group.bulk + bulk).fits() => Err("the kernel is full"),
+            group if group.members.first().is_some_and(|first| is_update(first.0)) != is_update(id) => {
+                Err("a state is updated in place, in a kernel of its own")
+            }
+            group if !(group.budget + budget).fits() => Err("the kernel is full"),
             _ => Ok(number),
         }
     }
 
     /// The group and the mapping with which an elementwise node, a gather or a view can be a member.
-    fn try_join(&mut self, id: NodeId, keep: bool) -> Result<(usize, Mapping), &'static str> {
+    fn try_join(&mut self, id: NodeId, materialize: bool) -> Result<(usize, Mapping), &'static str> {
         const ELSEWHERE: &str = "the next op reads it at other positions";
         let (node, group) = (&self.dag[id], self.host(id)?);
         let inside = |operand: &NodeId| self.placed[operand.index()].latest == Some(group);
@@ -182,8 +196,8 @@ impl Partitioner<'_, '_> {
         // Work that only a reduction reads is left to it, if its operands are stored anyway.
         if let (Kind::Contract(_), Readers::One(reader)) =
             (&self.groups[group].kind, self.decisions[id.index()].readers)
-            && !keep
-            && matches!(self.dag[reader].op, Op::Reduce(..))
+            && !materialize
+            && matches!(self.dag[reader].op, Op::Reduce(..) | Op::ArgReduce { .. })
             && operands.iter().all(|operand| self.decisions[operand.index()].readers == Readers::Many)
         {
             return Err(ELSEWHERE);
@@ -198,16 +212,19 @@ impl Partitioner<'_, '_> {
 
     /// Moves the group that computes `operand` into group `number`, where `operand` is read with
     /// `mapping`, if it is plain elementwise work that nothing else has read so far.
-    fn absorb(&mut self, operand: NodeId, number: usize, mapping: &Mapping, reader: Bulk) {
+    fn absorb(&mut self, operand: NodeId, number: usize, mapping: &Mapping, reader: Budget) {
         let Source::Member(other, _) = self.sources[operand.index()] else { return };
         let Ok([group, host]) = self.groups.get_disjoint_mut([other, number]) else { return };
+        let is_update = |id: &NodeId| self.decisions[id.index()].is_update;
+        let updates = host.members.first().is_some_and(|(id, _)| is_update(id));
         let is_plain = |(id, own): &(NodeId, Mapping)| {
-            matches!(self.dag[*id].op, Op::Map(_)) && *own == group.members[0].1
+            matches!(self.dag[*id].op, Op::Map(_)) && *own == group.members[0].1 && is_update(id) == updates
         };
-        let is_free = matches!(group.kind, Kind::Map) && !group.is_read && group.deliveries.is_empty();
-        let fits = group.scope == host.scope && (group.bulk + host.bulk + reader).fits();
+        let is_free =
+            matches!(group.kind, Kind::Pointwise) && !group.is_read && group.destinations.is_empty();
+        let fits = group.scope == host.scope && (group.budget + host.budget + reader).fits();
         if is_free && fits && group.members.iter().all(is_plain) {
-            host.bulk = host.bulk + group.bulk;
+            host.budget = host.budget + group.budget;
             group.kind = Kind::Barrier;
             for (id, _) in std::mem::take(&mut group.members) {
                 self.sources[id.index()] = Source::Member(number, host.members.len());
@@ -243,7 +260,7 @@ impl Partitioner<'_, '_> {
 
     fn place_reduction(&mut self, id: NodeId, axes: &AxisList) {
         let (operand, scope) = (self.dag[id].operands[0], self.dag[id].scope());
-        let Placed { latest, bulk, root, .. } = self.placed[id.index()];
+        let Placed { latest, budget, root, .. } = self.placed[id.index()];
         let key =
             root.filter(|_| self.fuse).map(|root| (root, self.dag[operand].shape.clone(), axes.clone()));
         let joined = self.host(id).and_then(|group| {
@@ -255,12 +272,12 @@ impl Partitioner<'_, '_> {
         // Reductions of one value, such as its mean and the mean of its square, share their loads.
         let sibling = key.as_ref().and_then(|key| self.reductions.get(key)).filter(|&&(number, _)| {
             let group = &self.groups[number];
-            Some(number) > latest && group.scope == scope && (group.bulk + bulk).fits()
+            Some(number) > latest && group.scope == scope && (group.budget + budget).fits()
         });
         let (group, mut mapping) = match (joined, sibling.cloned()) {
             (Ok(found), _) | (_, Some(found)) => found,
             (Err(reason), None) => {
-                let (group, mapping) = self.start_map(operand, scope, reason);
+                let (group, mapping) = self.start_pointwise(operand, scope, reason);
                 self.groups[group].reduce_along(&mapping, axes);
                 (group, mapping)
             }
@@ -275,30 +292,31 @@ impl Partitioner<'_, '_> {
     fn close_scan(&mut self, id: NodeId, scan: ScanId, carries: usize) {
         let (dag, node) = (self.dag, &self.dag[id]);
         for (&carry, &next) in node.operands[..carries].iter().zip(&node.operands[carries..]) {
-            let (first, second) = (self.storage.first_half(carry), self.storage.next_half(carry, scan));
-            self.deliver(dag[carry].operands[0], first, node.scope());
-            self.deliver(next, second, Some(scan));
+            let (first, second) = self.storage.carry_targets(carry, scan);
+            self.store_into(dag[carry].operands[0], first, node.scope());
+            self.store_into(next, second, Some(scan));
         }
         for result in dag.users(id) {
             if let Op::Result(number) = dag[result].op
                 && number >= carries
             {
                 let region = self.storage.region(result).at_step(self.storage.scope(scan));
-                self.deliver(node.operands[carries + number], region, Some(scan));
+                self.store_into(node.operands[carries + number], region, Some(scan));
             }
         }
         self.after_barrier(id);
     }
 
     /// Has `id` written to `region`: by the group that computes it if possible, and else by a new one.
-    fn deliver(&mut self, id: NodeId, region: Region, scope: Option<ScanId>) {
+    fn store_into(&mut self, id: NodeId, region: Region, scope: Option<ScanId>) {
         let host = self.host(id).ok().filter(|&group| self.groups[group].scope == scope);
         let found = host
             .and_then(|group| Some((group, self.trace(id, id, group).filter(|mapping| !repeats(mapping))?)));
-        let (group, mapping) = found.unwrap_or_else(|| self.start_map(id, scope, "it is copied into place"));
+        let (group, mapping) =
+            found.unwrap_or_else(|| self.start_pointwise(id, scope, "it is copied into place"));
         let group = &mut self.groups[group];
-        group.bulk = group.bulk + self.placed[id.index()].bulk + Bulk::ACCESS;
-        group.deliveries.push((id, mapping, region));
+        group.budget = group.budget + self.placed[id.index()].budget + Budget::ACCESS;
+        group.destinations.push((id, mapping, region));
     }
 
     fn start(&mut self, kind: Kind, space: Space, scope: Option<ScanId>, reason: &'static str) -> usize {
@@ -307,15 +325,20 @@ impl Partitioner<'_, '_> {
     }
 
     /// Starts a group with a point for each element of `id`.
-    fn start_map(&mut self, id: NodeId, scope: Option<ScanId>, reason: &'static str) -> (usize, Mapping) {
+    fn start_pointwise(
+        &mut self,
+        id: NodeId,
+        scope: Option<ScanId>,
+        reason: &'static str,
+    ) -> (usize, Mapping) {
         let mut space = Space::default();
         let mapping =
             self.dag[id].shape.iter().map(|&size| space.add_digits(size, Role::Outer, false)).collect();
-        (self.start(Kind::Map, space, scope, reason), mapping)
+        (self.start(Kind::Pointwise, space, scope, reason), mapping)
     }
 
     /// Starts a group in which `id` runs in order along an axis of `operand`.
-    fn start_sweep(&mut self, id: NodeId, operand: NodeId, along: usize, reason: &'static str) {
+    fn start_sequential(&mut self, id: NodeId, operand: NodeId, along: usize, reason: &'static str) {
         let mut space = Space::default();
         let role = |axis| if axis == along { Role::Inner } else { Role::Outer };
         let axes = self.dag[operand].shape.iter().enumerate();
@@ -326,14 +349,14 @@ impl Partitioner<'_, '_> {
 
     fn enter(&mut self, id: NodeId, number: usize, mapping: Mapping) {
         let group = &mut self.groups[number];
-        group.bulk = group.bulk + self.placed[id.index()].bulk + Bulk::ACCESS;
+        group.budget = group.budget + self.placed[id.index()].budget + Budget::ACCESS;
         for &operand in &self.dag[id].operands {
             // A fellow member is not loaded, and is not stored either once all its users are members.
             if matches!(self.sources[operand.index()], Source::Member(owner, _) if owner == number) {
                 let outside_users = &mut self.placed[operand.index()].outside_users;
                 *outside_users -= 1;
-                group.bulk.pointers -=
-                    1 + usize::from(*outside_users == 0 && !self.storage.is_output(operand));
+                group.budget.pointers -=
+                    1 + usize::from(*outside_users == 0 && !self.storage.outputs.has(operand));
             }
         }
         group.members.push((id, mapping));
@@ -343,7 +366,7 @@ impl Partitioner<'_, '_> {
 
     fn in_memory(&mut self, id: NodeId, latest: Option<usize>) {
         let outside_users = self.dag.users(id).count();
-        self.placed[id.index()] = Placed { latest, bulk: Bulk::ACCESS, root: Some(id), outside_users };
+        self.placed[id.index()] = Placed { latest, budget: Budget::ACCESS, root: Some(id), outside_users };
     }
 
     fn after_barrier(&mut self, id: NodeId) {

@@ -2,6 +2,11 @@
 //!
 //! An axis can be split in two at any time. Whatever refers to it stays valid, and is resolved to
 //! the finest axes, the *leaves*, when it is compared or lowered.
+//!
+//! A node's index along an axis is a mixed-radix number, whose *digits* are loop axes. A group that computes `x` of
+//! shape `[6, 8]` has the axes `a` of 6 and `b` of 8, and the *mapping* of `x` is `[[a], [b]]`. That of its transpose is
+//! `[[b], [a]]`, and of `x` flattened `[[a, b]]`. Reshaping `x` to `[6, 2, 4]` splits `b` into `c` of 2 and `d` of 4, and gives
+//! `[[a], [c], [d]]`. So a view of a member joins its kernel with no index arithmetic.
 
 use fusegraph_codegen::ir::Role;
 use smallvec::{SmallVec, smallvec};
@@ -18,7 +23,7 @@ pub(super) struct Space(Vec<Axis>);
 pub(super) struct Axis {
     pub extent: Dim,
     pub role: Role,
-    /// The skeleton needs this axis as it is: it is never split, merged or dropped.
+    /// The kind of kernel needs this axis as it is: it is never split, merged or dropped.
     pub locked: bool,
     /// The major and the minor part.
     parts: Option<[usize; 2]>,

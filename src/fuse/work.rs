@@ -6,7 +6,7 @@ use fusegraph_codegen::ir::Kernel;
 use smallvec::SmallVec;
 
 use crate::graph::{NodeId, Origin};
-use crate::tensor::{DType, Dim, Tensor};
+use crate::tensor::{DType, Dim, ShapeEnv, Tensor};
 
 /// A graph as kernels. A launch comes after those that it needs, but for the step before in a loop.
 #[derive(Clone, Default)]
@@ -16,8 +16,23 @@ pub(crate) struct Work {
     pub buffers: Vec<Buffer>,
     pub launches: Vec<Launch>,
     pub loops: Vec<Loop>,
+    /// The kernels are right only at sizes within this.
+    pub env: ShapeEnv,
     /// The outputs that must start a run holding their state, which is then not read as an input.
     pub in_place: Vec<usize>,
+    /// Those of them that a pointwise kernel updates. The scheduler adds these.
+    pub donations: Vec<Donation>,
+}
+
+/// A launch that writes a state's new value over the old one.
+#[derive(Clone)]
+pub(crate) struct Donation {
+    pub launch: usize,
+    /// The buffers of the two values, which are the same memory.
+    pub old: usize,
+    pub new: usize,
+    /// The new value's number as an output.
+    pub output: usize,
 }
 
 /// A tensor in memory.
@@ -25,7 +40,7 @@ pub(crate) struct Work {
 pub(crate) struct Buffer {
     pub dtype: DType,
     pub elements: Dim,
-    pub home: Home,
+    pub class: StorageClass,
 }
 
 impl Buffer {
@@ -36,7 +51,7 @@ impl Buffer {
 
 /// Who provides a buffer's memory.
 #[derive(Clone)]
-pub(crate) enum Home {
+pub(crate) enum StorageClass {
     /// The run's input with this number. Never written.
     Input(usize),
     /// The run's output with this number. Later kernels may read it.

@@ -93,7 +93,7 @@ impl<'g> Node<'g> {
         graph.store().retyped.insert(self.id);
         let number = graph.store().bare_numbers.get(&self.id).copied();
         if let Some(number) = number {
-            return graph.literal(number, dtype);
+            return graph.operand(Source::Number(number, dtype), None);
         }
         let operand = |id| {
             Some(graph.at(id))

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
-use super::dag::{Constraint, Dag, NodeData, NodeId, Origin, Origins, Port};
+use super::dag::{Dag, Guard, NodeData, NodeId, Origin, Origins, Port};
 use super::limits::Limits;
 use super::op::{Constant, Op};
 use super::{Node, Operand, rules};
@@ -40,8 +40,6 @@ pub(crate) struct Store {
     pub dag: Dag,
     /// What `Graph::run` compiled for the present inputs and outputs.
     pub compiled: Option<Arc<dyn Any + Send + Sync>>,
-    /// Snapshots whose large weights programs may use for as long as the graph lives.
-    pub lent: Vec<Arc<Dag>>,
     /// For each scan, whether its body is still being built.
     pub open_scans: Vec<bool>,
     /// Counts the changes that outdate what was compiled.
@@ -266,7 +264,7 @@ impl Graph {
     }
 
     fn origin(&self, op: &str, place: Place) -> Arc<Origin> {
-        Arc::new(Origin { op: op.into(), place, rank: self.store().dag.len(), precision: Default::default() })
+        Arc::new(Origin { op: op.into(), place, rank: self.store().dag.len(), precision: None })
     }
 
     /// What a failed op returns. Ops on it may fail too, but only the first error is kept.
@@ -320,7 +318,7 @@ impl Graph {
     }
 
     pub(crate) fn tensor(&self, tensor: &Tensor) -> Result<Node<'_>> {
-        let value = if tensor.is_in_file() { tensor.clone() } else { tensor.to_host()? };
+        let value = if tensor.is_lazy() { tensor.clone() } else { tensor.to_host()? };
         self.push(Op::Constant(Constant(value)), &[], tensor.dtype(), tensor.shape().into())
     }
 
@@ -332,10 +330,10 @@ impl Graph {
         ensure!((larger - smaller).is_defined() && !(larger + 1).at_most(smaller), Graph, "{}", message());
         // Only a rewrite can lack an origin, and the op that it replaces has already added its guards.
         if let Some(origin) = ORIGINS.with_borrow(|origins| origins.first().cloned()) {
-            let constraint = Constraint { smaller, larger, complaint: message().into(), origin };
+            let guard = Guard { smaller, larger, message: message().into(), origin };
             let mut store = self.store();
             store.required.insert((smaller, larger));
-            store.dag.constraints.push(constraint);
+            store.dag.guards.push(guard);
         }
         Ok(())
     }

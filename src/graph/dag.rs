@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::ops::Index;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use petgraph::graph::{DiGraph, NodeIndex};
 use petgraph::visit::{Dfs, Reversed, Visitable, Walker};
@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 use super::op::{Constant, Op, ScanId};
 use crate::Precision;
 use crate::error::{Error, Place};
-use crate::tensor::{DType, Dim, Shape, Tensor};
+use crate::tensor::{DType, Dim, Shape, ShapeEnv, Tensor};
 
 pub(crate) type NodeId = NodeIndex;
 
@@ -21,9 +21,11 @@ pub(crate) struct Dag {
     nodes: DiGraph<NodeData, ()>,
     pub inputs: Vec<Port>,
     pub outputs: Vec<(Arc<str>, NodeId)>,
-    pub constraints: Vec<Constraint>,
+    pub guards: Vec<Guard>,
     /// In the order of their inputs.
     pub states: Vec<State>,
+    /// Set when the graph is compiled to kernels.
+    pub env: ShapeEnv,
 }
 
 /// An input that a session provides, and the output, if any, that it keeps for the next run.
@@ -52,7 +54,7 @@ pub(crate) struct NodeData {
 impl NodeData {
     /// The precision that the user holds this node's op at.
     pub fn held_precision(&self) -> Option<Precision> {
-        self.origins.iter().find_map(|origin| origin.precision.get().copied())
+        self.origins.iter().find_map(|origin| origin.precision)
     }
 
     /// The innermost scan whose body computes this node.
@@ -88,17 +90,17 @@ impl Port {
     }
 }
 
-/// A guard, `smaller <= larger`: what an op requires of the named sizes and could not prove. Each run checks it.
+/// `smaller <= larger`: what an op requires of the named sizes and could not prove. Each run checks it.
 #[derive(Clone)]
-pub(crate) struct Constraint {
+pub(crate) struct Guard {
     pub smaller: Dim,
     pub larger: Dim,
     /// The error message if it fails.
-    pub complaint: Arc<str>,
+    pub message: Arc<str>,
     pub origin: Arc<Origin>,
 }
 
-impl Constraint {
+impl Guard {
     /// What must be at least 0.
     pub fn margin(&self) -> Dim {
         self.larger - self.smaller
@@ -108,14 +110,14 @@ impl Constraint {
 pub(crate) type Origins = SmallVec<[Arc<Origin>; 1]>;
 
 /// One op as the user wrote it, which may have made many primitive nodes.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Origin {
     pub op: Arc<str>,
     pub place: Place,
     /// Orders origins as the user wrote them.
     pub rank: usize,
     /// The precision that `Node::hold` gave this op's matmuls and convs, which overrides the program's.
-    pub precision: OnceLock<Precision>,
+    pub precision: Option<Precision>,
 }
 
 impl Origin {
@@ -128,12 +130,7 @@ impl Origin {
     pub fn of_gradient(&self) -> Arc<Self> {
         let op =
             if self.op.ends_with("_grad") { self.op.clone() } else { format!("{}_grad", self.op).into() };
-        Arc::new(Self {
-            op,
-            place: self.place.clone(),
-            rank: usize::MAX - self.rank,
-            precision: self.precision.clone(),
-        })
+        Arc::new(Self { op, rank: usize::MAX - self.rank, ..self.clone() })
     }
 }
 
@@ -204,6 +201,18 @@ impl Dag {
         ports.into_iter().flatten().cloned().collect()
     }
 
+    /// Gives the op `origin` a precision of its own. Programs that were compiled earlier keep the op as it was.
+    pub fn hold(&mut self, origin: &Arc<Origin>, precision: Precision) {
+        let held = Arc::new(Origin { precision: Some(precision), ..Origin::clone(origin) });
+        let all = self.nodes.node_weights_mut().flat_map(|node| &mut node.origins);
+        all.filter(|other| Arc::ptr_eq(other, origin)).for_each(|other| *other = held.clone());
+    }
+
+    /// Every size in the nodes' shapes and ops.
+    pub fn sizes_mut(&mut self) -> impl Iterator<Item = &mut Dim> {
+        self.nodes.node_weights_mut().flat_map(|node| node.shape.iter_mut().chain(node.op.sizes_mut()))
+    }
+
     /// Records that `id` has the value of a node of the user's graph.
     pub fn set_original(&mut self, id: NodeId, original: NodeId) {
         self.nodes[id].original.get_or_insert(original);
@@ -224,12 +233,13 @@ impl Dag {
         live
     }
 
-    /// A graph with this one's inputs, states and constraints, and no nodes or outputs.
+    /// A graph with this one's inputs, states and guards, and no nodes or outputs.
     pub fn emptied(&self) -> Self {
         Self {
             inputs: self.inputs.clone(),
-            constraints: self.constraints.clone(),
+            guards: self.guards.clone(),
             states: self.states.clone(),
+            env: self.env.clone(),
             ..Self::default()
         }
     }

@@ -123,14 +123,12 @@ impl<'g> Node<'g> {
     #[track_caller]
     pub fn hold(self, precision: Precision) -> Self {
         self.graph.op("hold", || {
-            let held = self
-                .read(|node| node.origins.first().map(|origin| *origin.precision.get_or_init(|| precision)));
-            ensure!(
-                held.is_none_or(|held| held == precision),
-                Graph,
-                "{self:?} is already held at another precision"
-            );
-            self.graph.store().touch();
+            let Some(origin) = self.read(|node| node.origins.first().cloned()) else { return Ok(self) };
+            let is_free = origin.precision.is_none_or(|held| held == precision);
+            ensure!(is_free, Graph, "{self:?} is already held at another precision");
+            let mut store = self.graph.store();
+            store.dag.hold(&origin, precision);
+            store.touch();
             Ok(self)
         })
     }

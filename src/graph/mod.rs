@@ -32,7 +32,7 @@ pub(crate) use builder::with_origins;
 pub(crate) use composite::{Activation, Cell, Filter, PoolAxis, last_axes};
 pub use composite::{Attention, Pool, Recurrent};
 pub use dag::Port;
-pub(crate) use dag::{Constraint, Dag, NodeData, NodeId, Origin, Origins, State};
+pub(crate) use dag::{Dag, Guard, NodeData, NodeId, Origin, Origins, State};
 pub(crate) use limits::{MAX_RANK, is_countable};
 pub use linear::{Conv, PerAxis};
 pub use node::{Axes, Node, Operand};

@@ -30,6 +30,13 @@ pub(crate) enum Op {
     Concat(usize),
     /// Combines along sorted axes, which stay with size 1.
     Reduce(ReduceOp, AxisList),
+    /// The `I64` position of the first or `last` maximum or minimum along an axis, which stays with size 1.
+    /// NaN is the extreme either way.
+    ArgReduce {
+        axis: usize,
+        largest: bool,
+        last: bool,
+    },
     /// `[data, positions]`: `data` with its index along the axis taken from `positions`, which is
     /// `I64` and has the node's shape, as `data` does on the other axes. A negative position counts
     /// from the end, and one out of range fails the run.
@@ -66,10 +73,22 @@ pub(crate) enum Op {
     /// `[scan]`: the final carries, and then each emitted value's steps stacked along a new axis 0.
     Result(usize),
     /// Made by the optimiser only. `[query, transposed key, value, score]`, where `score` is an
-    /// elementwise function of this node's own `Product`: `softmax(score) · value`.
+    /// elementwise function of this node's own `RawScores`: `softmax(score) · value`.
     Attention(ZeroedRows),
     /// Made by the optimiser only. The raw scores of one `Attention`, told apart by the number.
-    Product(usize),
+    RawScores(usize),
+}
+
+impl Op {
+    pub fn sizes_mut(&mut self) -> Vec<&mut Dim> {
+        match self {
+            Self::Size(size)
+            | Self::View(View::Slice { start: size, .. } | View::Pad { before: size, .. })
+            | Self::Scan { steps: size, .. } => vec![size],
+            Self::Conv(conv) => conv.axes.iter_mut().map(|axis| &mut axis.padding).collect(),
+            _ => Vec::new(),
+        }
+    }
 }
 
 /// The elementwise ops, with the meanings that the kernel IR gives them.
@@ -100,7 +119,7 @@ pub(crate) enum View {
     Window { axis: usize, stride: i64, dilation: i64 },
     /// Element `(i, tap)` is the operand's `((i - tap * dilation) / stride, tap)`, or 0 where that
     /// is not whole or not in range. Summed over its last axis, this is the adjoint of `Window`: fold, or col2im.
-    Unwindow { axis: usize, stride: i64, dilation: i64 },
+    Col2Im { axis: usize, stride: i64, dilation: i64 },
 }
 
 /// A conv's geometry. The input is 0 outside its bounds, as far as the node's shape reaches.

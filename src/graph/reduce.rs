@@ -74,14 +74,8 @@ impl<'g> Node<'g> {
     pub(crate) fn position_of(self, extreme: ReduceOp, axis: isize, last: bool) -> Result<Self> {
         let size = self.shape()[self.axis(axis)?];
         self.graph.require(Dim::ONE, size, || format!("axis {axis} of {self:?} is empty"))?;
-        // The values are compared with a maximum of themselves, so both must be rounded alike.
-        let values = self.rounded()?;
-        let is_extreme = values.equal(values.reduce(extreme, axis)?) | values.is_nan();
-        let positions = self.positions(self.axis(axis)?);
-        match last {
-            true => is_extreme.select(positions, 0).reduce(ReduceOp::Max, axis),
-            false => is_extreme.select(positions, size - 1).reduce(ReduceOp::Min, axis),
-        }
+        let op = Op::ArgReduce { axis: self.axis(axis)?, largest: extreme == ReduceOp::Max, last };
+        self.graph.apply(op, &[self.rounded()?])
     }
 
     /// This node rounded to its own type, which a kernel would otherwise skip for 16-bit floats.

@@ -78,6 +78,7 @@ pub(super) fn infer(dag: &Dag, op: &Op, operands: &[&NodeData]) -> Option<(DType
             need!(axes.is_sorted_by(|a, b| a < b) && *axes.last()? < shape.len());
             Some((dtype, axes.iter().fold(shape.clone(), |shape, &axis| shape.with(axis, 1))))
         }
+        (&Op::ArgReduce { axis, .. }, []) => (axis < shape.len()).then(|| (DType::I64, shape.with(axis, 1))),
         (&Op::Gather(axis), [positions]) => {
             indexes(positions, axis).then(|| (dtype, positions.shape.clone()))
         }
@@ -112,9 +113,13 @@ pub(super) fn check(dag: &Dag, node: &NodeData) -> Option<Guards> {
     let holds = |condition: bool| condition.then(Vec::new);
     if let Some(inferred) = infer(dag, op, &operands) {
         need!(inferred.0 == dtype && inferred.1 == *shape);
-        let (Op::Gather(axis) | Op::Scatter(axis, _)) = *op else { return holds(true) };
         // An empty axis has no valid position.
-        return Some(vec![(operands[1].shape.elements().min(1), operands[0].shape[axis])]);
+        let positions = match *op {
+            Op::Gather(axis) | Op::Scatter(axis, _) => Some((operands[1].shape.elements().min(1), axis)),
+            Op::ArgReduce { axis, .. } => Some((Dim::ONE, axis)),
+            _ => None,
+        };
+        return Some(positions.map(|(needed, axis)| (needed, operands[0].shape[axis])).into_iter().collect());
     }
     match (op, &operands[..]) {
         (&Op::Input(input), []) => {
@@ -143,7 +148,7 @@ pub(super) fn check(dag: &Dag, node: &NodeData) -> Option<Guards> {
             (agree && dtype == DType::Bool && shape.is_empty()).then(|| vec![(Dim::ZERO, steps)])
         }
         // Only the optimiser makes these. A file cannot hold them.
-        (Op::Attention(_) | Op::Product(_), _) => holds(true),
+        (Op::Attention(_) | Op::RawScores(_), _) => holds(true),
         _ => None,
     }
 }
@@ -151,6 +156,12 @@ pub(super) fn check(dag: &Dag, node: &NodeData) -> Option<Guards> {
 /// Whether a constant's bits are those of a value of its type.
 fn is_valid(Scalar { dtype, bits }: Scalar) -> bool {
     bits <= if dtype == DType::Bool { 1 } else { u64::MAX >> (64 - 8 * dtype.size()) }
+}
+
+/// Whether the offset and the stride of a slice of `shape` fit in 64 bits.
+pub(super) fn is_addressable(shape: &Shape, axis: usize, start: Dim, step: i64) -> bool {
+    let is_within = Dim::from(step.saturating_abs()).at_most(shape[axis]);
+    (shape.elements() * if is_within { 1 } else { step } + start).is_defined()
 }
 
 fn are_positive(numbers: &[i64]) -> bool {
@@ -173,23 +184,23 @@ fn view_guards(view: &View, old: &Shape, new: &Shape) -> Option<Guards> {
         ),
         View::Slice { axis, start, step } => {
             let (size, length) = along(axis, new)?;
-            need!(step != 0 && (old.elements() * step + start).is_defined());
+            need!(step != 0 && is_addressable(old, axis, start, step));
             let last = start + (length - 1) * step;
             let (lowest, highest) = if step > 0 { (start, last) } else { (last, start) };
             // An empty slice may start anywhere.
             let open = [(Dim::ZERO, lowest), (highest + 1, size)].into_iter().filter(|&(a, b)| !a.at_most(b));
             Some(open.map(|(a, b)| (Dim::ZERO, length.min(1) * (b - a))).collect())
         }
-        View::Pad { axis, before, value } => {
-            holds(along(axis, new).is_some() && is_valid(value) && (old.elements() * before).is_defined())
-        }
+        View::Pad { axis, before, value } => holds(
+            along(axis, new).is_some() && is_valid(value) && old.with(axis, before).elements().is_defined(),
+        ),
         View::Window { axis, stride, dilation } => {
             let (&taps, rest) = new.split_last()?;
             let (size, count) = along(axis, rest)?;
             need!(are_positive(&[stride, dilation]));
             Some(vec![(Dim::ONE, taps), (count, (size - (taps - 1) * dilation - 1) / stride + 1)])
         }
-        View::Unwindow { axis, stride, dilation } => {
+        View::Col2Im { axis, stride, dilation } => {
             holds(along(axis, new).is_some() && axis + 1 < new.len() && are_positive(&[stride, dilation]))
         }
     }

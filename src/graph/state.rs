@@ -13,7 +13,13 @@ impl Graph {
     #[track_caller]
     pub fn state(&self, name: &str, initial: impl Into<Tensor>) -> Node<'_> {
         self.op("state", || {
-            let initial = initial.into().to_host()?;
+            let mut initial: Tensor = initial.into();
+            if !initial.is_lazy() {
+                initial = initial.to_host()?;
+                if initial.bytes()?.iter().all(|&byte| byte == 0) {
+                    initial = Tensor::zeros(initial.dtype(), initial.shape())?;
+                }
+            }
             let (dtype, shape) = (initial.dtype(), initial.shape().into());
             let input = self.add_state(name, initial)?;
             Ok(self.push(Op::Input(input), &[], dtype, shape)?.named(name))
@@ -36,6 +42,7 @@ impl Graph {
     /// A state's shape is fixed, and `value` must broadcast to it. For a cache that grows, make a state of the
     /// full capacity and scatter into it.
     ///
+    /// An elementwise update, as an optimiser's is, takes no memory beyond the state's own.
     /// If `value` is a [`scatter`](Node::scatter) into the state and nothing else reads the state, as
     /// in a KV cache, only the elements that change are written.
     #[track_caller]
@@ -66,20 +73,20 @@ impl Graph {
     /// `value` broadcast to the shape of a state, with none of its elements left out.
     fn fitted<'g>(&'g self, value: Node<'g>, state: Node<'g>, name: &str) -> crate::Result<Node<'g>> {
         let (given, shape) = (value.shape(), state.shape());
-        let complaint = || {
+        let message = || {
             format!(
                 "the state {name:?} is {state:?} and cannot hold {value:?}: a state's shape is fixed, so make it as \
                  large as it will get, and scatter into it"
             )
         };
-        ensure!(given.len() <= shape.len(), Graph, "{}", complaint());
+        ensure!(given.len() <= shape.len(), Graph, "{}", message());
         for (&size, &wanted) in
             given.iter().rev().zip(shape.iter().rev()).filter(|(size, _)| **size != Dim::ONE)
         {
-            self.require_equal(size, wanted, complaint)?;
+            self.require_equal(size, wanted, message)?;
         }
         if !given.is_empty() {
-            self.require(given.elements(), shape.elements(), complaint)?;
+            self.require(given.elements(), shape.elements(), message)?;
         }
         Ok(value.expand(shape))
     }
@@ -102,7 +109,7 @@ impl Graph {
                     && !is_mask(&tensor)?
                     && choose(&name)
                 {
-                    let input = self.add_state(&name, tensor.to_host()?)?;
+                    let input = self.add_state(&name, tensor)?;
                     self.store().dag.make_input(id, input);
                     states.push(self.at(id));
                 }

@@ -4,6 +4,7 @@ use std::ops::{Bound, RangeBounds};
 
 use super::limits::STRIDES;
 use super::op::{AxisList, Op, View};
+use super::rules::is_addressable;
 use super::{Axes, Node};
 use crate::error::{Result, ensure, error};
 use crate::tensor::{Dim, Element, Shape};
@@ -173,9 +174,7 @@ impl<'g> Node<'g> {
         let shape = self.shape();
         // A step that is never taken may be large enough to overflow a stride.
         let step = if length.at_most(Dim::ONE) { 1 } else { step };
-        let is_within = Dim::from(step.saturating_abs()).at_most(shape[axis]);
-        let index_bound = shape.elements() * if is_within { 1 } else { step } + start;
-        ensure!(index_bound.is_defined(), Graph, "a slice's start or step is too large");
+        ensure!(is_addressable(&shape, axis, start, step), Graph, "a slice's start or step is too large");
         if (start, step, length) == (Dim::ZERO, 1, shape[axis]) {
             return Ok(self);
         }
@@ -201,6 +200,7 @@ impl<'g> Node<'g> {
             if before.at_most(Dim::ZERO) && after.at_most(Dim::ZERO) {
                 return self.strided(axis, -before, 1, size);
             }
+            ensure!(shape.with(axis, before).elements().is_defined(), Graph, "the padding is too large");
             self.view(
                 View::Pad { axis, before, value: value.to_number().to_scalar(dtype) },
                 shape.with(axis, size),
@@ -234,12 +234,12 @@ impl<'g> Node<'g> {
 
     /// Puts each element of [`windows`](Self::windows) back at its place along an axis of `size`,
     /// with zeros between. The last axis stays: summing over it adds the windows up.
-    pub(crate) fn unwindow(self, axis: usize, size: Dim, stride: usize, dilation: usize) -> Result<Self> {
+    pub(crate) fn col2im(self, axis: usize, size: Dim, stride: usize, dilation: usize) -> Result<Self> {
         let (stride, dilation) = (positive("stride", stride)?, positive("dilation", dilation)?);
         ensure!(axis + 1 < self.rank(), Graph, "{self:?} has no windows along axis {axis}");
         let shape = self.shape().with(axis, size);
         self.graph.require_sizes(&shape)?;
-        self.view(View::Unwindow { axis, stride, dilation }, shape)
+        self.view(View::Col2Im { axis, stride, dilation }, shape)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use fusegraph_codegen::ir::{BinaryOp, UnaryOp};
 
-use crate::graph::{Constraint, Graph, arithmetic};
+use crate::graph::{Graph, Guard, arithmetic};
 use crate::tensor::{DType, Dim, Number};
 
 /// Floats are followed as exact fractions up to this denominator, where `f32` would not round them.
@@ -109,7 +109,7 @@ impl Algebra<'_> {
 
     /// A named size's minimum, from 1 up, under the guards so far, such as that a conv's filter must fit.
     fn min(self, name: &str) -> i64 {
-        let margins: Vec<Dim> = self.0.store().dag.constraints.iter().map(Constraint::margin).collect();
+        let margins: Vec<Dim> = self.0.store().dag.guards.iter().map(Guard::margin).collect();
         let is_its_own = |margin: &&Dim| matches!(&margin.names()[..], [only] if **only == *name);
         let own: Vec<Dim> = margins.iter().filter(is_its_own).copied().collect();
         let is_allowed = |&value: &i64| {

@@ -8,7 +8,7 @@ use super::call::{Call, Context};
 use super::evaluate::Pin;
 use super::{Onnx, ops, order, proto, tensors};
 use crate::error::{Error, ErrorKind, Result, bail, ensure, error};
-use crate::graph::{Constant, Constraint, Graph, MAX_RANK, Node};
+use crate::graph::{Constant, Graph, Guard, MAX_RANK, Node};
 use crate::tensor::{Dim, Shape, Tensor};
 
 /// The last version of the standard that the operators follow.
@@ -126,7 +126,7 @@ impl<'m> Inputs<'m> {
     /// and is broadcast does that, and so does one with which a model takes another path.
     fn sizes_that_break(&self, graph: &Graph) -> Vec<Pin> {
         let store = graph.store();
-        let margins = store.dag.constraints.iter().map(Constraint::margin);
+        let margins = store.dag.guards.iter().map(Guard::margin);
         let broken = margins.filter(|&margin| with_sizes(margin, &self.example_sizes).at_most((-1).into()));
         broken.flat_map(Dim::names).map(Pin::Size).collect()
     }

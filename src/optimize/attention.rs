@@ -114,8 +114,8 @@ fn find(rewriter: &Rewriter<'_>, second: NodeId) -> Option<Found> {
 fn build<'g>(rewriter: &Rewriter<'g>, second: NodeId, found: &Found) -> Result<Node<'g>> {
     let (dag, graph, first) = (rewriter.old, rewriter.graph, found.scores[0]);
     let (result, matrices) = (&dag[second], &dag[dag[second].operands[0]].shape);
-    let mut product =
-        graph.push(Op::Product(second.index()), &[], dag[first].dtype, dag[first].shape.clone())?;
+    let mut scores =
+        graph.push(Op::RawScores(second.index()), &[], dag[first].dtype, dag[first].shape.clone())?;
     // Exporters scale the queries and the keys. With both scales on the queries, the keys stay a view.
     let (mut operands, mut scale) = (Vec::new(), 1.0);
     for operand in rewriter.operands(first) {
@@ -128,17 +128,17 @@ fn build<'g>(rewriter: &Rewriter<'g>, second: NodeId, found: &Found) -> Result<N
     if scale != 1.0 {
         operands[0] = operands[0].binary(BinaryOp::Mul, scale)?;
     }
-    let mut copies = FxHashMap::from_iter([(first, product)]);
+    let mut copies = FxHashMap::from_iter([(first, scores)]);
     for &id in &found.scores[1..] {
         let inputs = dag[id]
             .operands
             .iter()
             .map(|operand| copies.get(operand).copied().unwrap_or_else(|| rewriter.get(*operand)));
-        product =
+        scores =
             with_origins(dag[id].origins.clone(), || rewriter.copy_with(id, &inputs.collect::<Vec<_>>()))?;
-        copies.insert(id, product);
+        copies.insert(id, scores);
     }
-    operands.extend([rewriter.get(result.operands[1]), reshaped(product, matrices)?]);
+    operands.extend([rewriter.get(result.operands[1]), reshaped(scores, matrices)?]);
     let origins: Origins =
         [first, second].iter().chain(&found.softmax).flat_map(|&id| dag[id].origins.clone()).collect();
     with_origins(origins, || {

@@ -1,4 +1,9 @@
-//! Constant folding: everything that is fixed at compile time is computed once, as one program.
+//! Constant folding: everything that is fixed at compile time is computed once.
+//!
+//! A cheap function of a large weight, such as a cast or a concat, is *deferred*: it becomes a lazy tensor, which
+//! is computed when a back end reads it. So planning reads no weights, and compiling holds one folded weight at a time.
+
+use std::collections::BTreeSet;
 
 use rustc_hash::FxHashMap;
 
@@ -6,7 +11,7 @@ use super::Evaluate;
 use super::rewrite::{constants, rewrite};
 use crate::error::Result;
 use crate::graph::{Dag, NodeId, Op, View};
-use crate::tensor::Dim;
+use crate::tensor::{Dim, Tensor};
 
 /// A value larger than the weights that it is made from is folded only up to this many elements.
 const MAX_GROWTH: i64 = 1 << 20;
@@ -15,43 +20,72 @@ const MAX_TOTAL_GROWTH: i64 = 1 << 28;
 /// A value is left to the runs if one node under it takes more steps than this, and than its weights
 /// have elements. A few broadcasts could otherwise keep the compiler busy for hours.
 const MAX_STEPS: i64 = 1 << 26;
-/// The multiply-adds of a product that count as one step.
-const PRODUCTS_PER_STEP: i64 = 256;
+/// The multiply-adds of a matmul or conv that count as one step.
+const FMAS_PER_STEP: i64 = 256;
+/// A value is deferred if it has this many elements, and each takes at most so many steps, shared ones included.
+const MIN_DEFERRED_ELEMENTS: i64 = 1 << 12;
+const MAX_DEFERRED_STEPS: i64 = 32;
 
-pub(super) fn fold_constants(dag: &Dag, evaluate: Evaluate<'_>) -> Result<Dag> {
-    let folded = choose(dag);
-    if folded.is_empty() {
+pub(super) fn fold_constants(dag: &Dag, evaluate: &Evaluate) -> Result<Dag> {
+    let (deferred, eager) = choose(dag);
+    if deferred.is_empty() && eager.is_empty() {
         return Ok(dag.clone());
     }
-    let mut program = dag.clone();
-    program.inputs.clear();
-    program.states.clear();
-    program.constraints.clear();
-    program.outputs = folded.iter().map(|&id| ("".into(), id)).collect();
-    let values = evaluate(rewrite(&program, |_, _| Ok(None))?)?;
-    let values: FxHashMap<_, _> = folded.into_iter().zip(values).collect();
+    let computed = if eager.is_empty() { Vec::new() } else { evaluate(&subgraph(dag, &eager))? };
+    let mut values: FxHashMap<_, _> = eager.into_iter().zip(computed).collect();
+    for id in deferred {
+        let (program, evaluate) = (subgraph(dag, &[id]), evaluate.clone());
+        let shape = dag[id].shape.known().expect("a constant has no named size");
+        values
+            .insert(id, Tensor::deferred(dag[id].dtype, &shape, move || Ok(evaluate(&program)?.remove(0)))?);
+    }
     rewrite(dag, |rewriter, id| values.get(&id).map(|value| rewriter.graph.tensor(value)).transpose())
 }
 
-/// The constant nodes to replace by their values: the last ones, but for views that cost nothing.
-fn choose(dag: &Dag) -> Vec<NodeId> {
+/// The graph that computes these constant nodes.
+fn subgraph(dag: &Dag, outputs: &[NodeId]) -> Dag {
+    let (mut needed, mut pending) = (BTreeSet::new(), outputs.to_vec());
+    while let Some(id) = pending.pop() {
+        pending.extend(needed.insert(id).then_some(&dag[id].operands).into_iter().flatten());
+    }
+    let (mut part, mut copies) = (Dag::default(), FxHashMap::default());
+    for id in needed {
+        let mut node = dag[id].clone();
+        node.operands.iter_mut().for_each(|operand| *operand = copies[operand]);
+        copies.insert(id, part.push(node));
+    }
+    part.outputs = outputs.iter().map(|id| ("".into(), copies[id])).collect();
+    part
+}
+
+/// The constant nodes to defer, and those to compute now: the last ones, but for views that cost nothing.
+fn choose(dag: &Dag) -> (Vec<NodeId>, Vec<NodeId>) {
     let (constant, live) = (constants(dag), dag.live());
     let elements = |id: NodeId| dag[id].shape.elements().known().unwrap_or(i64::MAX);
     // Whether a node is a leaf or a strided view of one, and the elements of the weights under it.
     let (mut free, mut weights) = (vec![false; dag.len()], vec![0_i64; dag.len()]);
-    let mut is_slow = vec![false; dag.len()];
+    // Whether it only rearranges a value that has other users, as the transpose of a tied embedding does.
+    let mut is_alias = vec![false; dag.len()];
+    let (mut is_slow, mut total_steps) = (vec![false; dag.len()], vec![0_i64; dag.len()]);
     for id in dag.ids().filter(|id| constant[id.index()]) {
-        let node = &dag[id];
-        free[id.index()] = match node.op {
-            Op::Constant(_) | Op::Literal(_) | Op::Iota => true,
-            Op::View(View::Pad { .. } | View::Unwindow { .. }) => false,
-            Op::View(View::Reshape) => {
-                let sizes = |id: NodeId| dag[id].shape.iter().filter(|&&size| size != Dim::ONE);
-                free[node.operands[0].index()] && sizes(id).eq(sizes(node.operands[0]))
-            }
-            Op::View(_) => free[node.operands[0].index()],
-            _ => false,
+        let (node, source) = (&dag[id], *dag[id].operands.first().unwrap_or(&id));
+        let sizes = |id: NodeId| dag[id].shape.iter().filter(|&&size| size != Dim::ONE);
+        let is_strided = match node.op {
+            Op::View(View::Pad { .. } | View::Col2Im { .. }) => false,
+            Op::View(View::Reshape) => sizes(id).eq(sizes(source)),
+            _ => matches!(node.op, Op::View(_)),
         };
+        free[id.index()] = matches!(node.op, Op::Constant(_) | Op::Literal(_) | Op::Iota)
+            || is_strided && free[source.index()];
+        is_alias[id.index()] = is_strided
+            && elements(id) == elements(source)
+            && (is_alias[source.index()] || dag.users(source).nth(1).is_some());
+        let own_steps = if is_strided { 0 } else { steps(dag, id) };
+        total_steps[id.index()] = node
+            .operands
+            .iter()
+            .map(|operand| total_steps[operand.index()])
+            .fold(own_steps, i64::saturating_add);
         let below = node.operands.iter().map(|operand| weights[operand.index()]);
         weights[id.index()] = match node.op {
             Op::Constant(_) => elements(id),
@@ -69,14 +103,18 @@ fn choose(dag: &Dag) -> Vec<NodeId> {
         }
         let growth = (elements(id) - weights[id.index()]).max(0);
         let fits = growth == 0 || elements(id) <= MAX_GROWTH && growth <= room;
-        if constant[id.index()] && fits && !is_slow[id.index()] && dag[id].op != Op::View(View::Expand) {
+        let is_view = is_alias[id.index()] || dag[id].op == Op::View(View::Expand);
+        if constant[id.index()] && fits && !is_slow[id.index()] && !is_view {
             room -= growth;
             folded.push(id);
         } else {
             dag[id].operands.iter().for_each(|operand| wanted[operand.index()] = true);
         }
     }
-    folded
+    folded.into_iter().partition(|&id| {
+        elements(id).min(weights[id.index()]) >= MIN_DEFERRED_ELEMENTS
+            && total_steps[id.index()] / elements(id) <= MAX_DEFERRED_STEPS
+    })
 }
 
 /// Roughly the work of a constant node alone.
@@ -84,9 +122,9 @@ fn steps(dag: &Dag, id: NodeId) -> i64 {
     let node = &dag[id];
     let operand = |number: usize| &dag[node.operands[number]].shape;
     let steps = match node.op {
-        Op::MatMul => node.shape.elements() * operand(0)[node.shape.len() - 1] / PRODUCTS_PER_STEP,
-        Op::Conv(_) => node.shape.elements() * operand(1).with(0, 1).elements() / PRODUCTS_PER_STEP,
-        Op::Reduce(..) | Op::TopK { .. } => operand(0).elements(),
+        Op::MatMul => node.shape.elements() * operand(0)[node.shape.len() - 1] / FMAS_PER_STEP,
+        Op::Conv(_) => node.shape.elements() * operand(1).with(0, 1).elements() / FMAS_PER_STEP,
+        Op::Reduce(..) | Op::ArgReduce { .. } | Op::TopK { .. } => operand(0).elements(),
         Op::Scatter(..) => node.shape.elements() + operand(1).elements(),
         _ => node.shape.elements(),
     };

@@ -6,23 +6,26 @@ mod query_scale;
 mod rewrite;
 mod siblings;
 mod simplify;
+mod specialize;
+
+use std::sync::Arc;
 
 use crate::error::Result;
 use crate::graph::Dag;
 use crate::tensor::Tensor;
 
 /// Computes the outputs of a graph that has no inputs, no named sizes and no dead nodes.
-pub(crate) type Evaluate<'a> = &'a dyn Fn(Dag) -> Result<Vec<Tensor>>;
+pub(crate) type Evaluate = Arc<dyn Fn(&Dag) -> Result<Vec<Tensor>> + Send + Sync>;
 
 type Pass<'a> = (&'static str, &'a dyn Fn(&Dag) -> Result<Dag>);
 
 /// Runs the passes. Those that merge ops are left out without `fuse`. The result has no dead nodes.
-pub(crate) fn optimize(dag: Dag, fuse: bool, evaluate: Evaluate<'_>) -> Result<Dag> {
-    run_passes(dag, fuse, &attention::recognise_attention, evaluate)
+pub(crate) fn optimize(dag: Dag, fuse: bool, evaluate: &Evaluate) -> Result<Dag> {
+    run_passes(specialize::specialize(dag)?, fuse, &attention::recognise_attention, evaluate)
 }
 
-/// As [`optimize`], but it brings in none of the optimiser's own ops, which saved programs do not have.
-pub(crate) fn optimize_primitives(dag: Dag, fuse: bool, evaluate: Evaluate<'_>) -> Result<Dag> {
+/// As [`optimize`], for a saved program: the result holds at any size, and has none of the optimiser's own ops.
+pub(crate) fn optimize_primitives(dag: Dag, fuse: bool, evaluate: &Evaluate) -> Result<Dag> {
     run_passes(dag, fuse, &|dag| Ok(dag.clone()), evaluate)
 }
 
@@ -30,28 +33,28 @@ fn run_passes(
     mut dag: Dag,
     fuse: bool,
     recognise: &dyn Fn(&Dag) -> Result<Dag>,
-    evaluate: Evaluate<'_>,
+    evaluate: &Evaluate,
 ) -> Result<Dag> {
     let _stage = tracing::info_span!("optimising").entered();
     dag.ids().for_each(|id| dag.set_original(id, id));
     let fold = |dag: &Dag| fold::fold_constants(dag, evaluate);
     let tidy: [Pass<'_>; 5] = [
         ("simplify", &simplify::simplify),
-        ("share", &simplify::share),
+        ("CSE", &simplify::eliminate_common),
         ("fold constants", &fold),
         ("simplify", &simplify::simplify),
-        ("share", &simplify::share),
+        ("CSE", &simplify::eliminate_common),
     ];
     let merge: [Pass<'_>; 5] = [
         ("recognise attention", recognise),
-        ("share", &simplify::share),
+        ("CSE", &simplify::eliminate_common),
         ("merge matmuls", &siblings::merge_matmuls),
-        ("share", &simplify::share),
+        ("CSE", &simplify::eliminate_common),
         ("hoist query scales", &query_scale::hoist_query_scales),
     ];
-    let has_products =
+    let has_gemms =
         dag.ids().any(|id| matches!(dag[id].op, crate::graph::Op::MatMul | crate::graph::Op::Conv(_)));
-    for (name, pass) in tidy.iter().chain(merge.iter().chain(&tidy).filter(|_| fuse && has_products)) {
+    for (name, pass) in tidy.iter().chain(merge.iter().chain(&tidy).filter(|_| fuse && has_gemms)) {
         dag = pass(&dag)?;
         tracing::debug!(nodes = dag.len(), "{name}");
         tracing::trace!("after {name}:\n{dag:?}");

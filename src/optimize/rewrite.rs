@@ -42,7 +42,7 @@ pub(super) fn constants(dag: &Dag) -> Vec<bool> {
             | Op::Carry { .. }
             | Op::Element(_)
             | Op::Scan { .. }
-            | Op::Product(_) => false,
+            | Op::RawScores(_) => false,
             Op::View(View::Slice { start: size, .. } | View::Pad { before: size, .. }) => {
                 size.known().is_some()
             }

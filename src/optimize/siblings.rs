@@ -44,11 +44,11 @@ pub(super) fn merge_matmuls(dag: &Dag) -> Result<Dag> {
             let nodes = family.iter().flat_map(|member| [member.matmul, member.result]);
             let whole =
                 crate::graph::with_origins(nodes.flat_map(|id| dag[id].origins.clone()).collect(), || {
-                    let product = rewriter.get(key.0).matmul(joined(|member| Some(member.weight)));
+                    let matmul = rewriter.get(key.0).matmul(joined(|member| Some(member.weight)));
                     if key.1 {
-                        expanded(joined(|member| member.bias), &product.shape()).map(|bias| product + bias)
+                        expanded(joined(|member| member.bias), &matmul.shape()).map(|bias| matmul + bias)
                     } else {
-                        Ok(product)
+                        Ok(matmul)
                     }
                 })?;
             merged.insert(key, whole.id);

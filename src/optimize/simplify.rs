@@ -1,4 +1,4 @@
-//! Local rewrites that change results only by rounding, even for NaN or infinity; and sharing of equal nodes.
+//! Local rewrites that change results only by rounding, even for NaN or infinity; and CSE.
 
 use fusegraph_codegen::ir::BinaryOp;
 use rustc_hash::FxHashMap;
@@ -8,8 +8,8 @@ use crate::error::{Result, ensure};
 use crate::graph::{Constant, Convolution, Dag, Map, Node, Op, View};
 use crate::tensor::{DType, Dim, Number, Shape};
 
-/// Makes one node of those that have the same op and operands, and drops dead nodes.
-pub(super) fn share(dag: &Dag) -> Result<Dag> {
+/// Common subexpression elimination. Like every pass, it also drops dead nodes.
+pub(super) fn eliminate_common(dag: &Dag) -> Result<Dag> {
     #[expect(
         clippy::mutable_key_type,
         reason = "a constant is hashed by its address or its bytes, which never change"
@@ -39,6 +39,11 @@ pub(super) fn simplify(dag: &Dag) -> Result<Dag> {
             _ if is_empty(&node.shape) => Some(expanded(filled(zero)?, &node.shape)?),
             Op::Reduce(op, _) if is_empty(&operands[0].shape()) => {
                 Some(expanded(filled(op.identity(node.dtype.widened()))?, &node.shape)?)
+            }
+            // Specialisation can leave a reduction with nothing to reduce.
+            Op::Reduce(..) if operands[0].shape() == node.shape => Some(operands[0]),
+            Op::ArgReduce { .. } if operands[0].shape() == node.shape => {
+                Some(expanded(filled(zero)?, &node.shape)?)
             }
             Op::MatMul | Op::Conv(_) if is_empty(&operands[1].shape()) => {
                 Some(expanded(filled(zero)?, &node.shape)?)

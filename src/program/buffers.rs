@@ -38,6 +38,10 @@ enum Place<'a> {
 }
 
 impl Lent<'_> {
+    pub(super) fn is_on_gpu(&self) -> bool {
+        matches!(self.place, Place::Device(_))
+    }
+
     pub(super) fn destination(&mut self) -> Destination<'_> {
         match &mut self.place {
             Place::Host(bytes) => Destination::Host(bytes),
@@ -78,7 +82,7 @@ impl<'a> Buffers<'a> {
     /// `address` and `stream` must belong to the primary context of `device`. The memory must hold
     /// `elements` elements, and nothing else may use it, as an input either, until the run returns.
     pub unsafe fn with_cuda(
-        mut self,
+        self,
         name: &'a str,
         device: &Device,
         address: u64,
@@ -86,8 +90,38 @@ impl<'a> Buffers<'a> {
         elements: usize,
         stream: *mut c_void,
     ) -> Result<Self> {
-        let bytes = byte_count(dtype, &[elements])?;
         // SAFETY: the caller's promise.
+        unsafe { self.with_gpu_memory(name, device, address, dtype, elements, Some(stream)) }
+    }
+
+    /// As [`with_cuda`](Self::with_cuda), but with no wait, for [`Program::enqueue`](crate::Program::enqueue).
+    ///
+    /// # Safety
+    /// `address` must belong to the primary context of `device`, and the memory must hold `elements` elements. The
+    /// run must not have it as an input, and any other use of it must be ordered before or after the run.
+    pub unsafe fn with_cuda_async(
+        self,
+        name: &'a str,
+        device: &Device,
+        address: u64,
+        dtype: DType,
+        elements: usize,
+    ) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        unsafe { self.with_gpu_memory(name, device, address, dtype, elements, None) }
+    }
+
+    unsafe fn with_gpu_memory(
+        mut self,
+        name: &'a str,
+        device: &Device,
+        address: u64,
+        dtype: DType,
+        elements: usize,
+        stream: Option<*mut c_void>,
+    ) -> Result<Self> {
+        let bytes = byte_count(dtype, &[elements])?;
+        // SAFETY: both callers promise that the memory and any stream are this GPU's.
         let place = Place::Device(unsafe { device.borrow(address, bytes, PORT_ALIGNMENT, stream) }?);
         self.0.push((name, Lent { dtype, bytes, place }));
         Ok(self)

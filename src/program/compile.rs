@@ -1,6 +1,6 @@
 //! The way from a graph to a program, stage by stage.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use rustc_hash::FxHashMap;
 
@@ -12,9 +12,8 @@ use crate::device::{Device, DeviceKind};
 use crate::error::{Result, ensure, error};
 use crate::fuse::{Work, fuse};
 use crate::graph::{Dag, Graph, NodeId};
-use crate::optimize::{optimize, optimize_primitives};
-use crate::schedule::{Concurrency, Plan, schedule};
-use crate::tensor::Tensor;
+use crate::optimize::{Evaluate, optimize, optimize_primitives};
+use crate::schedule::{Concurrency, Plan, donate, schedule};
 
 const CUDA_STREAMS: usize = 4;
 
@@ -50,9 +49,15 @@ impl Graph {
     /// # Ok::<(), fusegraph::Error>(())
     /// ```
     pub fn compile(&self, device: &Device, options: Options) -> Result<Program> {
+        Program::new(Source::new(self.snapshot(&options)?, options)?, device)
+    }
+
+    /// What [`Program::explain`] would give after [`compile`](Self::compile). It reads no weights.
+    pub fn explain(&self, device: &Device, options: Options) -> Result<Explanation> {
         let source = Source::new(self.snapshot(&options)?, options)?;
-        // Targets show that the program is meant to be saved or exported.
-        Program::new(if source.architectures.is_empty() { source.lent_by(self) } else { source }, device)
+        let signature = Signature::of(&source.dag()?, &source.options.env)?;
+        let (_, own, for_target) = plan(&source, &signature, device)?;
+        Ok(for_target.unwrap_or(own))
     }
 
     /// The graph as it stands, with the outputs that `options` asks for.
@@ -91,24 +96,18 @@ impl Graph {
 impl Program {
     pub(super) fn new(source: Source, device: &Device) -> Result<Self> {
         let (dag, options) = (source.dag()?, &source.options);
-        let signature = Signature::of(&dag, device, &options.bounds)?;
+        let signature = Signature::of(&dag, &options.env)?;
         if *device == Device::reference() {
             return Ok(Self::from(Compiled::new(device, source, signature, reference::compile(dag)?)));
         }
-        let unfused = Unfused::of(&dag, &signature);
-        let work = kernels(dag, options)?;
-        let for_target = options.targets.first().map(|target| {
-            let plan = schedule(work.clone(), Concurrency::Streams(CUDA_STREAMS))?;
-            Explanation::for_target(&plan, &unfused, target, device)
-        });
-        let plan = schedule(work, concurrency(device))?;
-        let explanation = Explanation::of(&plan, &unfused, device);
-        let in_place = plan.work.in_place.clone();
+        drop(dag);
+        let (plan, explanation, for_target) = plan(&source, &signature, device)?;
+        let in_place = in_place(&plan.work.in_place, plan.work.donations.iter().map(|it| it.output));
         let executable = prepare(plan, device, options)?;
         Ok(Self::from(Compiled {
             in_place,
-            explanation,
-            for_target: for_target.transpose()?,
+            explanation: LazyLock::new(Box::new(|| explanation)),
+            for_target,
             ..Compiled::new(device, source, signature, executable)
         }))
     }
@@ -129,24 +128,52 @@ impl Compiled {
         explanation.target = device.to_string();
         Self {
             device: device.clone(),
-            source,
+            source: source.kept(),
             signature,
             executable,
-            explanation,
+            explanation: LazyLock::new(Box::new(|| explanation)),
             for_target: None,
-            in_place: Vec::new(),
+            in_place: FxHashMap::default(),
         }
     }
 }
 
-pub(super) fn kernels(dag: Dag, options: &Options) -> Result<Work> {
-    let dag = optimize(dag, options.fuse, &|constants| evaluate(&constants, options))?;
-    Ok(fuse(&dag, options.precision, options.fuse))
+/// The plan for `device` with its explanation, and the explanation for the first target if the options name one.
+fn plan(
+    source: &Source,
+    signature: &Signature,
+    device: &Device,
+) -> Result<(Plan, Explanation, Option<Explanation>)> {
+    let (dag, options) = (source.dag()?, &source.options);
+    let unfused = Unfused::of(&dag, signature);
+    let work = kernels(dag, options)?;
+    let for_target = options.targets.first().map(|target| {
+        let plan = schedule(work.clone(), Concurrency::Streams(CUDA_STREAMS))?;
+        Explanation::for_target(&plan, &unfused, target, device)
+    });
+    let plan = schedule(work, concurrency(device))?;
+    let explanation = Explanation::of(&plan, &unfused, device);
+    Ok((plan, explanation, for_target.transpose()?))
+}
+
+/// Each output that is updated in place, with whether it is one of the `guarded`.
+pub(super) fn in_place(all: &[usize], guarded: impl Iterator<Item = usize>) -> FxHashMap<usize, bool> {
+    let mut outputs: FxHashMap<_, _> = all.iter().map(|&output| (output, false)).collect();
+    guarded.for_each(|output| _ = outputs.entry(output).and_modify(|it| *it = true));
+    outputs
+}
+
+pub(super) fn kernels(mut dag: Dag, options: &Options) -> Result<Work> {
+    dag.env = options.env.clone();
+    let dag = optimize(dag, options.fuse, &evaluator(options))?;
+    let mut work = fuse(&dag, options.precision, options.fuse);
+    donate(&mut work, &dag.states);
+    Ok(work)
 }
 
 /// The graph optimised as far as it can be with the primitives that users build.
 pub(super) fn primitives(dag: Dag, options: &Options) -> Result<Dag> {
-    optimize_primitives(dag, options.fuse, &|constants| evaluate(&constants, options))
+    optimize_primitives(dag, options.fuse, &evaluator(options))
 }
 
 pub(super) fn cuda_plan(dag: Dag, options: &Options) -> Result<Plan> {
@@ -159,21 +186,20 @@ fn concurrency(device: &Device) -> Concurrency {
 
 fn prepare(plan: Plan, device: &Device, options: &Options) -> Result<Box<dyn Executable>> {
     match &device.0 {
-        DeviceKind::Cuda(gpu) => cuda::compile(plan, *gpu, &options.bounds, options.tune),
+        DeviceKind::Cuda(gpu) => cuda::compile(plan, *gpu, &options.env, options.tune),
         _ => cpu::compile(plan, cpu::Settings { threads: options.threads, winograd: options.winograd }),
     }
 }
 
 /// Computes the outputs of a graph of constants on the CPU, in full precision.
-fn evaluate(dag: &Dag, options: &Options) -> Result<Vec<Tensor>> {
-    let (device, options) =
-        (Device::cpu(), Options { threads: options.threads, ..Options::new().winograd(false) });
-    let plan = schedule(fuse(dag, options.precision, true), concurrency(&device))?;
-    let (signature, executable) =
-        (Signature::of(dag, &device, &options.bounds)?, prepare(plan, &device, &options)?);
-    let program =
-        Program::from(Compiled::new(&device, Source::new(Dag::default(), options)?, signature, executable));
-    Ok(program.run(())?.tensors.into_vec())
+fn evaluator(options: &Options) -> Evaluate {
+    let options = Options { threads: options.threads, ..Options::new().winograd(false) };
+    Arc::new(move |dag| {
+        let (device, source) = (Device::cpu(), Source::new(Dag::default(), options.clone())?);
+        let plan = schedule(fuse(dag, options.precision, true), concurrency(&device))?;
+        let (signature, executable) = (Signature::of(dag, &options.env)?, prepare(plan, &device, &options)?);
+        Ok(Program::from(Compiled::new(&device, source, signature, executable)).run(())?.tensors.into_vec())
+    })
 }
 
 /// The nodes of `dag` that kernels store outside loops, in the order of the kernels.

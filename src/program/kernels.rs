@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 
 use super::Program;
 use super::explain::describe;
-use crate::backend::cuda::formula::{Formulas, Values};
-use crate::backend::cuda::plan::{self, Place};
-use crate::backend::cuda::{Lowered, lower, lower_on};
+use crate::backend::cuda::{Lowered, lower, lower_on, plan};
+use crate::backend::formula::{Formulas, Values};
+use crate::backend::plan::{Base, Buffer};
 use crate::error::Result;
 use crate::tensor::{DType, Sizes, Tensor};
 
@@ -32,7 +32,7 @@ pub struct Kernel {
 pub struct KernelLaunch {
     /// The function's name, with C linkage.
     pub function: String,
-    /// The blocks in the grid. With none, the call is left out.
+    /// The blocks in the grid. If there are 0, the call is left out.
     pub blocks: u32,
     /// The threads in a block.
     pub threads: u32,
@@ -48,7 +48,8 @@ pub struct KernelLaunch {
 pub enum KernelArgument {
     /// A pointer to the input, or to the present value of the state, with this name.
     Input(String),
-    /// A pointer to the output, or to the new value of the state, with this name.
+    /// A pointer to the output, or to the new value of the state, with this name. A state that no kernel has as an
+    /// `Input` is updated in place, so this must start with its present value.
     Output(String),
     /// A pointer to these elements: a weight in the layout that the kernel reads.
     Weight(Tensor),
@@ -115,7 +116,7 @@ impl Program {
     ///
     /// They are for the first of [`Options::targets`](crate::Options::targets), or else for the program's
     /// GPU, or else for sm_80 and later. Each named size is 64, or as near as its range allows;
-    /// [`kernels_at`](Self::kernels_at) takes others. Large weights must still be at hand, as for `save`.
+    /// [`kernels_at`](Self::kernels_at) takes others.
     ///
     /// For the program's GPU they are those that a run compiles, with the choices of tuning and without any family
     /// that is disabled or has failed.
@@ -131,7 +132,7 @@ impl Program {
     /// # Ok::<(), fusegraph::Error>(())
     /// ```
     pub fn kernels(&self) -> Result<Vec<Kernel>> {
-        self.kernels_for(&self.0.signature.nominal_sizes())
+        self.kernels_for(&self.0.signature.typical_sizes())
     }
 
     /// As [`kernels`](Self::kernels), with a value for each named size. Other sizes may call for other code.
@@ -144,27 +145,26 @@ impl Program {
         let scheduled = source.cuda_plan()?;
         let (options, hardware) = (&source.options, source.hardware(self.device()));
         let lowered = match self.device().gpu().filter(|gpu| gpu.hardware() == hardware) {
-            Some(gpu) => lower_on(&scheduled, gpu, &options.bounds, options.tune)?,
-            None => lower(&scheduled, hardware, Formulas::new(options.bounds.clone()))?,
+            Some(gpu) => lower_on(&scheduled, gpu, &options.env, options.tune)?,
+            None => lower(&scheduled, hardware, Formulas::new(options.env.clone()))?,
         };
         let Lowered { plan, sources, tensors, .. } = &lowered;
         let weights = plan.weights.iter().map(|weight| weight.make(tensors)).collect::<Result<Vec<_>>>()?;
-        let (values, signature) = (Values::new(&plan.formulas, sizes), &self.0.signature);
+        let (values, signature) = (Values::new(&plan.run.formulas, sizes), &self.0.signature);
 
         let pointer = |number: usize| {
-            let plan::Buffer { place, dtype, bytes } = plan.buffers[number];
-            Ok(match place {
-                Place::Input(input) => KernelArgument::Input(signature.ports[input].name().into()),
-                Place::Output(output) => KernelArgument::Output(signature.output_name(output).into()),
-                Place::Weight(weight) => KernelArgument::Weight(weights[weight].clone()),
-                Place::Workspace(_) => {
+            let Buffer { base, dtype, bytes } = plan.run.buffers[number];
+            Ok(match base {
+                Base::Input(input) => KernelArgument::Input(signature.ports[input].name().into()),
+                Base::Output(output) => KernelArgument::Output(signature.output_name(output).into()),
+                Base::Weight(weight) => KernelArgument::Weight(weights[weight].clone()),
+                Base::Workspace(_) => {
                     KernelArgument::Temporary { number, dtype, bytes: values.count(bytes)? }
                 }
             })
         };
         let kernels = describe(&scheduled, true).into_iter().map(|info| {
-            let launch = &plan.launches[info.launch];
-            let variant = launch.choose(&values)?;
+            let (launch, variant) = (&plan.run.launches[info.launch], plan.variant(info.launch, &values)?);
             let argument = |argument: &plan::Argument| match *argument {
                 plan::Argument::Pointer(number) => pointer(launch.pointers[number].buffer),
                 plan::Argument::Int32(value) => Ok(KernelArgument::Int32(values.get(value)? as i32)),

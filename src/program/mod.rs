@@ -2,6 +2,7 @@
 
 mod buffers;
 mod compile;
+mod enqueue;
 mod explain;
 mod export;
 mod features;
@@ -18,14 +19,16 @@ mod verify;
 
 use std::fmt;
 use std::ops::RangeInclusive;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 pub use buffers::Buffers;
+pub use enqueue::Enqueued;
 pub use explain::{Explanation, KernelInfo, MemoryUse, Totals};
 pub use export::Export;
 pub use features::GpuFeature;
 pub use kernels::{Kernel, KernelArgument, KernelLaunch, TensorMap};
 pub use options::Options;
+use rustc_hash::FxHashMap;
 pub use saved::ProgramFile;
 pub use session::{Pending, Session};
 use signature::Signature;
@@ -40,7 +43,7 @@ use crate::graph::Port;
 
 /// A graph compiled for one device, for every value of its named sizes.
 ///
-/// It does not borrow the graph. Clones share the weights, and any number of threads may run it at once.
+/// It does not borrow the graph. Programs on one device share the weights that they have in common, and any number of threads may run it at once.
 ///
 /// ```
 /// # use fusegraph::{DType, Device, Graph, Options, ndarray::array};
@@ -60,12 +63,12 @@ struct Compiled {
     source: Source,
     signature: Signature,
     executable: Box<dyn Executable>,
-    /// Of the kernels on the device.
-    explanation: Explanation,
+    /// Of the kernels on the device. Saved code gets one only when it is asked for, as that takes the compiler.
+    explanation: LazyLock<Explanation, Box<dyn FnOnce() -> Explanation + Send>>,
     /// Of the kernels for the first target, if the options name one.
     for_target: Option<Explanation>,
-    /// The outputs of the executable that are states updated in place.
-    in_place: Vec<usize>,
+    /// The outputs of the executable that are states updated in place, each with whether a failed run spares it.
+    in_place: FxHashMap<usize, bool>,
 }
 
 impl Program {
@@ -94,7 +97,7 @@ impl Program {
 
     /// Each named size of the inputs, with the [range](Options::dim_range) that runs must keep it in.
     pub fn dim_ranges(&self) -> impl Iterator<Item = (&str, RangeInclusive<usize>)> {
-        self.0.signature.bounds.iter()
+        self.0.signature.env.iter()
     }
 
     /// The device that it runs on.
@@ -104,7 +107,7 @@ impl Program {
 
     /// Its kernels, the ops that were fused into each, and what they cost.
     pub fn explain(&self) -> &Explanation {
-        self.0.for_target.as_ref().unwrap_or(&self.0.explanation)
+        self.0.for_target.as_ref().unwrap_or_else(|| &self.0.explanation)
     }
 
     /// How many times it has had to compile kernels for a GPU, from the disk cache or with NVRTC.

@@ -3,7 +3,7 @@
 use std::ops::{Bound, RangeBounds};
 
 use crate::Precision;
-use crate::tensor::Bounds;
+use crate::tensor::ShapeEnv;
 
 /// How [`Graph::compile`](crate::Graph::compile) builds a program.
 ///
@@ -19,23 +19,25 @@ pub struct Options {
     pub(super) fuse: bool,
     pub(super) winograd: bool,
     pub(super) tune: bool,
+    pub(super) keep_graph: bool,
     pub(super) outputs: Option<Vec<String>>,
     pub(super) targets: Vec<String>,
-    pub(super) bounds: Bounds,
+    pub(super) env: ShapeEnv,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        let (precision, targets, bounds) = Default::default();
+        let (precision, targets, env) = Default::default();
         Self {
             precision,
             threads: None,
             fuse: true,
             winograd: true,
             tune: false,
+            keep_graph: true,
             outputs: None,
             targets,
-            bounds,
+            env,
         }
     }
 }
@@ -77,6 +79,13 @@ impl Options {
         Self { tune, ..self }
     }
 
+    /// With `false`, the program does not hold on to its graph, and so cannot be saved, exported or verified, nor
+    /// list its kernels. Weights that the graph has in memory are then freed with it, and only the program's packed
+    /// or uploaded ones remain. Those that are read from an ONNX file or a saved program take no memory either way.
+    pub fn keep_graph(self, keep_graph: bool) -> Self {
+        Self { keep_graph, ..self }
+    }
+
     /// Computes these values in place of the graph's outputs: any that [`Graph::node`](crate::Graph::node) finds.
     pub fn outputs(self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self { outputs: Some(names.into_iter().map(Into::into).collect()), ..self }
@@ -84,21 +93,22 @@ impl Options {
 
     /// Promises that a named size stays in `range`, such as `1..=64`. A run outside it is refused.
     ///
-    /// Only the CUDA kernels that those sizes call for are made. Once every named size has an upper
+    /// Every stage of the compiler uses the range: a size with one value becomes a constant, and checks that
+    /// the range settles are left out. Only the CUDA kernels that those sizes call for are made. Once every named size has an upper
     /// bound, they are all compiled with the program, and no run waits for the compiler.
     pub fn dim_range(mut self, name: &str, range: impl RangeBounds<usize>) -> Self {
         let size = |size: &usize| i64::try_from(*size).unwrap_or(i64::MAX);
-        let least = match range.start_bound().map(size) {
-            Bound::Included(least) => least,
+        let min = match range.start_bound().map(size) {
+            Bound::Included(min) => min,
             Bound::Excluded(below) => below.saturating_add(1),
             Bound::Unbounded => 0,
         };
-        let most = match range.end_bound().map(size) {
-            Bound::Included(most) => most,
+        let max = match range.end_bound().map(size) {
+            Bound::Included(max) => max,
             Bound::Excluded(above) => above - 1,
             Bound::Unbounded => i64::MAX,
         };
-        self.bounds.0.insert(name.into(), least..=most);
+        self.env.0.insert(name.into(), min..=max);
         self
     }
 

@@ -9,15 +9,15 @@ use super::buffers::{Buffers, Lent};
 use super::values::Given;
 use super::{Compiled, Inputs, Outputs};
 use crate::backend::{Destination, Stopwatch};
-use crate::device::Memory;
-use crate::error::{Result, ensure};
-use crate::graph::Port;
-use crate::tensor::{DType, Location, Tensor, byte_count};
+use crate::device::{Device, Memory};
+use crate::error::{Error, ErrorKind, Result, ensure};
+use crate::graph::{Port, State};
+use crate::tensor::{DType, Location, Sizes, Tensor, byte_count};
 
 /// State by name.
 pub(super) type States = BTreeMap<Arc<str>, Tensor>;
 
-type Sizes = SmallVec<[usize; 4]>;
+type Shape = SmallVec<[usize; 4]>;
 
 impl Compiled {
     /// Runs once. Outputs go into `buffers` if there are any, and are returned otherwise.
@@ -40,40 +40,50 @@ impl Compiled {
         stopwatch: Option<&Stopwatch>,
     ) -> Result<Outputs> {
         let signature = &self.signature;
+        let name = |state: &State| &signature.ports[state.input].name;
+        let in_place = |state: &State| self.in_place.get(&state.output?).copied();
+        for (number, state) in signature.states.iter().enumerate() {
+            match (states.get_mut(name(state)), in_place(state)) {
+                // A state that is updated in place must be this run's alone.
+                (Some(value), Some(_)) => value.make_unique(&self.device)?,
+                (None, Some(_)) => {
+                    _ = states.insert(name(state).clone(), state.initial.copy_to(&self.device)?)
+                }
+                (Some(value), None) if value.identity() == state.initial.identity() => {
+                    *value = signature.initial_value(number, &self.device)?;
+                }
+                (Some(value), None) if value.device() == Device::cpu() => {
+                    *value = value.to_device(&self.device)?
+                }
+                _ => {}
+            }
+        }
         let (mut values, sizes) = signature.bind(inputs, states, &self.device)?;
-        let shapes = signature
-            .outputs
-            .iter()
-            .map(|port| sizes.shape(&port.shape))
-            .collect::<Result<SmallVec<[_; 2]>>>()?;
+        let shapes = self.output_shapes(&sizes)?;
         let mut lent =
             buffers.map(|buffers| buffers.ordered(&signature.outputs, &shapes, &self.device)).transpose()?;
 
-        let mut results: SmallVec<[(Memory, DType, Sizes); 2]> = SmallVec::new();
+        let mut results: SmallVec<[(Memory, DType, Shape); 2]> = SmallVec::new();
         for (port, shape) in signature.outputs.iter().zip(shapes).filter(|_| lent.is_none()) {
             results.push((self.device.allocate(byte_count(port.dtype, &shape)?)?, port.dtype, shape));
         }
         let returned = results.len();
-        // A state that is updated in place must be this run's alone. All that can fail comes first.
+        // All that can fail comes before any state is taken.
         let assigned = || signature.states.iter().filter(|state| state.output.is_some());
-        let mut fresh = Vec::new();
-        for state in assigned() {
-            let in_place = state.output.is_some_and(|output| self.in_place.contains(&output));
-            if in_place {
-                values[state.input] = Given::Borrowed(state.initial.dtype(), Sizes::new(), &[]);
-                let name = &signature.ports[state.input].name;
-                states
-                    .entry(name.clone())
-                    .or_insert_with(|| state.initial.clone())
-                    .make_unique(&self.device)?;
-            }
-            fresh.push(if in_place { None } else { Some(self.device.allocate(state.initial.byte_len())?) });
-        }
-        for (state, memory) in assigned().zip(fresh) {
-            let name = &signature.ports[state.input].name;
-            let memory =
-                memory.or_else(|| states.remove(name)?.into_memory()).expect("the state was made unique");
-            results.push((memory, state.initial.dtype(), state.initial.shape().into()));
+        let allocate =
+            |state: &State| in_place(state).is_none().then(|| self.device.allocate(state.initial.byte_len()));
+        for (state, memory) in
+            assigned().zip(assigned().map(|it| allocate(it).transpose()).collect::<Result<Vec<_>>>()?)
+        {
+            let memory = memory.or_else(|| {
+                values[state.input] = Given::Borrowed(state.initial.dtype(), Shape::new(), &[]);
+                states.remove(name(state))?.into_memory()
+            });
+            results.push((
+                memory.expect("the state was made unique"),
+                state.initial.dtype(),
+                state.initial.shape().into(),
+            ));
         }
 
         let locations: SmallVec<[Location<'_>; 4]> = values.iter().map(Given::location).collect();
@@ -93,15 +103,14 @@ impl Compiled {
             results.into_iter().map(|(memory, dtype, shape)| Tensor::from_memory(dtype, &shape, memory));
         let outputs =
             Outputs { ports: signature.outputs.clone(), tensors: tensors.by_ref().take(returned).collect() };
-        let mut touched = Vec::new();
+        let (mut touched, failure) = (Vec::new(), outcome.as_ref().err().map(Error::kind));
         for (state, tensor) in assigned().zip(tensors) {
-            let name = &signature.ports[state.input].name;
-            if outcome.is_ok()
-                || !states.contains_key(name) && state.output.is_some_and(|it| self.in_place.contains(&it))
-            {
-                touched.extend(outcome.is_err().then_some(name));
-                states.insert(name.clone(), tensor);
+            match (failure, in_place(state)) {
+                (Some(_), None) => continue,
+                (Some(ErrorKind::Device), Some(true)) | (Some(_), Some(false)) => touched.push(name(state)),
+                _ => {}
             }
+            states.insert(name(state).clone(), tensor);
         }
         outcome.map(|()| outputs).map_err(|error| match touched[..] {
             [] => error,
@@ -110,6 +119,10 @@ impl Compiled {
                 format_args!("{error}; the states {touched:?} are updated in place, and may have changed"),
             ),
         })
+    }
+
+    pub(super) fn output_shapes(&self, sizes: &Sizes) -> Result<SmallVec<[Shape; 2]>> {
+        self.signature.outputs.iter().map(|port| sizes.shape(&port.shape)).collect()
     }
 
     /// Refuses a program whose assignments would be lost.

@@ -163,6 +163,11 @@ impl Session {
 
     /// A state's present value. Later runs do not change the tensor.
     pub fn state(&self, name: &str) -> Result<Tensor> {
+        self.stored(name)?.to_device(self.program.device())
+    }
+
+    /// A state as it is held. One that no run has used yet may be on the host, or lazy.
+    fn stored(&self, name: &str) -> Result<Tensor> {
         self.settled().get(name).cloned().ok_or_else(|| error!(Input, "there is no state {name:?}"))
     }
 
@@ -174,10 +179,10 @@ impl Session {
     }
 
     fn fitted(&self, name: &str, value: &Tensor) -> Result<Tensor> {
-        let old = self.state(name)?;
+        let old = self.stored(name)?;
         let fits = (old.dtype(), old.shape()) == (value.dtype(), value.shape());
         ensure!(fits, Input, "the state {name:?} is {old:?}, and cannot take {value:?}");
-        value.to_device(&old.device())
+        value.to_device(self.program.device())
     }
 
     /// Puts every state back to its initial value.

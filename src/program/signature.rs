@@ -1,6 +1,6 @@
 //! A program's interface, and the checking of a run's inputs against it.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
@@ -9,50 +9,49 @@ use super::run::States;
 use super::values::{Given, Inputs, check_filled, names};
 use crate::device::Device;
 use crate::error::{Error, Result, bail, ensure, error};
-use crate::graph::{Constant, Constraint, Dag, Port, State, is_countable};
-use crate::tensor::{Bounds, DimForm, Location, Shape, Sizes, Tensor};
+use crate::graph::{Constant, Dag, Guard, Port, State, is_countable};
+use crate::tensor::{DimForm, Location, Shape, ShapeEnv, Sizes, Tensor};
 
 pub(super) struct Signature {
     /// All inputs of the executable: the user's and the states.
     pub ports: Vec<Port>,
     pub inputs: Vec<Port>,
-    /// With their initial values on the device.
+    /// Their initial values stay on the host, or in their files.
     pub states: Vec<State>,
+    /// For each state that is never assigned, its initial value on the device, once a run has needed that.
+    resident: Vec<OnceLock<Tensor>>,
     pub outputs: Arc<[Port]>,
     /// The range of every named size of the inputs.
-    pub bounds: Bounds,
+    pub env: ShapeEnv,
     numbers: FxHashMap<Arc<str>, usize>,
-    pub constraints: Vec<Constraint>,
+    pub guards: Vec<Guard>,
     /// The shapes of the graph's values that have named sizes, each once.
     shapes: Vec<Shape>,
 }
 
 impl Signature {
-    pub fn of(dag: &Dag, device: &Device, promised: &Bounds) -> Result<Self> {
+    pub fn of(dag: &Dag, promised: &ShapeEnv) -> Result<Self> {
         let names = dag.inputs.iter().flat_map(|port| port.shape.iter()).flat_map(|size| size.names());
-        let bounds = Bounds(names.map(|name| (name.clone(), promised.range(&name))).collect());
+        let env = ShapeEnv(names.map(|name| (name.clone(), promised.range(&name))).collect());
         for (name, range) in &promised.0 {
-            require_name(&bounds, name)?;
+            require_name(&env, name)?;
             ensure!(!range.is_empty(), Input, "the range {range:?} of the size {name:?} is empty");
         }
         let mut numbers: FxHashMap<_, _> = dag.inputs.iter().map(|port| port.name.clone()).zip(0..).collect();
-        let mut states = dag.states.clone();
-        for state in &mut states {
-            numbers.remove(&dag.inputs[state.input].name);
-            state.initial = state.initial.to_device(device)?;
-        }
-        let (ports, constraints) = (dag.inputs.clone(), dag.constraints.clone());
+        dag.states.iter().for_each(|state| _ = numbers.remove(&dag.inputs[state.input].name));
+        let (ports, guards) = (dag.inputs.clone(), dag.guards.clone());
         let mut seen = FxHashSet::default();
         let shapes = dag.ids().map(|id| &dag[id].shape).filter(|&it| it.known().is_none() && seen.insert(it));
         Ok(Self {
             shapes: shapes.cloned().collect(),
             ports,
             inputs: dag.input_ports(),
-            states,
+            states: dag.states.clone(),
+            resident: dag.states.iter().map(|_| OnceLock::new()).collect(),
             outputs: dag.output_ports().into(),
-            bounds,
+            env,
             numbers,
-            constraints,
+            guards,
         })
     }
 
@@ -64,9 +63,10 @@ impl Signature {
         device: &Device,
     ) -> Result<(SmallVec<[Given<'a>; 2]>, Sizes)> {
         let mut ordered: SmallVec<[Option<Given<'a>>; 2]> = self.ports.iter().map(|_| None).collect();
-        for state in &self.states {
-            let value = states.get(&self.ports[state.input].name).unwrap_or(&state.initial);
-            ordered[state.input] = Some(Given::Tensor(value.clone()));
+        for (number, state) in self.states.iter().enumerate() {
+            let value = states.get(&self.ports[state.input].name).cloned();
+            ordered[state.input] =
+                Some(Given::Tensor(value.map_or_else(|| self.initial_value(number, device), Ok)?));
         }
         for (name, value) in inputs.0 {
             let Some(&number) = self.numbers.get(name) else {
@@ -86,6 +86,13 @@ impl Signature {
         Ok((values, sizes))
     }
 
+    /// A state's initial value, on `device`. One that is assigned is read once, so its copy is not kept.
+    pub fn initial_value(&self, state: usize, device: &Device) -> Result<Tensor> {
+        let (State { initial, output, .. }, resident) = (&self.states[state], &self.resident[state]);
+        let value = resident.get().cloned().map_or_else(|| initial.to_device(device), Ok)?;
+        Ok(if output.is_some() { value } else { resident.get_or_init(|| value).clone() })
+    }
+
     /// The name of one of the executable's outputs: the user's, or the state whose new value it is.
     pub fn output_name(&self, output: usize) -> &str {
         let state = self.states.iter().find(|state| state.output == Some(output));
@@ -93,19 +100,19 @@ impl Signature {
     }
 
     /// A typical value for each named size, within its range.
-    pub fn nominal_sizes(&self) -> Sizes {
-        self.bounds.typical_sizes(self.bounds.0.keys().cloned())
+    pub fn typical_sizes(&self) -> Sizes {
+        self.env.typical_sizes(self.env.0.keys().cloned())
     }
 
     /// Sizes that the user gives by name, checked as a run's are.
     pub fn given_sizes<'a>(&self, given: impl IntoIterator<Item = (&'a str, usize)>) -> Result<Sizes> {
         let mut sizes = Sizes::default();
         for (name, size) in given {
-            require_name(&self.bounds, name)?;
+            require_name(&self.env, name)?;
             ensure!(sizes.get(name).is_none(), Input, "the size {name:?} is given twice");
             sizes.insert(name.into(), size.try_into().unwrap_or(i64::MAX));
         }
-        if let Some(name) = self.bounds.0.keys().find(|name| sizes.get(name).is_none()) {
+        if let Some(name) = self.env.0.keys().find(|name| sizes.get(name).is_none()) {
             bail!(Input, "the size {name:?} needs a value");
         }
         self.check(&sizes).map(|()| sizes)
@@ -131,16 +138,16 @@ impl Signature {
     }
 
     fn check(&self, sizes: &Sizes) -> Result<()> {
-        for (name, range) in &self.bounds.0 {
+        for (name, range) in &self.env.0 {
             if let Some(size) = sizes.get(name).filter(|size| !range.contains(size)) {
-                let most = if *range.end() == i64::MAX { "up".into() } else { format!("to {}", range.end()) };
-                let least = range.start();
-                bail!(Input, "the size {name:?} is {size}, but the program was compiled for {least} {most}");
+                let max = if *range.end() == i64::MAX { "up".into() } else { format!("to {}", range.end()) };
+                let min = range.start();
+                bail!(Input, "the size {name:?} is {size}, but the program was compiled for {min} {max}");
             }
         }
-        for Constraint { smaller, larger, complaint, origin } in &self.constraints {
+        for Guard { smaller, larger, message, origin } in &self.guards {
             if sizes.eval(*smaller)? > sizes.eval(*larger)? {
-                return Err(origin.blame(error!(Input, "{complaint} when {sizes}")));
+                return Err(origin.blame(error!(Input, "{message} when {sizes}")));
             }
         }
         // A value that is never stored is not bounded by memory, and kernels count its points.
@@ -165,10 +172,10 @@ fn missing(ports: &[&Port]) -> Error {
     error!(Input, "{} inputs are missing:{}", ports.len(), lines.collect::<String>())
 }
 
-fn require_name(bounds: &Bounds, name: &str) -> Result<()> {
-    let names: Vec<_> = bounds.0.keys().collect();
+fn require_name(env: &ShapeEnv, name: &str) -> Result<()> {
+    let names: Vec<_> = env.0.keys().collect();
     ensure!(
-        bounds.0.contains_key(name),
+        env.0.contains_key(name),
         Input,
         "no input has a size named {name:?}; the named sizes are {names:?}"
     );
@@ -184,8 +191,8 @@ fn check_pinned(port: &Port, value: &Given<'_>) -> Result<()> {
         Given::Number(_) => false,
     };
     let name = &port.name;
-    let complaint = "decides a shape, so it must equal the example that the model was loaded with";
-    ensure!(is_same && value.layout().1 == pinned.shape(), Input, "the input {name:?} {complaint}");
+    let message = "decides a shape, so it must equal the example that the model was loaded with";
+    ensure!(is_same && value.layout().1 == pinned.shape(), Input, "the input {name:?} {message}");
     Ok(())
 }
 

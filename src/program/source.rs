@@ -1,6 +1,6 @@
 //! What a program was compiled from, which saving it, exporting it and listing its kernels start from again.
 
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use fusegraph_codegen::cuda::Hardware;
 
@@ -9,21 +9,18 @@ use super::compile::cuda_plan;
 use crate::backend::cuda;
 use crate::device::{Device, DeviceKind};
 use crate::error::{Result, error};
-use crate::graph::{Constant, Dag, Graph, Op};
+use crate::graph::Dag;
 use crate::schedule::Plan;
 
-/// The most weights in memory that a program holds on to besides its own packed or uploaded ones.
-const KEPT_WEIGHT_BYTES: usize = 16 << 20;
 /// One whose code every later GPU runs too, unlike Hopper's.
 pub(super) const PORTABLE_ARCHITECTURE: u32 = 80;
 
+#[derive(Clone)]
 pub(super) struct Source {
     pub options: Options,
     /// The numbers of the CUDA architectures that it is for, without repeats.
     pub architectures: Vec<u32>,
-    dag: Weak<Dag>,
-    /// With none, the graph is the owner.
-    _owner: Option<Arc<Dag>>,
+    dag: Option<Arc<Dag>>,
 }
 
 impl Source {
@@ -33,39 +30,20 @@ impl Source {
             let number = cuda::architecture(target)?;
             architectures.extend(Some(number).filter(|number| !architectures.contains(number)));
         }
-        let dag = Arc::new(dag);
-        Ok(Self { options, architectures, dag: Arc::downgrade(&dag), _owner: Some(dag) })
+        Ok(Self { options, architectures, dag: Some(Arc::new(dag)) })
     }
 
-    /// Leaves large weights to `graph`, so that they are freed with it. Those
-    /// that are still in a model's file take no memory.
-    pub fn lent_by(self, graph: &Graph) -> Self {
-        let Some(dag) = self._owner.clone() else { return self };
-        let constants = dag.ids().filter_map(|id| match &dag[id].op {
-            Op::Constant(Constant(tensor)) => Some(tensor),
-            _ => None,
-        });
-        let weights = constants.chain(dag.states.iter().map(|state| &state.initial));
-        if weights.filter_map(|tensor| tensor.bytes().ok()).map(<[u8]>::len).sum::<usize>()
-            <= KEPT_WEIGHT_BYTES
-        {
-            return self;
-        }
-        let lent = &mut graph.store().lent;
-        lent.retain(|other| Arc::weak_count(other) > 0);
-        lent.push(dag);
-        Self { _owner: None, ..self }
+    /// What a compiled program holds on to.
+    pub fn kept(self) -> Self {
+        Self { dag: self.dag.filter(|_| self.options.keep_graph), ..self }
     }
 
     /// The graph, not yet optimised.
     pub fn dag(&self) -> Result<Dag> {
-        self.dag.upgrade().map(Arc::unwrap_or_clone).ok_or_else(|| {
-            error!(
-                Input,
-                "this needs the program's weights as its graph had them, and they were freed with the graph: \
-                 keep the `Graph` or the `ProgramFile` until then"
-            )
-        })
+        let dropped = || {
+            error!(Input, "this needs the program's graph, which `Options::keep_graph(false)` has dropped")
+        };
+        self.dag.as_deref().cloned().ok_or_else(dropped)
     }
 
     /// The kernels, on a GPU's streams. [`cuda::lower`] makes a launch plan of them.

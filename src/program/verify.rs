@@ -68,10 +68,9 @@ impl Graph {
 
 impl Program {
     /// As [`Graph::verify`], for a program that is compiled or [loaded](Self::load) already.
-    /// Large weights must still be at hand, as for [`save`](Self::save).
     pub fn verify<'a>(&self, inputs: impl Into<Inputs<'a>>) -> Result<Option<Difference>> {
         let (mut dag, inputs) = (self.0.source.dag()?, inputs.into());
-        let options = Options { targets: Vec::new(), ..self.0.source.options.clone() };
+        let options = Options { targets: Vec::new(), keep_graph: true, ..self.0.source.options.clone() };
         let compile = |dag: &Dag, device| Program::new(Source::new(dag.clone(), options.clone())?, device);
         let reference = Device::reference();
         let first_difference = |program: &Self, dag: &Dag| -> Result<Option<(usize, String)>> {

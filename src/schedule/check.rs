@@ -1,11 +1,11 @@
 //! Checks a finished plan from its streams and waits alone, so that a fault in the scheduler is an
 //! error at compile time and never a race.
 
-use fusegraph_codegen::ir::Skeleton;
+use fusegraph_codegen::ir::KernelKind;
 
-use super::{Plan, Step};
+use super::Plan;
 use crate::error::{Result, ensure};
-use crate::fuse::Motion;
+use crate::fuse::{Donation, Motion};
 
 /// What a launch does to a buffer.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -54,6 +54,16 @@ pub(super) fn check(plan: &Plan) -> Result<()> {
             ensure!(is_safe, Internal, "task {} may {verb} buffer {buffer} before it is written", it.task);
         }
     }
+    let (fallible, mut tasks) = (super::fallible(&plan.work), vec![0; plan.work.launches.len()]);
+    for (number, task) in plan.tasks.iter().enumerate() {
+        task.step.launches().into_iter().for_each(|(launch, _)| tasks[launch] = number);
+    }
+    let last_fallible = fallible.iter().map(|&launch| tasks[launch]).max();
+    for Donation { launch, old, new, .. } in &plan.work.donations {
+        let follows = latest(*old, None).iter().all(|read| precedes(read, &uses[*new][0]));
+        let is_safe = follows && last_fallible < Some(tasks[*launch]);
+        ensure!(is_safe, Internal, "task {} may update buffer {old} too soon", tasks[*launch]);
+    }
     for pair in plan.slots.iter().flat_map(|slot| slot.buffers.windows(2)) {
         let tenants = latest(pair[0], None);
         let is_free = uses[pair[1]].iter().all(|it| tenants.iter().all(|tenant| task_precedes(tenant, it)));
@@ -65,18 +75,13 @@ pub(super) fn check(plan: &Plan) -> Result<()> {
 /// The uses of each buffer, in the order of submission.
 fn uses(Plan { work, tasks, .. }: &Plan) -> Result<Vec<Vec<Use>>> {
     let (mut uses, mut turn) = (vec![Vec::new(); work.buffers.len()], 0);
-    let mut pending: Vec<_> = tasks.iter().map(|task| &task.step).enumerate().rev().collect();
-    while let Some((task, step)) = pending.pop() {
-        let launch = match step {
-            Step::Launch(launch) => &work.launches[*launch],
-            Step::Loop(_, body) => {
-                pending.extend(body.iter().rev().map(|step| (task, step)));
-                continue;
-            }
-        };
+    let launches = tasks.iter().map(|task| task.step.launches()).enumerate();
+    for (task, launch) in
+        launches.flat_map(|(task, all)| all.into_iter().map(move |it| (task, &work.launches[it.0])))
+    {
         let kernel = &work.kernels[launch.kernel];
         for (argument, formal) in launch.arguments.iter().zip(&kernel.buffers) {
-            let is_scatter = matches!(kernel.skeleton, Skeleton::Scatter(_));
+            let is_scatter = matches!(kernel.kind, KernelKind::Scatter(_));
             let touch = match formal.written {
                 true if is_scatter || argument.moves(Motion::Next) => Touch::Overwrite,
                 true => Touch::Fill,
@@ -109,7 +114,7 @@ fn ended(plan: &Plan) -> Vec<Vec<Option<usize>>> {
 
 #[cfg(test)]
 mod tests {
-    use super::super::{Concurrency, schedule};
+    use super::super::{Concurrency, Step, schedule};
     use super::*;
     use crate::{DType, Graph, Node, Precision, Scan};
 

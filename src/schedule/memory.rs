@@ -1,8 +1,8 @@
-//! Slots of the workspace: a buffer takes over one whose last tenant is provably finished with.
+//! Slots of the workspace: a buffer reuses one whose last buffer is provably dead.
 
 use super::streams::Clock;
 use super::{Slot, Task, accesses};
-use crate::fuse::{Home, Work};
+use crate::fuse::{StorageClass, Work};
 
 /// How many of the most recently freed slots are tried, which keeps planning linear.
 const SEARCHED_SLOTS: usize = 64;
@@ -13,7 +13,9 @@ pub(super) fn assign(work: &Work, tasks: &[Task], clocks: &[Clock]) -> Vec<Slot>
     let mut touched = vec![Vec::new(); tasks.len()];
     for (number, task) in tasks.iter().enumerate() {
         for (buffer, _) in accesses(work, &task.step) {
-            if matches!(work.buffers[buffer].home, Home::Workspace) && users[buffer].last() != Some(&number) {
+            if matches!(work.buffers[buffer].class, StorageClass::Workspace)
+                && users[buffer].last() != Some(&number)
+            {
                 users[buffer].push(number);
                 touched[number].push(buffer);
             }
@@ -31,7 +33,7 @@ pub(super) fn assign(work: &Work, tasks: &[Task], clocks: &[Clock]) -> Vec<Slot>
                 start.iter_mut().zip(&clocks[user]).for_each(|(all, this)| *all = (*all).min(*this));
                 end[tasks[user].stream] = user + 1;
             }
-            let size = bytes.nominal();
+            let size = work.env.typical(bytes);
             let is_over = |slot: usize| ends[slot].iter().zip(&start).all(|(end, start)| end <= start);
             // The smallest slot that is large enough, or else the one that grows least.
             let waste = |&at: &usize| (sizes[free[at]] < size, sizes[free[at]].abs_diff(size));
@@ -44,8 +46,8 @@ pub(super) fn assign(work: &Work, tasks: &[Task], clocks: &[Clock]) -> Vec<Slot>
                 slots.len() - 1
             });
             slots[slot].buffers.push(buffer);
-            if !slots[slot].bytes.iter().any(|&other| bytes.at_most(other)) {
-                slots[slot].bytes.retain(|other| !other.at_most(bytes));
+            if !slots[slot].bytes.iter().any(|&other| work.env.at_most(bytes, other)) {
+                slots[slot].bytes.retain(|other| !work.env.at_most(*other, bytes));
                 slots[slot].bytes.push(bytes);
             }
             (sizes[slot], ends[slot], slot_of[buffer]) = (sizes[slot].max(size), end, slot);

@@ -4,12 +4,14 @@
 //! that it is free, so that reuse never holds a kernel back.
 
 mod check;
+mod donate;
 mod memory;
 mod order;
 mod plan;
 mod streams;
 
-pub(crate) use plan::{Concurrency, Plan, SLOT_ALIGNMENT, Slot, Step, Task};
+pub(crate) use donate::donate;
+pub(crate) use plan::{Concurrency, Plan, SLOT_ALIGNMENT, Slot, Step, Task, Walker};
 
 use crate::error::Result;
 use crate::fuse::Work;
@@ -25,18 +27,16 @@ pub(crate) fn schedule(work: Work, concurrency: Concurrency) -> Result<Plan> {
 }
 
 /// The buffers that a step touches, each with whether it is written.
-fn accesses(work: &Work, step: &Step) -> Vec<(usize, bool)> {
-    match step {
-        Step::Loop(_, body) => body.iter().flat_map(|step| accesses(work, step)).collect(),
-        Step::Launch(launch) => {
-            let launch = &work.launches[*launch];
-            let formal = &work.kernels[launch.kernel].buffers;
-            launch
-                .arguments
-                .iter()
-                .zip(formal)
-                .map(|(argument, formal)| (argument.buffer, formal.written))
-                .collect()
-        }
-    }
+fn accesses(work: &Work, step: &Step) -> impl Iterator<Item = (usize, bool)> {
+    step.launches().into_iter().flat_map(|(launch, _)| {
+        let launch = &work.launches[launch];
+        let formal = &work.kernels[launch.kernel].buffers;
+        launch.arguments.iter().zip(formal).map(|(argument, formal)| (argument.buffer, formal.written))
+    })
+}
+
+/// The launches that can fail, if any launch updates a state in place and so must follow them.
+fn fallible(work: &Work) -> Vec<usize> {
+    let can_fail = |&launch: &usize| work.kernels[work.launches[launch].kernel].lookups() > 0;
+    (0..work.launches.len()).filter(|_| !work.donations.is_empty()).filter(can_fail).collect()
 }

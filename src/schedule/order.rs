@@ -3,11 +3,12 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-use fusegraph_codegen::ir::Skeleton;
+use fusegraph_codegen::ir::KernelKind;
 use petgraph::Direction::Incoming;
 use petgraph::graph::{DiGraph, NodeIndex};
+use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::Step;
+use super::{Step, fallible};
 use crate::fuse::{Motion, Work};
 
 /// With more writers of one buffer than this, the last waits for the others and readers wait for it alone.
@@ -18,6 +19,8 @@ const MANY_WRITERS: usize = 8;
 pub(super) struct Ordered {
     pub step: Step,
     pub needs: Vec<usize>,
+    /// It sets or reads the failure flag that in-place updates wait on. Each stream has its own, so it takes the first.
+    pub is_pinned: bool,
 }
 
 /// Launches and then loops, with an edge from each to those in the same scope that need it.
@@ -35,7 +38,16 @@ pub(super) fn order(work: &Work) -> Vec<Ordered> {
     order.iter().enumerate().for_each(|(place, item)| places[item.index()] = place);
     let needs =
         |item| items.graph.neighbors_directed(item, Incoming).map(|need| places[need.index()]).collect();
-    order.iter().map(|&item| Ordered { step: items.step(item), needs: needs(item) }).collect()
+    let mut pinned = FxHashSet::from_iter(fallible(work).into_iter().map(|launch| items.path(launch)[0]));
+    if !pinned.is_empty() {
+        pinned.extend(work.donations.iter().map(|donation| NodeIndex::new(donation.launch)));
+    }
+    let ordered = |&item: &NodeIndex| Ordered {
+        step: items.step(item),
+        needs: needs(item),
+        is_pinned: pinned.contains(&item),
+    };
+    order.iter().map(ordered).collect()
 }
 
 impl<'w> Items<'w> {
@@ -68,7 +80,7 @@ impl<'w> Items<'w> {
         for (reader, kernel, argument, written) in arguments() {
             // A scatter goes over what others wrote, and a loop over a carry's initial value, even one
             // that it never reads. All other writers of a buffer have parts of their own.
-            if written && !matches!(kernel.skeleton, Skeleton::Scatter(_)) && !argument.moves(Motion::Next) {
+            if written && !matches!(kernel.kind, KernelKind::Scatter(_)) && !argument.moves(Motion::Next) {
                 continue;
             }
             for &(writer, target) in &writers[argument.buffer] {
@@ -77,6 +89,16 @@ impl<'w> Items<'w> {
                     items.connect(writer, reader);
                 }
             }
+        }
+
+        // An in-place update follows the readers of the old value. It follows what can fail through the first update.
+        let updaters: FxHashMap<usize, usize> = work.donations.iter().map(|it| (it.old, it.launch)).collect();
+        for (reader, _, argument, _) in arguments() {
+            updaters.get(&argument.buffer).into_iter().for_each(|&updater| items.connect(reader, updater));
+        }
+        if let ([first, rest @ ..], fallible @ [_, ..]) = (&work.donations[..], &fallible(work)[..]) {
+            fallible.iter().for_each(|&launch| items.connect(launch, first.launch));
+            rest.iter().for_each(|donation| items.connect(first.launch, donation.launch));
         }
         items
     }
@@ -103,8 +125,7 @@ impl<'w> Items<'w> {
     fn sorted(&self, scope: usize) -> Vec<NodeIndex> {
         let items = &self.scopes[scope];
         let count = |item| self.graph.neighbors_directed(item, Incoming).count();
-        let mut waiting: rustc_hash::FxHashMap<_, _> =
-            items.iter().map(|&item| (item, count(item))).collect();
+        let mut waiting: FxHashMap<_, _> = items.iter().map(|&item| (item, count(item))).collect();
         let key = |item: NodeIndex| {
             Reverse((self.work.launches.get(item.index()).map_or(usize::MAX, |it| it.rank), item))
         };

@@ -1,14 +1,15 @@
 //! The plan: what the scheduler hands to a back end.
 
-use crate::error::{Result, error};
+use smallvec::{SmallVec, smallvec};
+
 use crate::fuse::Work;
-use crate::tensor::{Dim, Sizes};
+use crate::tensor::Dim;
 
 /// Workspace slots start on multiples of this many bytes.
 pub(crate) const SLOT_ALIGNMENT: usize = 256;
 
 /// Everything that a back end needs in order to run a graph, for all values of the named sizes.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(crate) struct Plan {
     pub work: Work,
     /// In the order of submission. Running them one after another is always right.
@@ -50,23 +51,42 @@ pub(crate) enum Concurrency {
     Loops,
 }
 
-/// The workspace for one set of sizes.
-pub(crate) struct Workspace {
-    pub bytes: usize,
-    /// Where each buffer whose home is the workspace starts, in bytes.
-    pub offsets: Vec<usize>,
+/// What a pass over a step does: run it, on any device, or write it down.
+pub(crate) trait Walker {
+    type Error;
+
+    fn launch(&mut self, launch: usize) -> Result<(), Self::Error>;
+
+    /// Calls `body` for each step of the loop `scope`, or once if it only describes the loop.
+    fn repeat(
+        &mut self,
+        scope: usize,
+        body: impl Fn(&mut Self) -> Result<(), Self::Error>,
+    ) -> Result<(), Self::Error>;
 }
 
-impl Plan {
-    pub fn workspace(&self, sizes: &Sizes) -> Result<Workspace> {
-        let mut workspace = Workspace { bytes: 0, offsets: vec![0; self.work.buffers.len()] };
-        for slot in &self.slots {
-            slot.buffers.iter().for_each(|&buffer| workspace.offsets[buffer] = workspace.bytes);
-            let largest =
-                slot.bytes.iter().try_fold(0, |most, &bytes| sizes.count(bytes).map(|n| n.max(most)))?;
-            workspace.bytes = (workspace.bytes.checked_add(largest.next_multiple_of(SLOT_ALIGNMENT)))
-                .ok_or_else(|| error!(OutOfMemory, "the workspace is too large when {sizes}"))?;
+/// A launch, and the loops around it from the outermost.
+type Nested = (usize, SmallVec<[usize; 2]>);
+
+impl Step {
+    pub fn walk<W: Walker>(&self, walker: &mut W) -> Result<(), W::Error> {
+        match self {
+            Self::Launch(launch) => walker.launch(*launch),
+            Self::Loop(scope, body) => {
+                walker.repeat(*scope, |walker| body.iter().try_for_each(|step| step.walk(walker)))
+            }
         }
-        Ok(workspace)
+    }
+
+    /// Its launches in order, each once.
+    pub fn launches(&self) -> SmallVec<[Nested; 1]> {
+        match self {
+            Self::Launch(launch) => smallvec![(*launch, SmallVec::new())],
+            Self::Loop(scope, body) => {
+                let mut launches: SmallVec<[Nested; 1]> = body.iter().flat_map(Self::launches).collect();
+                launches.iter_mut().for_each(|(_, scopes)| scopes.insert(0, *scope));
+                launches
+            }
+        }
     }
 }

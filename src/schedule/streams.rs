@@ -18,7 +18,7 @@ pub(super) fn assign(steps: Vec<Ordered>, concurrency: Concurrency) -> (Vec<Task
     let mut last: Vec<Option<usize>> = vec![None; count];
     // With `Concurrency::Loops`, where the tasks that run side by side start, and where those before them do.
     let (mut side_by_side, mut previous) = (0, 0);
-    for (number, Ordered { step, mut needs }) in steps.into_iter().enumerate() {
+    for (number, Ordered { step, mut needs, is_pinned }) in steps.into_iter().enumerate() {
         let learn = |clock: &mut Clock, task: usize| {
             clock.iter_mut().zip(&clocks[task]).for_each(|(ours, theirs)| *ours = (*ours).max(*theirs));
             clock[tasks[task].stream] = clock[tasks[task].stream].max(task + 1);
@@ -34,6 +34,8 @@ pub(super) fn assign(steps: Vec<Ordered>, concurrency: Concurrency) -> (Vec<Task
             }
             needs.extend(previous..side_by_side);
             number - side_by_side
+        } else if is_pinned {
+            0
         } else {
             let mut needed: Clock = smallvec![0; count];
             needs.iter().for_each(|&need| learn(&mut needed, need));

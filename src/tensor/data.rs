@@ -42,6 +42,9 @@ pub(crate) enum Location<'a> {
     Device(&'a Memory, usize),
 }
 
+/// The storage, the offset, the type and the number of elements.
+pub(crate) type DataIdentity = (usize, usize, DType, usize);
+
 struct Elements<T>(Vec<T>);
 
 impl<T: Element> AsRef<[u8]> for Elements<T> {
@@ -101,7 +104,25 @@ impl Tensor {
     ) -> Result<Self> {
         let shape = shape.as_ref();
         // SAFETY: the caller's promise.
-        let memory = unsafe { device.borrow(address, byte_count(dtype, shape)?, dtype.size(), stream) }?;
+        let memory =
+            unsafe { device.borrow(address, byte_count(dtype, shape)?, dtype.size(), Some(stream)) }?;
+        Ok(Self::from_memory(dtype, shape, memory))
+    }
+
+    /// As [`from_cuda`](Self::from_cuda), but with no wait, for an input of [`Program::enqueue`](crate::Program::enqueue).
+    ///
+    /// # Safety
+    /// `address` must belong to the primary context of `device`. The memory must hold the whole tensor. Whenever the
+    /// tensor is used, the memory must be allocated, and the work that writes it must be ordered before that use.
+    pub unsafe fn from_cuda_async(
+        device: &Device,
+        address: u64,
+        dtype: DType,
+        shape: impl AsRef<[usize]>,
+    ) -> Result<Self> {
+        let shape = shape.as_ref();
+        // SAFETY: the caller promises that the memory is this GPU's, and large enough.
+        let memory = unsafe { device.borrow(address, byte_count(dtype, shape)?, dtype.size(), None) }?;
         Ok(Self::from_memory(dtype, shape, memory))
     }
 
@@ -147,6 +168,28 @@ impl Tensor {
     /// Wraps memory that holds at least this many valid elements.
     pub(crate) fn from_memory(dtype: DType, shape: &[usize], memory: Memory) -> Self {
         Self::over(dtype, shape, Storage::Memory(memory))
+    }
+
+    /// A [lazy](Self::is_lazy) tensor of zeros.
+    pub(crate) fn zeros(dtype: DType, shape: &[usize]) -> Result<Self> {
+        byte_count(dtype, shape).map(|_| Self::from_memory(dtype, shape, Memory::Zeros))
+    }
+
+    /// A [lazy](Self::is_lazy) tensor that `compute` gives, on the host, each time that it is read.
+    pub(crate) fn deferred(
+        dtype: DType,
+        shape: &[usize],
+        compute: impl Fn() -> Result<Self> + Send + Sync + 'static,
+    ) -> Result<Self> {
+        let read = move |offset: usize, target: &mut [u8]| {
+            target.copy_from_slice(&compute()?.bytes()?[offset..][..target.len()]);
+            Ok(())
+        };
+        byte_count(dtype, shape).map(|_| Self::from_memory(dtype, shape, Memory::Deferred(Box::new(read))))
+    }
+
+    pub(crate) fn is_zeros(&self) -> bool {
+        matches!(*self.storage, Storage::Memory(Memory::Zeros))
     }
 
     /// A host tensor whose bytes, all of them, `fill` writes.
@@ -220,7 +263,7 @@ impl Tensor {
 
     /// This tensor on `device`. It is copied only if it is elsewhere.
     pub fn to_device(&self, device: &Device) -> Result<Self> {
-        if self.device() == *device && !self.is_in_file() { Ok(self.clone()) } else { self.copy_to(device) }
+        if self.device() == *device && !self.is_lazy() { Ok(self.clone()) } else { self.copy_to(device) }
     }
 
     /// A copy on `device` that shares nothing with this tensor.
@@ -228,17 +271,26 @@ impl Tensor {
         let mut memory = device.allocate(self.byte_len())?;
         match (self.location(), &mut memory) {
             (Location::Host(bytes), memory) => memory.write(bytes)?,
-            (Location::Device(source, offset), Memory::Host(host)) => {
-                source.read(offset, host.bytes_mut())?
-            }
+            (Location::Device(..), Memory::Host(host)) => self.read(host.bytes_mut())?,
             (Location::Device(..), memory) => memory.write(self.to_host()?.bytes()?)?,
         }
         Ok(Self::from_memory(self.dtype, &self.shape, memory))
     }
 
-    /// Whether it is a graph's weight that [`to_host`](Self::to_host) has to read first. Users never see one.
-    pub(crate) fn is_in_file(&self) -> bool {
-        matches!(*self.storage, Storage::Memory(Memory::File(_)))
+    /// Copies its bytes, from wherever they are.
+    pub(crate) fn read(&self, target: &mut [u8]) -> Result<()> {
+        match self.location() {
+            Location::Host(bytes) => target.copy_from_slice(bytes),
+            Location::Device(memory, offset) => memory.read(offset, target)?,
+        }
+        Ok(())
+    }
+
+    /// Whether it takes no memory until [`to_host`](Self::to_host) reads it: it is in a file, is all zeros,
+    /// or is yet to be computed.
+    /// Users never see one.
+    pub(crate) fn is_lazy(&self) -> bool {
+        matches!(*self.storage, Storage::Memory(Memory::File(_) | Memory::Zeros | Memory::Deferred(_)))
     }
 
     pub(crate) fn to_host(&self) -> Result<Self> {
@@ -309,7 +361,7 @@ impl Tensor {
     pub(crate) fn bytes(&self) -> Result<&[u8]> {
         match self.location() {
             Location::Host(bytes) => Ok(bytes),
-            Location::Device(Memory::File(_), _) => Err(error!(Internal, "a weight has not been read")),
+            Location::Device(..) if self.is_lazy() => Err(error!(Internal, "a weight has not been read")),
             Location::Device(..) => {
                 Err(error!(Input, "the tensor is on {}: copy it with `to_vec` or `to_device`", self.device()))
             }
@@ -331,6 +383,11 @@ impl Tensor {
     /// The memory, if this is the only handle to it.
     pub(crate) fn into_memory(self) -> Option<Memory> {
         if let Storage::Memory(memory) = Arc::into_inner(self.storage)? { Some(memory) } else { None }
+    }
+
+    /// A key that is equal for live tensors that are the same data, in any shape.
+    pub(crate) fn data_identity(&self) -> DataIdentity {
+        (Arc::as_ptr(&self.storage).addr(), self.offset, self.dtype, self.elements())
     }
 
     /// A key that is equal for live tensors that are the same data in the same shape.

@@ -18,9 +18,6 @@ use crate::fork::Mutex;
 /// and the stack that any walk over one takes.
 const MAX_ATOMS: usize = 512;
 
-/// What a named size is taken to be when a guess is needed.
-const NOMINAL_SIZE: i64 = 64;
-
 /// The size of an axis: a number, or an expression over named sizes that is worked out at each run.
 ///
 /// Make a named size with [`Graph::dim`](crate::Graph::dim). Sizes add, subtract and multiply;
@@ -250,11 +247,6 @@ impl Dim {
         };
         let term = |(atoms, factor): &Term| atoms.iter().map(atom).product::<Self>() * *factor;
         polynomial.terms.iter().map(term).sum()
-    }
-
-    /// A typical value, for choices that must be made before the named sizes are known.
-    pub(crate) fn nominal(self) -> i64 {
-        self.substitute(&|_| Some(NOMINAL_SIZE.into())).known().unwrap_or(i64::MAX)
     }
 
     /// The named sizes that this size depends on, each once.

@@ -6,9 +6,10 @@ pub(crate) mod dtype_name;
 mod element;
 mod files;
 mod shape;
+mod shape_env;
 
 pub use data::Tensor;
-pub(crate) use data::{Location, byte_count};
+pub(crate) use data::{DataIdentity, Location, byte_count};
 pub use dim::Dim;
 pub(crate) use dim::DimForm;
 pub use element::Element;
@@ -16,4 +17,5 @@ pub(crate) use element::{Number, Sealed, with_element};
 pub use files::Tensors;
 pub use fusegraph_codegen::DType;
 pub use shape::Shape;
-pub(crate) use shape::{Bounds, Sizes};
+pub(crate) use shape::Sizes;
+pub(crate) use shape_env::ShapeEnv;

@@ -1,8 +1,7 @@
-//! Shapes, the bounds on named sizes, and their values during a run.
+//! Shapes, and the values of named sizes during a run.
 
-use std::collections::BTreeMap;
 use std::fmt;
-use std::ops::{Deref, RangeInclusive};
+use std::ops::Deref;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
@@ -18,6 +17,10 @@ use crate::error::{Result, error};
 pub struct Shape(pub(crate) SmallVec<[Dim; 4]>);
 
 impl Shape {
+    pub(crate) fn iter_mut(&mut self) -> impl Iterator<Item = &mut Dim> {
+        self.0.iter_mut()
+    }
+
     /// The number of elements.
     pub fn elements(&self) -> Dim {
         self.iter().copied().product()
@@ -104,33 +107,6 @@ impl fmt::Display for Shape {
 impl fmt::Debug for Shape {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, f)
-    }
-}
-
-/// The ranges that some named sizes are promised to stay in.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Bounds(pub BTreeMap<Arc<str>, RangeInclusive<i64>>);
-
-impl Bounds {
-    pub fn range(&self, name: &str) -> RangeInclusive<i64> {
-        self.0.get(name).cloned().unwrap_or(0..=i64::MAX)
-    }
-
-    /// A typical value for each of these named sizes, within its range.
-    pub fn typical_sizes(&self, names: impl IntoIterator<Item = Arc<str>>) -> Sizes {
-        let typical = |name: Arc<str>| {
-            let (min, max) = self.range(&name).into_inner();
-            (name.clone(), Dim::named(&name).nominal().clamp(min, max))
-        };
-        names.into_iter().map(typical).collect()
-    }
-
-    /// The ranges as users write them. One with no most ends at `usize::MAX`.
-    pub fn iter(&self) -> impl Iterator<Item = (&str, RangeInclusive<usize>)> {
-        let size = |&size: &i64| {
-            if size == i64::MAX { usize::MAX } else { size.max(0).try_into().unwrap_or(usize::MAX) }
-        };
-        self.0.iter().map(move |(name, range)| (&**name, size(range.start())..=size(range.end())))
     }
 }
 

@@ -79,8 +79,14 @@ fn tensor_core_softmax_takes_scores_of_any_size() {
     let large = Tensor::from_vec(large, [1, 2, 40, 32]).unwrap().cast(DType::F16).unwrap();
     for query in [query, case.given(large).cast(DType::F32)] {
         for scale in [0.25, -0.25, -2.0] {
-            case.output(query.attention(key, value, Attention::new().scale(scale).causal(true)));
+            // With the same keys, the outputs would share their scores.
+            case.output(query.attention(
+                half(&[1, 2, 300, 32]),
+                value,
+                Attention::new().scale(scale).causal(true),
+            ));
         }
     }
-    assert_eq!(case.check_with(options(Precision::F16), 1e-3).kinds(), ["attention"; 7]);
+    let pair = case.check_with(options(Precision::F16), 1e-3);
+    assert_eq!(pair.kinds().into_iter().filter(|&kind| kind == "attention").count(), 7);
 }

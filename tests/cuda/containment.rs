@@ -130,7 +130,8 @@ fn saved_code_is_checked_with_no_nvrtc_and_gives_way_to_portable_code() {
     const FILE: &str = "FUSEGRAPH_TEST_FILE";
     let options = || in_f16().dim_range("rows", 40..=40).targets(["sm_90"]);
     if let (Ok(role), Some(path)) = (std::env::var(ROLE), std::env::var_os(FILE)) {
-        let gpu = gpu();
+        // The parent has set up the driver, and NVRTC only for saving.
+        let gpu = Device::cuda(0).unwrap();
         if role == "save" {
             return layers().compile(&Device::reference(), options()).unwrap().save(path).unwrap();
         }

@@ -70,6 +70,8 @@ fn hopper_keeps_its_wgmma_in_flight_with_no_spill_or_bank_conflict() {
     let (cache, counters) = (tempfile::tempdir().unwrap(), tempfile::NamedTempFile::new().unwrap());
     let mut tests = child("sm_90", &["gemm::sixteen_bit", "attention::sixteen_bit", "--test-threads=1"]);
     passes(tests.env("FUSEGRAPH_CACHE_DIR", cache.path()).env("GPUSIM_COUNTERS", counters.path()));
+    // The cost model gives the widest tile to no problem that is small enough to simulate.
+    passes(tests.env("FUSEGRAPH_CUDA_TILE", "tma-128x256"));
 
     let units = entries(cache.path(), "kernels").into_iter().map(|path| std::fs::read(path).unwrap());
     let text = String::from_utf8_lossy(&units.collect::<Vec<_>>().concat()).into_owned();

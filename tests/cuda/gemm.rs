@@ -48,6 +48,9 @@ fn sixteen_bit_operands_may_be_transposed_in_any_tile() {
         let (wide, tall) = (half([72, 104]), half([104, 72]));
         case.output(wide.matmul(wide.transpose(1, 2)));
         case.output(tall.transpose(1, 2).matmul(tall.abs()).transpose(1, 2));
+        if batch == 1 {
+            case.output(wide.matmul(half([104, 256])));
+        }
         case.check_with(Options::new(), 0.0);
     }
 }

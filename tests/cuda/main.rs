@@ -3,6 +3,7 @@
 mod attention;
 mod cache;
 mod containment;
+mod enqueue;
 mod environment;
 mod faults;
 mod gemm;

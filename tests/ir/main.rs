@@ -57,7 +57,6 @@ fn input<'g>(graph: &'g Graph, name: &str, shape: impl Into<Shape>) -> Node<'g> 
     graph.input(name, DType::F32, shape)
 }
 
-/// The example of `docs/architecture.md`.
 #[test]
 fn conv_batch_norm_relu() {
     let graph = Graph::new();

@@ -76,11 +76,17 @@ fn is_alive(device: &Device) -> bool {
 fn check_seed(device: &Device, compile: Compile, seed: u64) -> Result<(), String> {
     let graph = Graph::new();
     let mut generator = Generator::new(&graph, seed);
-    let options = generator.generate();
+    let mut options = generator.generate();
+    // Some programs are compiled for just the sizes of their runs, and some of those for only the first run's.
+    let runs = if seed % 8 == 7 { 1 } else { RUNS };
+    for (axis, name) in [(1, "m"), (2, "n")].into_iter().filter(|_| seed % 8 >= 6) {
+        let sizes = || generator.inputs[0].1[..runs].iter().map(|data| data.shape()[axis]);
+        options = options.dim_range(name, sizes().min().unwrap()..=sizes().max().unwrap());
+    }
 
     let check = |values: &[Value<'_>]| {
         let outcome =
-            catch_unwind(AssertUnwindSafe(|| compare(&generator, device, compile, &options, values)));
+            catch_unwind(AssertUnwindSafe(|| compare(&generator, device, compile, &options, values, runs)));
         outcome.unwrap_or(Err("a panic".into()))
     };
     let Err(why) = check(&generator.outputs) else { return Ok(()) };
@@ -103,13 +109,14 @@ fn compare(
     compile: Compile,
     options: &Options,
     values: &[Value<'_>],
+    runs: usize,
 ) -> Result<(), Box<dyn std::error::Error>> {
     values.iter().enumerate().for_each(|(number, value)| _ = value.node.named(&name(number)));
     let options = options.clone().outputs((0..values.len()).map(name));
     let mut reference = generator.graph.compile(&Device::reference(), options.clone())?.session()?;
     let program = compile(generator.graph, device, options)?;
     let mut session = program.session()?;
-    for run in 0..RUNS {
+    for run in 0..runs {
         let inputs: Inputs =
             generator.inputs.iter().map(|(name, data)| (name.as_str(), &data[run])).collect();
         let sizes = &generator.inputs[0].1[run].shape()[1..];

@@ -45,7 +45,7 @@ fn errors_tell_truncated_from_altered_from_too_new() {
     refusal([&whole[..], &[0]].concat(), ErrorKind::Format, "has been altered");
     refusal(b"\x08\x08\x12".repeat(40), ErrorKind::Format, "not a saved program");
     let (index, data) = split(&whole);
-    refusal(join(2, &Value::Null, &[]), ErrorKind::Unsupported, "too new: it is in version 2");
+    refusal(join(3, &Value::Null, &[]), ErrorKind::Unsupported, "too new: it is in version 3");
     refusal(join(1, &Value::Null, data), ErrorKind::Format, "is malformed");
     ProgramFile::from_bytes(join(1, &index, data)).unwrap();
     let missing = Program::load("no such file.fgp", &Device::cpu()).unwrap_err();

@@ -161,12 +161,49 @@ fn a_save_that_fails_leaves_the_old_file_and_no_other() {
 }
 
 #[test]
-fn large_weights_in_memory_are_saved_only_while_their_graph_lives() {
+fn a_program_is_saved_after_its_graph_is_gone_unless_it_was_told_not_to_keep_that() {
     let graph = Graph::new();
     let weight = Tensor::from_vec(vec![0.5_f32; 5 << 20], [5 << 10, 1 << 10]).unwrap();
     graph.output("y", graph.input("x", DType::F32, (1, 5 << 10)).matmul(weight));
-    let program = graph.compile(&Device::cpu(), Options::new()).unwrap();
-    assert_eq!(program.to_bytes().unwrap().len() >> 20, 20);
+    let [kept, dropped] =
+        [true, false].map(|keeps| graph.compile(&Device::cpu(), Options::new().keep_graph(keeps)).unwrap());
+    assert!(dropped.to_bytes().unwrap_err().to_string().contains("keep_graph"));
     drop(graph);
-    assert!(program.to_bytes().unwrap_err().to_string().contains("keep the `Graph`"));
+    assert_eq!(kept.to_bytes().unwrap().len() >> 20, 20);
+}
+
+#[test]
+fn a_later_hold_does_not_change_what_a_program_saves() {
+    let graph = Graph::new();
+    let y = graph.input("x", DType::F32, (2, 8)).matmul(data(&[8, 8]));
+    graph.output("y", y);
+    let program = graph.compile(&Device::cpu(), Options::new()).unwrap();
+    let before = program.to_bytes().unwrap();
+    _ = y.hold(Precision::BF16);
+    assert!(program.to_bytes().unwrap() == before && bytes_of(&graph, Options::new()) != before);
+}
+
+#[test]
+fn a_file_is_of_version_2_only_if_it_needs_a_feature() {
+    let version = |bytes: &[u8]| u32::from_le_bytes(bytes[8..12].try_into().unwrap());
+    assert_eq!(version(&bytes_of(&transformer(), Options::new())), 1);
+
+    let graph = Graph::new();
+    let mut layers = Layers::new(&graph, 0);
+    let logits = layers.linear("head", graph.input("x", DType::F32, (2, 40)), 30);
+    Optimizer::adamw(graph.constant(0.1)).minimize(logits.mean_squared_error(0.5), layers.parameters());
+    graph.output("class", logits.argmax(1));
+    let bytes = bytes_of(&graph, Options::new());
+    assert_eq!(version(&bytes), 2);
+    assert!(String::from_utf8_lossy(&bytes).contains(r#""features":["zero-states","arg-reduce"]"#));
+    let runs = vec![vec![data(&[2, 40])]; 3];
+    assert_runs_as(&Program::load_bytes(bytes.clone(), &Device::cpu()).unwrap(), &graph, &runs);
+
+    let (mut later, at) = (bytes.clone(), bytes.windows(10).position(|it| it == b"arg-reduce").unwrap());
+    later[at..at + 10].copy_from_slice(b"time-warps");
+    let end = later.len() - 4;
+    let checksum = crc32fast::hash(&later[..end]);
+    later[end..].copy_from_slice(&checksum.to_le_bytes());
+    let error = ProgramFile::from_bytes(later).unwrap_err();
+    assert!(error.kind() == ErrorKind::Unsupported && error.to_string().contains("time-warps"), "{error}");
 }

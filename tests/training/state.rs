@@ -101,3 +101,40 @@ fn decoding_with_a_cache_equals_recomputing_the_prefix() {
         assert_eq!(session.state("keys").unwrap().shape(), [LENGTH, 8]);
     }
 }
+
+#[test]
+fn a_failed_step_leaves_the_states_that_are_updated_in_place() {
+    const SHAPE: [usize; 2] = [130, 128];
+    let graph = Graph::new();
+    let (weight, moment) = (graph.state("weight", noise(SHAPE, 1)), graph.state("moment", noise(SHAPE, 2)));
+    let next = moment * 0.5 + input(&graph, "x", (130, 2)).matmul(noise([2, 128], 3));
+    graph.assign(moment, next);
+    graph.assign(weight, weight - next * moment);
+    // This reads an old value, and can fail, after the update in the user's order.
+    graph.output("row", weight.cumsum(0).take(0, graph.input("at", DType::I64, ())));
+    let inputs = |at: i64| Inputs::new().with("x", noise([130, 2], 4)).with("at", at);
+    let states =
+        |session: &fusegraph::Session| ["weight", "moment"].map(|name| values(&session.state(name).unwrap()));
+
+    let mut reference = graph.compile(&Device::reference(), Options::new()).unwrap().session().unwrap();
+    let rows = [0, 1, 2].map(|at| values(reference.run(inputs(at)).unwrap().get("row").unwrap()));
+    let is_close = |a: &[f32], b: &[f32]| a.iter().zip(b).all(|(a, b)| (a - b).abs() < 1e-4);
+    for device in devices() {
+        let compiled = graph.compile(&device, Options::new()).unwrap();
+        assert!(compiled.explain().kernels.iter().any(|kernel| kernel.cut.contains("in place")));
+        for program in [Program::load_bytes(compiled.to_bytes().unwrap(), &device).unwrap(), compiled] {
+            let mut session = program.session().unwrap();
+            for (at, row) in (0..).zip(&rows) {
+                let (before, snapshot) = (states(&session), session.state("weight").unwrap());
+                let error = session.run(inputs(999)).unwrap_err();
+                assert!(
+                    error.kind() == ErrorKind::IndexOutOfRange && !error.to_string().contains("may have")
+                );
+                assert_eq!(states(&session), before, "on {device}");
+                assert!(is_close(&values(session.run(inputs(at)).unwrap().get("row").unwrap()), row));
+                assert_eq!(values(&snapshot), before[0]);
+            }
+            assert!(states(&session).iter().zip(states(&reference)).all(|(a, b)| is_close(a, &b)));
+        }
+    }
+}

@@ -13,7 +13,7 @@ use super::scan::{cumulative_sum, top_k};
 use super::target::MmaKind;
 use super::{attention, gemm, reduce};
 use crate::Precision;
-use crate::ir::{Kernel, Size, Skeleton, Sweep};
+use crate::ir::{Kernel, KernelKind, Size};
 
 /// The ways to run one kernel.
 #[derive(Clone, Debug)]
@@ -49,8 +49,8 @@ impl Candidates {
     pub fn new(kernel: &Kernel, hardware: Hardware) -> Self {
         let mut kernel = kernel.clone();
         let packing = gemm::packing::pack(&mut kernel);
-        let reduction = match &kernel.skeleton {
-            Skeleton::Contract(contract) => Some(gemm::gemv::lower(&kernel, contract)),
+        let reduction = match &kernel.kind {
+            KernelKind::Contract(contract) => Some(gemm::gemv::lower(&kernel, contract)),
             _ => None,
         };
         let (mma, ranges) = (MmaKind::Tma, vec![0..=i64::MAX; kernel.params.len()]);
@@ -129,13 +129,13 @@ impl Candidates {
 
     fn fastest_mma(&self) -> MmaKind {
         let target = self.hardware.target;
-        match &self.kernel.skeleton {
-            Skeleton::Contract(contract) => target.mma(contract.precision),
+        match &self.kernel.kind {
+            KernelKind::Contract(contract) => target.mma(contract.precision),
             // `wgmma` cannot transpose TensorFloat-32, as the values would need.
-            Skeleton::Attention(it) if it.precision == Precision::TF32 => {
+            KernelKind::Attention(it) if it.precision == Precision::TF32 => {
                 target.mma(it.precision).min(MmaKind::Mma)
             }
-            Skeleton::Attention(attention) => target.mma(attention.precision),
+            KernelKind::Attention(attention) => target.mma(attention.precision),
             _ => MmaKind::Plain,
         }
     }
@@ -143,12 +143,14 @@ impl Candidates {
     /// Every tiled configuration that multiplies with `mma`.
     fn tiles(&self, mma: MmaKind) -> Vec<Config> {
         let Self { ref kernel, hardware, .. } = *self;
-        match &kernel.skeleton {
-            Skeleton::Contract(contract) => gemm::tiles(kernel, contract, hardware, mma),
-            Skeleton::Attention(it) if mma == MmaKind::Tma => {
+        match &kernel.kind {
+            KernelKind::Contract(contract) => gemm::tiles(kernel, contract, hardware, mma),
+            KernelKind::Attention(it) if mma == MmaKind::Tma => {
                 attention::warp_specialized::legal(kernel, it, hardware)
             }
-            Skeleton::Attention(it) => attention::multistage::legal(kernel, it, hardware.target, mma).into(),
+            KernelKind::Attention(it) => {
+                attention::multistage::legal(kernel, it, hardware.target, mma).into()
+            }
             _ => Vec::new(),
         }
     }
@@ -156,13 +158,13 @@ impl Candidates {
     /// The defaults: the first whose limits hold is expected to be the fastest that `mma` allows.
     fn preferred(&self, mma: MmaKind) -> Vec<Config> {
         let Self { ref kernel, hardware, .. } = *self;
-        match &kernel.skeleton {
-            Skeleton::Map => elementwise::configs(kernel),
-            Skeleton::Scatter(_) => scatter::configs(kernel, hardware),
-            Skeleton::Row => reduce::configs(kernel),
-            Skeleton::Sweep(Sweep::CumSum) => cumulative_sum::configs(kernel),
-            &Skeleton::Sweep(Sweep::TopK { count, .. }) => top_k::configs(kernel, count),
-            Skeleton::Attention(it) => {
+        match &kernel.kind {
+            KernelKind::Pointwise => elementwise::configs(kernel),
+            KernelKind::Scatter(_) => scatter::configs(kernel, hardware),
+            KernelKind::Reduction => reduce::configs(kernel),
+            KernelKind::CumSum => cumulative_sum::configs(kernel),
+            &KernelKind::TopK { count, .. } => top_k::configs(kernel, count),
+            KernelKind::Attention(it) => {
                 let mut configs = Vec::new();
                 if mma == MmaKind::Tma {
                     configs = attention::warp_specialized::preferred(kernel, it, hardware);
@@ -171,7 +173,7 @@ impl Candidates {
                 configs.extend(attention::multistage::configs(kernel, it, hardware, mma.min(MmaKind::Wgmma)));
                 configs
             }
-            Skeleton::Contract(contract) => {
+            KernelKind::Contract(contract) => {
                 let reduction = self.reduction.as_ref().expect("a GEMM has a reduction form");
                 gemm::configs([kernel, reduction], contract, hardware, mma, &self.ranges)
             }
@@ -228,6 +230,9 @@ impl Candidates {
             if pdl && !matches!(strategy, Strategy::WarpSpecialized(_)) {
                 printer.line("pdl_begin();");
             }
+            if kernel.in_place_loads().next().is_some() {
+                printer.line("if (*failed) return;");
+            }
             print_body(printer, *strategy);
         });
         printer.finish()
@@ -235,31 +240,31 @@ impl Candidates {
 }
 
 fn print_body(printer: &mut Printer<'_>, strategy: Strategy) {
-    match (strategy, &printer.kernel.skeleton) {
+    match (strategy, &printer.kernel.kind) {
         (Strategy::Elementwise(elementwise), _) => elementwise::print(printer, elementwise),
         (Strategy::Transpose(square), _) => transpose::print(printer, square),
         (Strategy::Depthwise(strip), _) => gemm::depthwise::print(printer, strip),
-        (Strategy::Scatter(scatter), &Skeleton::Scatter(combiner)) => {
+        (Strategy::Scatter(scatter), &KernelKind::Scatter(combiner)) => {
             scatter::print(printer, scatter, combiner)
         }
-        (Strategy::Reduction(group), Skeleton::Sweep(Sweep::CumSum)) => cumulative_sum::print(printer, group),
-        (Strategy::Reduction(group), &Skeleton::Sweep(Sweep::TopK { count, largest })) => {
+        (Strategy::Reduction(group), KernelKind::CumSum) => cumulative_sum::print(printer, group),
+        (Strategy::Reduction(group), &KernelKind::TopK { count, largest }) => {
             top_k::print(printer, group, count, largest)
         }
-        (Strategy::ChunkedTopK, &Skeleton::Sweep(Sweep::TopK { count, largest })) => {
+        (Strategy::ChunkedTopK, &KernelKind::TopK { count, largest }) => {
             top_k::print_chunked(printer, count, largest)
         }
         (Strategy::Reduction(group), _) => reduce::print(printer, group),
-        (Strategy::Multistage(tile), Skeleton::Contract(contract)) => {
+        (Strategy::Multistage(tile), KernelKind::Contract(contract)) => {
             gemm::multistage::print(printer, contract, tile)
         }
-        (Strategy::Multistage(tile), Skeleton::Attention(attention)) => {
+        (Strategy::Multistage(tile), KernelKind::Attention(attention)) => {
             attention::multistage::print(printer, attention, tile)
         }
-        (Strategy::WarpSpecialized(block), Skeleton::Contract(contract)) => {
+        (Strategy::WarpSpecialized(block), KernelKind::Contract(contract)) => {
             gemm::warp_specialized::print(printer, contract, block)
         }
-        (Strategy::WarpSpecialized(block), Skeleton::Attention(attention)) => {
+        (Strategy::WarpSpecialized(block), KernelKind::Attention(attention)) => {
             attention::warp_specialized::print(printer, attention, block)
         }
         (strategy, _) => unreachable!("{strategy:?} is for another kind of kernel"),
@@ -284,7 +289,7 @@ mod tests {
             params: vec![Param { multiple_of }],
             body: vec![Inst { op: Op::Load { source: access(0), guard: None }, ty: Type::Data(DType::F32) }],
             stores: vec![Store { target: access(1), value: Value(0), per_row: false }],
-            skeleton: Skeleton::Map,
+            kind: KernelKind::Pointwise,
         };
         Candidates::new(&kernel, Hardware::flagship(80))
     }

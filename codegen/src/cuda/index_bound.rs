@@ -1,7 +1,7 @@
 //! Decides whether 32 bits hold every index that a kernel computes.
 
 use super::config::Count;
-use crate::ir::{Atom, Index, Kernel, Op, Size, Skeleton};
+use crate::ir::{Atom, Index, Kernel, KernelKind, Op, Size};
 
 /// The largest index bound for which 32-bit indices are used. It leaves room for loops and tiles that step
 /// past an end before they stop.
@@ -27,13 +27,13 @@ pub(crate) fn index_bound(kernel: &Kernel, count: impl Fn(Size) -> Count) -> Cou
         bounds.push(index.clone());
         values.push(match inst.op {
             Op::Quotient(_, size) => index / magnitude(size).max(1),
-            Op::Lookup { size, .. } => magnitude(size),
+            Op::CheckedIndex { size, .. } => magnitude(size),
             _ => index,
         });
     }
 
     let mut accesses: Vec<_> = kernel.stores.iter().map(|store| &store.target).collect();
-    if let Skeleton::Attention(attention) = &kernel.skeleton {
+    if let KernelKind::Attention(attention) = &kernel.kind {
         accesses.extend([&attention.query, &attention.key, &attention.value, &attention.output]);
     }
     bounds.extend(accesses.iter().map(|access| bound(&access.index, &values)));

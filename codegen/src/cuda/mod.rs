@@ -17,7 +17,7 @@
 //! A kernel's arguments are, in order: its buffers; its parameters, as `i32`, or `i64` with
 //! [64-bit indices](Variant::index64); if it has [lookups](crate::ir::Kernel::lookups), a pointer to the `u32`
 //! that a failure sets, a pointer to an `i64` for each lookup of the program, and the number of its first as an
-//! `i32`; if it takes several [passes](Geometry::passes), a pointer to scratch memory and the
+//! `i32`; if it [updates in place](crate::ir::Kernel::in_place_loads), a pointer to that `u32`; if it takes several [passes](Geometry::passes), a pointer to scratch memory and the
 //! number of the pass as an `i32`; and last its [tensor maps](Geometry::maps).
 
 mod attention;

@@ -13,7 +13,7 @@ use super::hardware::Hardware;
 use super::mma::operand::Operand;
 use super::vector::is_contiguous;
 use crate::ir::{
-    Access, Atom, Attention, Axis, Buffer, Contract, Index, Inst, Kernel, Op, Role, Size, Skeleton, Store,
+    Access, Atom, Attention, Axis, Buffer, Contract, Index, Inst, Kernel, KernelKind, Op, Role, Size, Store,
     Type, Value, Window, ZeroedRows,
 };
 use crate::{DType, Precision};
@@ -66,8 +66,8 @@ impl Probe {
         };
         let at_most = |roles: &[Role], max| Count::points(kernel, roles).fixed().is_some_and(|it| it <= max);
         let im2col = config.geometry.maps.first().filter(|map| !map.windows.is_empty());
-        let (problem, precision) = match (&kernel.skeleton, im2col) {
-            (Skeleton::Attention(it), _) => {
+        let (problem, precision) = match (&kernel.kind, im2col) {
+            (KernelKind::Attention(it), _) => {
                 let head_size = attention::multistage::features(kernel, it);
                 let transposed = attention::multistage::operands(kernel, it).map(is_transposed);
                 (
@@ -75,12 +75,12 @@ impl Probe {
                     it.precision,
                 )
             }
-            (Skeleton::Contract(it), Some(map)) => {
+            (KernelKind::Contract(it), Some(map)) => {
                 let is_one_image = map.axes.last().is_some_and(|&[images, _]| images == Size::Fixed(1));
                 let (spatial_axes, is_shallow) = (map.windows.len(), at_most(&[Role::Depth], 32));
                 (Problem::Im2col { spatial_axes, is_one_image, is_shallow }, it.precision)
             }
-            (Skeleton::Contract(it), None) => {
+            (KernelKind::Contract(it), None) => {
                 let is_shallow = at_most(&[Role::Tap, Role::Depth], shallow_k(it.precision));
                 (
                     Problem::Matmul { transposed: operands(kernel, it).map(is_transposed), is_shallow },
@@ -197,7 +197,7 @@ impl Probe {
         self.dense(&axes, tensors, |[query, key, value, output]| {
             let (score, zeroed, precision) = (Value(0), ZeroedRows::None, self.precision);
             (
-                Skeleton::Attention(Attention { query, key, value, output, score, zeroed, precision }),
+                KernelKind::Attention(Attention { query, key, value, output, score, zeroed, precision }),
                 Vec::new(),
             )
         })
@@ -208,10 +208,10 @@ impl Probe {
         self,
         axes: &[(Role, i64)],
         tensors: [&[usize]; N],
-        skeleton: impl FnOnce([Access; N]) -> (Skeleton, Vec<Store>),
+        kind: impl FnOnce([Access; N]) -> (KernelKind, Vec<Store>),
     ) -> (Kernel, Vec<usize>) {
         let elements = |along: &[usize]| along.iter().map(|&axis| axes[axis].1).product::<i64>();
-        let (skeleton, stores) = skeleton(std::array::from_fn(|buffer| {
+        let (kind, stores) = kind(std::array::from_fn(|buffer| {
             let along = tensors[buffer];
             let term = |place: usize| (Atom::Axis(along[place]), Size::Fixed(elements(&along[place + 1..])));
             let mut terms: Vec<_> = (0..along.len()).map(term).collect();
@@ -226,9 +226,9 @@ impl Probe {
             axes: axes.iter().map(|&(role, extent)| Axis { extent: Size::Fixed(extent), role }).collect(),
             buffers: (1..=N).map(|count| buffer(count == N)).collect(),
             params: Vec::new(),
-            body: vec![Inst { op: Op::Product, ty: Type::Data(DType::F32) }],
+            body: vec![Inst { op: Op::Accumulator, ty: Type::Data(DType::F32) }],
             stores,
-            skeleton,
+            kind,
         };
         (kernel, tensors.map(|along| elements(along) as usize).into())
     }
@@ -244,8 +244,8 @@ fn layout([mn, k]: [usize; 2], is_transposed: bool) -> [usize; 2] {
     if is_transposed { [k, mn] } else { [mn, k] }
 }
 
-fn gemm(contract: Contract, target: Access) -> (Skeleton, Vec<Store>) {
-    (Skeleton::Contract(contract), vec![Store { target, value: Value(0), per_row: false }])
+fn gemm(contract: Contract, target: Access) -> (KernelKind, Vec<Store>) {
+    (KernelKind::Contract(contract), vec![Store { target, value: Value(0), per_row: false }])
 }
 
 impl fmt::Display for Probe {

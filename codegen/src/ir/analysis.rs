@@ -53,7 +53,7 @@ impl<S: Copy> Kernel<S> {
                 inst.op.operands().iter().fold(AxisSet::from_iter(direct).0, |set, v| set | sets[v.0].0);
             sets.push(match inst.op {
                 Op::Reduce(..) => AxisSet(all & !with(&[Role::Inner]).0),
-                Op::Product => with(&[Role::Batch, Role::Row, last]),
+                Op::Accumulator => with(&[Role::Batch, Role::Row, last]),
                 _ => AxisSet(all),
             });
         }
@@ -92,6 +92,6 @@ impl<S: Copy> Kernel<S> {
 
     /// The places at which a run of the kernel can fail on an index from the user's data.
     pub fn lookups(&self) -> usize {
-        self.body.iter().filter(|inst| matches!(inst.op, Op::Lookup { .. })).count()
+        self.body.iter().filter(|inst| matches!(inst.op, Op::CheckedIndex { .. })).count()
     }
 }

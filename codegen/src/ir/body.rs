@@ -25,7 +25,7 @@ pub struct Inst<S = Size> {
     pub ty: Type,
 }
 
-/// An operation of the body. Only `Load` and `Lookup` need a guard: no other can fail or trap.
+/// An operation of the body. Only `Load` and `CheckedIndex` need a guard: no other can fail or trap.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Op<S = Size> {
     Constant(Scalar),
@@ -35,15 +35,15 @@ pub enum Op<S = Size> {
         guard: Option<Value>,
     },
     /// The value of an index expression, as an `I64` or as a [`Type::Index`].
-    Position(Index<S>),
+    IndexValue(Index<S>),
     /// An index divided by a size; 0 if the size is 0. Where the index is negative, any result will do.
     Quotient(Index<S>, S),
     /// A bounds predicate: whether `0 <= index < size`.
-    Within(Index<S>, S),
+    InBounds(Index<S>, S),
     /// A checked index: an `I64` from the user's data as an index below `size`, where a negative one counts
     /// from the end. If it is out of range the result is 0 and, where `guard` holds, the run fails. `size` is
     /// not 0 where `guard` holds.
-    Lookup {
+    CheckedIndex {
         position: Value,
         size: S,
         guard: Option<Value>,
@@ -59,10 +59,10 @@ pub enum Op<S = Size> {
     /// becomes an integer by truncating and saturating, NaN as 0. To `Bool` it is `!= 0`.
     /// To `F16` or `BF16` it rounds to that format and gives an `F32`.
     Cast(DType, Value),
-    /// In a Row kernel: the operand combined over all `Inner` axes.
+    /// In a reduction kernel: the operand combined over all `Inner` axes.
     Reduce(ReduceOp, Value),
     /// In a Contract kernel, the finished sum of products; in Attention, a query times a key. An `F32`.
-    Product,
+    Accumulator,
 }
 
 /// A constant, by its bits in a widened type, zero-extended.
@@ -192,9 +192,9 @@ impl<S: Copy> Op<S> {
     pub fn index(&self) -> Option<&Index<S>> {
         match self {
             Self::Load { source: Access { index, .. }, .. }
-            | Self::Position(index)
+            | Self::IndexValue(index)
             | Self::Quotient(index, _)
-            | Self::Within(index, _) => Some(index),
+            | Self::InBounds(index, _) => Some(index),
             _ => None,
         }
     }
@@ -203,7 +203,7 @@ impl<S: Copy> Op<S> {
     pub fn operands(&self) -> SmallVec<[Value; 4]> {
         let mut operands: SmallVec<_> = match *self {
             Self::Load { guard, .. } => guard.into_iter().collect(),
-            Self::Lookup { position, guard, .. } => [position].into_iter().chain(guard).collect(),
+            Self::CheckedIndex { position, guard, .. } => [position].into_iter().chain(guard).collect(),
             Self::Unary(_, a) | Self::Cast(_, a) | Self::Reduce(_, a) => smallvec![a],
             Self::Binary(_, a, b) => smallvec![a, b],
             Self::Select(a, b, c) => smallvec![a, b, c],
@@ -213,22 +213,48 @@ impl<S: Copy> Op<S> {
         operands
     }
 
+    /// As [`Self::index`], to change it.
+    pub fn index_mut(&mut self) -> Option<&mut Index<S>> {
+        match self {
+            Self::Load { source: Access { index, .. }, .. }
+            | Self::IndexValue(index)
+            | Self::Quotient(index, _)
+            | Self::InBounds(index, _) => Some(index),
+            _ => None,
+        }
+    }
+
+    /// As [`Self::operands`], to renumber them.
+    pub fn operands_mut(&mut self) -> SmallVec<[&mut Value; 4]> {
+        match self {
+            Self::Load { source, guard } => guard.iter_mut().chain(source.index.values_mut()).collect(),
+            Self::IndexValue(index) | Self::Quotient(index, _) | Self::InBounds(index, _) => {
+                index.values_mut().collect()
+            }
+            Self::CheckedIndex { position, guard, .. } => [position].into_iter().chain(guard).collect(),
+            Self::Unary(_, a) | Self::Cast(_, a) | Self::Reduce(_, a) => smallvec![a],
+            Self::Binary(_, a, b) => smallvec![a, b],
+            Self::Select(a, b, c) => smallvec![a, b, c],
+            Self::Constant(_) | Self::Accumulator => SmallVec::new(),
+        }
+    }
+
     pub(super) fn map_sizes<T>(&self, f: &mut impl FnMut(S) -> T) -> Op<T> {
         match *self {
             Self::Constant(scalar) => Op::Constant(scalar),
             Self::Load { ref source, guard } => Op::Load { source: source.map_sizes(f), guard },
-            Self::Position(ref index) => Op::Position(index.map_sizes(f)),
+            Self::IndexValue(ref index) => Op::IndexValue(index.map_sizes(f)),
             Self::Quotient(ref index, size) => Op::Quotient(index.map_sizes(f), f(size)),
-            Self::Within(ref index, size) => Op::Within(index.map_sizes(f), f(size)),
-            Self::Lookup { position, size, guard, site } => {
-                Op::Lookup { position, size: f(size), guard, site }
+            Self::InBounds(ref index, size) => Op::InBounds(index.map_sizes(f), f(size)),
+            Self::CheckedIndex { position, size, guard, site } => {
+                Op::CheckedIndex { position, size: f(size), guard, site }
             }
             Self::Unary(op, a) => Op::Unary(op, a),
             Self::Binary(op, a, b) => Op::Binary(op, a, b),
             Self::Select(a, b, c) => Op::Select(a, b, c),
             Self::Cast(dtype, a) => Op::Cast(dtype, a),
             Self::Reduce(op, a) => Op::Reduce(op, a),
-            Self::Product => Op::Product,
+            Self::Accumulator => Op::Accumulator,
         }
     }
 }

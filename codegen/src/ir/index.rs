@@ -57,6 +57,12 @@ impl<S: Copy> Index<S> {
         })
     }
 
+    pub(super) fn values_mut(&mut self) -> impl Iterator<Item = &mut Value> {
+        self.terms
+            .iter_mut()
+            .filter_map(|(atom, _)| if let Atom::Value(value) = atom { Some(value) } else { None })
+    }
+
     pub(super) fn map_sizes<T>(&self, f: &mut impl FnMut(S) -> T) -> Index<T> {
         let terms = self.terms.iter().map(|&(atom, stride)| (atom, f(stride))).collect();
         Index { offset: f(self.offset), terms }

@@ -1,7 +1,7 @@
 //! The kernel IR: what a fused kernel computes, with no word on threads, tiles or barriers.
 //!
 //! A [`Kernel`] is a box of loop [axes](Axis), a straight-line SSA body evaluated at each point of
-//! the box, and a [`Skeleton`] that says how the points combine. Views have already become index
+//! the box, and a [`KernelKind`] that says how the points combine. Views have already become index
 //! expressions. Nothing in a kernel names a graph, so kernels equal in structure compare equal.
 //!
 //! Any extent may be 0 at run time. A kernel with no point to store at does nothing; a sum over
@@ -10,13 +10,13 @@
 mod analysis;
 mod body;
 mod index;
-mod skeleton;
+mod kind;
 mod text;
 
 pub use analysis::AxisSet;
 pub use body::{BinaryOp, Inst, Op, ReduceOp, Scalar, Type, UnaryOp, Value};
 pub use index::{Access, Atom, Index, Size};
-pub use skeleton::{Attention, Contract, Skeleton, Sweep, Window, ZeroedRows};
+pub use kind::{Attention, Contract, KernelKind, Window, ZeroedRows};
 
 use crate::DType;
 
@@ -28,15 +28,15 @@ pub struct Kernel<S = Size> {
     /// The loops, sorted by [`Role`]. Within a role the last axis is the one that moves fastest in
     /// memory, and axes that are contiguous for every access have been merged. At most 64.
     pub axes: Vec<Axis<S>>,
-    /// The pointer arguments. A buffer that is written is read only by a Scatter that combines, and
-    /// overlaps no other, except that written buffers may be disjoint parts of one tensor, interleaved.
+    /// The pointer arguments. A buffer that is written is read only by a Scatter that combines or by an
+    /// [in-place update](Self::in_place_loads), and overlaps no other, except that written buffers may be disjoint parts of one tensor, interleaved.
     pub buffers: Vec<Buffer>,
     /// The integer arguments, which [`Size::Param`] refers to.
     pub params: Vec<Param>,
     /// Instruction `i` defines `Value(i)` and uses only earlier values.
     pub body: Vec<Inst<S>>,
     pub stores: Vec<Store<S>>,
-    pub skeleton: Skeleton<S>,
+    pub kind: KernelKind<S>,
 }
 
 /// A loop from 0 to `extent`.
@@ -46,7 +46,7 @@ pub struct Axis<S = Size> {
     pub role: Role,
 }
 
-/// What an axis is to its skeleton. Each [`Skeleton`] says which roles it has, and how many of each.
+/// What an axis is to its kernel. Each [`KernelKind`] says which roles it has, and how many of each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Role {
     /// Points along it are independent.
@@ -77,7 +77,7 @@ pub struct Buffer {
     /// The buffer is a constant that this kernel reads only as its [`Contract::rhs`], through
     /// fixed strides over fixed extents. A back end may rearrange it once, ahead of all runs.
     pub packable: bool,
-    /// The CUDA emitter has rearranged it, and padded it with zeros to whole vectors. Fusion never sets this.
+    /// The back end has rearranged it, and padded it with zeros to whole vectors. Fusion never sets this.
     pub packed: bool,
 }
 
@@ -93,7 +93,7 @@ pub struct Param {
 pub struct Store<S = Size> {
     pub target: Access<S>,
     pub value: Value,
-    /// In a Row kernel: done once for each row, and not at each point along the `Inner` axes.
+    /// In a reduction kernel: done once for each row, and not at each point along the `Inner` axes.
     pub per_row: bool,
 }
 
@@ -113,6 +113,34 @@ impl Kernel {
 }
 
 impl<S: Copy> Kernel<S> {
+    /// The loads of a pointwise kernel from buffers that it writes. Each gives the old value of the element that is
+    /// stored at the same point. A kernel that has any does nothing if an earlier one of the run has failed.
+    pub fn in_place_loads(&self) -> impl Iterator<Item = Value> {
+        let is_in_place =
+            |op: &Op<S>| matches!(op, Op::Load { source, .. } if self.buffers[source.buffer].written);
+        (0..self.body.len()).filter(move |&value| is_in_place(&self.body[value].op)).map(Value)
+    }
+
+    /// Replaces the body. `copy` is given the new body so far, and each old instruction with its operands
+    /// renumbered. It appends what stands for that instruction, and returns the value, or `None` if it is dead.
+    pub fn rewrite_body(&mut self, mut copy: impl FnMut(&mut Vec<Inst<S>>, Value, Inst<S>) -> Option<Value>) {
+        let (old, mut values) = (std::mem::take(&mut self.body), Vec::new());
+        for (number, mut inst) in old.into_iter().enumerate() {
+            inst.op.operands_mut().into_iter().for_each(|operand| *operand = values[operand.0]);
+            values.push(copy(&mut self.body, Value(number), inst).unwrap_or(Value(usize::MAX)));
+        }
+        let score = if let KernelKind::Attention(attention) = &mut self.kind {
+            Some(&mut attention.score)
+        } else {
+            None
+        };
+        let stored = self
+            .stores
+            .iter_mut()
+            .flat_map(|store| store.target.index.values_mut().chain([&mut store.value]));
+        stored.chain(score).for_each(|value| *value = values[value.0]);
+    }
+
     /// The same kernel with `f` applied to every extent, stride and offset.
     pub fn map_sizes<T>(&self, f: &mut impl FnMut(S) -> T) -> Kernel<T> {
         Kernel {
@@ -127,7 +155,7 @@ impl<S: Copy> Kernel<S> {
                     per_row: store.per_row,
                 })
                 .collect(),
-            skeleton: self.skeleton.map_sizes(f),
+            kind: self.kind.map_sizes(f),
         }
     }
 }

@@ -7,7 +7,7 @@ use crate::DType;
 
 impl Display for Kernel {
     fn fmt(&self, f: &mut Formatter<'_>) -> Result {
-        writeln!(f, "{:?}", self.skeleton)?;
+        writeln!(f, "{:?}", self.kind)?;
         for (number, axis) in self.axes.iter().enumerate() {
             writeln!(f, "  for i{number} < {:?}: {:?}", axis.extent, axis.role)?;
         }

@@ -116,7 +116,8 @@ impl Attention {
         let block_rows = (BLOCK_SCORES / width / MR * MR).clamp(MR, MAX_BLOCK_ROWS).min(rows);
         let tiling = Tiling { row_axis: Some(row), lane_axis: Some(key_axis), rows: block_rows, width };
         let mut builder = Builder::new(kernel, simd, tiling);
-        let raw_scores = builder.given(kernel.body.iter().position(|inst| inst.op == Op::Product).map(Value));
+        let raw_scores =
+            builder.given(kernel.body.iter().position(|inst| inst.op == Op::Accumulator).map(Value));
         let body = builder.sequence();
         let scores = builder.result(attention.score);
 

@@ -1,9 +1,11 @@
-//! A plan bound to one set of sizes: its kernels tiled, its arguments placed, and the walk over its tasks.
+//! A plan bound to one set of sizes, with its kernels tiled, and the running of its tasks.
 
+use std::convert::Infallible;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
-use fusegraph_codegen::ir::{Atom, Index, Kernel, Op, Skeleton};
+use fusegraph_codegen::ir::{Atom, Index, Kernel, KernelKind};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
@@ -11,58 +13,35 @@ use super::attention::Attention;
 use super::context::{Failure, Fault};
 use super::contract::{self, Prepacked};
 use super::nest::{self, Nest};
-use super::{Context, Machine, Needs, Runnable, Scratch, Weights};
+use super::{Context, CpuProgram, Machine, Needs, Runnable, Scratch};
 use crate::backend::Stopwatch;
+use crate::backend::binding::Binding;
+use crate::backend::formula::Values;
+use crate::backend::plan::Base;
 use crate::error::Result;
-use crate::fuse::{Home, Motion};
-use crate::schedule::{Plan, Step, Task};
+use crate::schedule::{Step, Task};
 use crate::tensor::Sizes;
 
 /// A loop whose step has fewer multiply-adds than this gains little from more than one thread.
 const LIGHT_STEP: usize = 4 << 20;
 
+/// `None` for a kernel that has nothing to do.
+type BoundKernel = Option<Box<dyn Runnable>>;
+
 pub(super) struct Bound {
-    actions: Vec<Action>,
+    launches: Binding<BoundKernel>,
+    /// The plan's tasks in order, each group with the shared memory of one task. The tasks of a group are independent
+    /// loops, and each runs on a thread of its own.
+    groups: Vec<(Range<usize>, usize)>,
     threads: usize,
     /// The workspace is the plan's buffers, then the kernels' shared memory, then each thread's scratch.
-    buffer_bytes: usize,
     shared_bytes: usize,
     scratch_bytes: usize,
 }
 
-enum Action {
-    /// With its number in the plan.
-    Launch(usize, Arc<dyn Runnable>, Vec<Pointer>),
-    Loop {
-        scope: usize,
-        steps: usize,
-        body: Vec<Action>,
-    },
-    /// Independent loops, each on a thread of its own.
-    Together(Vec<Action>),
-}
-
-/// An argument of a launch.
-struct Pointer {
-    base: Base,
-    /// For each loop that moves it: the scope, and the stride in bytes.
-    cursors: SmallVec<[(usize, isize, Motion); 1]>,
-}
-
-enum Base {
-    Input(usize),
-    Output(usize),
-    Workspace(usize),
-    Constant(*const u8),
-}
-
-// SAFETY: a constant is never written, and lives as long as the program.
-unsafe impl Send for Base {}
-// SAFETY: as above.
-unsafe impl Sync for Base {}
-
 /// Where one run's tensors are, and where its times go.
-struct Addresses<'a> {
+struct Run<'a> {
+    program: &'a CpuProgram,
     inputs: &'a [*mut u8],
     outputs: &'a [*mut u8],
     workspace: *mut u8,
@@ -70,56 +49,78 @@ struct Addresses<'a> {
 }
 
 // SAFETY: the plan lets tasks run side by side only if neither writes what the other touches.
-unsafe impl Sync for Addresses<'_> {}
-
-/// The step that each enclosing loop is at, by scope.
-type Steps = SmallVec<[(usize, usize); 4]>;
+unsafe impl Sync for Run<'_> {}
 
 impl Bound {
-    pub fn new(plan: &Plan, weights: &Weights, machine: Machine, sizes: &Sizes) -> Result<Self> {
-        let workspace = plan.workspace(sizes)?;
-        let offsets = workspace.offsets;
-        let mut binder = Binder { plan, weights, machine, sizes, offsets, kernels: FxHashMap::default() };
-        let mut actions = Vec::with_capacity(plan.tasks.len());
-        let mut next = 0;
+    /// Launches that these sizes do not change keep their kernels from `earlier`.
+    pub fn new(program: &CpuProgram, sizes: &Sizes, earlier: Option<&Self>) -> Result<Self> {
+        let CpuProgram { plan, machine, .. } = program;
+        let (values, mut kernels) = (Values::new(&plan.formulas, sizes), FxHashMap::default());
+        let bind = |number: usize| -> Result<_> {
+            let (launch, kernel) = (&plan.launches[number], program.launches[number].kernel);
+            let params = launch.params.iter().map(|&param| values.get(param)).collect::<Result<Vec<_>>>()?;
+            let packed = launch.pointers.iter().find_map(|pointer| match plan.buffers[pointer.buffer].base {
+                Base::Weight(weight) => Some((weight, program.weights[weight].packed()?)),
+                _ => None,
+            });
+            // Winograd's guard is particular to its weights.
+            let key = (kernel, params, packed.map(|(weight, form)| form.winograd.as_ref().map(|_| weight)));
+            let bound = kernels.entry(key).or_insert_with_key(|(_, params, _)| {
+                Arc::new(runnable(
+                    program.kernels[kernel].bind(params),
+                    packed.map(|(_, form)| form),
+                    *machine,
+                ))
+            });
+            Ok(bound.clone())
+        };
+        let launches = Binding::new(plan, &values, earlier.map(|it| &it.launches), bind)?;
+
+        // Of a loop, the needs of one step.
+        let needs = |task: &Task| {
+            let kernels =
+                task.step.launches().into_iter().filter_map(|(launch, _)| launches.kernel(launch).as_ref());
+            kernels.map(|kernel| kernel.needs()).fold(Needs::default(), Needs::then)
+        };
+        let (mut groups, mut total, mut next) = (Vec::new(), Needs::default(), 0);
         while next < plan.tasks.len() {
-            let tasks = &plan.tasks[next..][..independent_loops(&plan.tasks, next).max(1)];
-            next += tasks.len();
-            let group = binder.bind_all(tasks.iter().map(|task| &task.step))?;
-            let is_light = |action: &Action| action.needs().work < LIGHT_STEP;
-            if group.len() > 1 && (machine.threads == group.len() || group.iter().all(is_light)) {
-                actions.push(Action::Together(group));
+            let group = next..next + independent_loops(&plan.tasks, next).max(1);
+            let each = || plan.tasks[group.clone()].iter().map(needs);
+            let Needs { scratch, shared, work } = each().fold(Needs::default(), Needs::then);
+            next = group.end;
+            if group.len() > 1 && (machine.threads == group.len() || each().all(|it| it.work < LIGHT_STEP)) {
+                total =
+                    total.then(Needs { scratch: Scratch::bytes::<u8>(shared) + scratch, shared: 0, work });
+                groups.push((group, shared));
             } else {
-                actions.extend(group);
+                total = total.then(Needs { scratch, shared, work });
+                groups.extend(group.map(|task| (task..task + 1, shared)));
             }
         }
-        let needs = total_needs(&actions);
-        Ok(Self {
-            actions,
-            threads: machine.threads,
-            buffer_bytes: workspace.bytes,
-            shared_bytes: Scratch::bytes::<u8>(needs.shared),
-            scratch_bytes: Scratch::bytes::<u8>(needs.scratch),
-        })
+        let [shared_bytes, scratch_bytes] = [total.shared, total.scratch].map(Scratch::bytes::<u8>);
+        Ok(Self { launches, groups, threads: machine.threads, shared_bytes, scratch_bytes })
     }
 
     pub fn workspace_bytes(&self) -> usize {
         let scratch = self.scratch_bytes.saturating_mul(self.threads);
-        self.buffer_bytes.saturating_add(self.shared_bytes).saturating_add(scratch)
+        self.launches.workspace_bytes.saturating_add(self.shared_bytes).saturating_add(scratch)
     }
 
+    /// Runs the tasks, up to the first that fails.
+    ///
     /// # Safety
-    /// The inputs and outputs have the sizes that the plan was bound to, and its weights are alive.
+    /// `program` is the one that was bound, and the inputs and outputs have the sizes that it was bound to.
     /// The workspace is large enough, and starts on a cache line.
     pub unsafe fn run(
         &self,
+        program: &CpuProgram,
         inputs: &[*mut u8],
         outputs: &[*mut u8],
         workspace: &mut [u8],
         stopwatch: Option<&Stopwatch>,
     ) -> Result<(), Fault> {
-        let addresses = Addresses { inputs, outputs, workspace: workspace.as_mut_ptr(), stopwatch };
-        let shared = addresses.workspace.wrapping_add(self.buffer_bytes);
+        let run = Run { program, inputs, outputs, workspace: workspace.as_mut_ptr(), stopwatch };
+        let shared = run.workspace.wrapping_add(self.launches.workspace_bytes);
         let context = Context {
             buffers: &[],
             shared,
@@ -129,12 +130,43 @@ impl Bound {
             launch: 0,
             failure: &Failure::default(),
         };
-        for action in &self.actions {
-            // SAFETY: the caller's promise.
-            unsafe { action.run(&addresses, &context, &mut Steps::new()) };
+        // SAFETY: the caller's promise, and only independent loops run at once, each with memory of its own.
+        let run_task =
+            |task: &Task, context: &Context<'_>| unsafe { self.run_step(&task.step, &run, context) };
+        for (group, shared) in &self.groups {
+            match &program.plan.tasks[group.clone()] {
+                [task] => run_task(task, &context),
+                loops => context.split(loops.len(), 1, &|range, scratch| {
+                    let context = context.alone(scratch, *shared);
+                    loops[range].iter().for_each(|task| run_task(task, &context));
+                }),
+            }
             context.failure.check()?;
         }
         Ok(())
+    }
+
+    /// # Safety
+    /// As [`Self::run`], and the context has the memory that the step's kernels need.
+    unsafe fn run_step(&self, step: &Step, run: &Run<'_>, context: &Context<'_>) {
+        let address = |(base, moved): (Base, i64)| {
+            let start = match base {
+                Base::Input(input) => run.inputs[input],
+                Base::Output(output) => run.outputs[output],
+                Base::Weight(weight) => run.program.weights[weight].address().cast_mut(),
+                Base::Workspace(offset) => run.workspace.wrapping_add(offset),
+            };
+            start.wrapping_offset(moved as isize)
+        };
+        let Ok(()) = self.launches.walk::<Infallible>(step, |launch| {
+            let Some(kernel) = launch.kernel() else { return Ok(()) };
+            let started = run.stopwatch.map(|stopwatch| (stopwatch, Instant::now()));
+            let buffers: SmallVec<[_; 16]> = launch.pointers().map(address).collect();
+            // SAFETY: the plan gives each kernel the buffers that it was lowered for, and no kernel writes a weight.
+            unsafe { kernel.run(&Context { buffers: &buffers, launch: launch.number, ..*context }) };
+            started.into_iter().for_each(|(stopwatch, start)| stopwatch.add(launch.number, start.elapsed()));
+            Ok(())
+        });
     }
 }
 
@@ -149,137 +181,7 @@ fn independent_loops(tasks: &[Task], first: usize) -> usize {
     (first..tasks.len()).take_while(joins).count()
 }
 
-fn total_needs(actions: &[Action]) -> Needs {
-    actions.iter().map(Action::needs).fold(Needs::default(), Needs::then)
-}
-
-impl Action {
-    /// Of a loop, the needs of one step.
-    fn needs(&self) -> Needs {
-        match self {
-            Self::Launch(_, kernel, _) => kernel.needs(),
-            Self::Loop { body, .. } => total_needs(body),
-            Self::Together(loops) => {
-                let Needs { scratch, shared, work } = total_needs(loops);
-                Needs { scratch: Scratch::bytes::<u8>(shared) + scratch, shared: 0, work }
-            }
-        }
-    }
-
-    /// # Safety
-    /// As [`Bound::run`].
-    unsafe fn run(&self, addresses: &Addresses<'_>, context: &Context<'_>, at: &mut Steps) {
-        match self {
-            Self::Launch(launch, kernel, pointers) => {
-                let started = addresses.stopwatch.map(|stopwatch| (stopwatch, Instant::now()));
-                let buffers: SmallVec<[_; 16]> =
-                    pointers.iter().map(|pointer| pointer.get(addresses, at)).collect();
-                // SAFETY: the caller's promise; the plan gives each kernel the buffers that it was lowered for.
-                unsafe { kernel.run(&Context { buffers: &buffers, launch: *launch, ..*context }) };
-                if let Some((stopwatch, start)) = started {
-                    stopwatch.add(*launch, start.elapsed());
-                }
-            }
-            Self::Loop { scope, steps, body } => {
-                for step in 0..*steps {
-                    at.push((*scope, step));
-
-                    // SAFETY: the caller's promise.
-                    body.iter().for_each(|action| unsafe { action.run(addresses, context, at) });
-                    at.pop();
-                }
-            }
-            Self::Together(loops) => context.split(loops.len(), 1, &|range, scratch| {
-                let context = context.alone(scratch, total_needs(loops).shared);
-                // SAFETY: the caller's promise; the loops are independent.
-                loops[range]
-                    .iter()
-                    .for_each(|action| unsafe { action.run(addresses, &context, &mut Steps::new()) });
-            }),
-        }
-    }
-}
-
-impl Pointer {
-    fn get(&self, addresses: &Addresses<'_>, at: &Steps) -> *mut u8 {
-        let base = match self.base {
-            Base::Input(input) => addresses.inputs[input],
-            Base::Output(output) => addresses.outputs[output],
-            Base::Workspace(offset) => addresses.workspace.wrapping_add(offset),
-            Base::Constant(start) => start.cast_mut(),
-        };
-        self.cursors.iter().fold(base, |pointer, &(scope, stride, motion)| {
-            let step = at.iter().find(|(other, _)| *other == scope).map_or(0, |&(_, step)| step);
-            pointer.wrapping_offset(stride * motion.position(step) as isize)
-        })
-    }
-}
-
-/// A kernel's number, its arguments, whether its weight is packed, and which weight if it is in Winograd's form.
-type Key = (usize, Vec<i64>, bool, Option<usize>);
-
-struct Binder<'a> {
-    plan: &'a Plan,
-    weights: &'a Weights,
-    machine: Machine,
-    sizes: &'a Sizes,
-    offsets: Vec<usize>,
-    /// `None` for a kernel that has nothing to do.
-    kernels: FxHashMap<Key, Option<Arc<dyn Runnable>>>,
-}
-
-impl Binder<'_> {
-    fn bind_all<'s>(&mut self, steps: impl Iterator<Item = &'s Step>) -> Result<Vec<Action>> {
-        steps.filter_map(|step| self.bind(step).transpose()).collect()
-    }
-
-    fn bind(&mut self, step: &Step) -> Result<Option<Action>> {
-        let work = &self.plan.work;
-        let index = match *step {
-            Step::Launch(index) => index,
-            Step::Loop(scope, ref body) => {
-                let steps = self.sizes.count(work.loops[scope].steps)?;
-                return Ok(Some(Action::Loop { scope, steps, body: self.bind_all(body.iter())? }));
-            }
-        };
-        let (launch, weight) = (&work.launches[index], self.weights.of(index));
-        let packed = weight.map(|weight| self.weights.get(weight));
-        let params = launch.params.iter().map(|&param| self.sizes.eval(param)).collect::<Result<_>>()?;
-        let is_winograd = packed.is_some_and(|(form, _)| form.winograd.is_some());
-        let key = (launch.kernel, params, packed.is_some(), weight.filter(|_| is_winograd));
-        let kernel = self.kernels.entry(key).or_insert_with_key(|(kernel, params, ..)| {
-            runnable(work.kernels[*kernel].bind(params), packed.map(|(form, _)| form), self.machine)
-        });
-        let Some(kernel) = kernel.clone() else { return Ok(None) };
-
-        let mut pointers = Vec::with_capacity(launch.arguments.len());
-        for (argument, formal) in launch.arguments.iter().zip(&work.kernels[launch.kernel].buffers) {
-            let buffer = &work.buffers[argument.buffer];
-            let base = match (packed.filter(|_| formal.packable), &buffer.home) {
-                (Some((_, start)), _) => Base::Constant(start),
-                (None, Home::Constant(tensor)) => Base::Constant(tensor.bytes()?.as_ptr()),
-                (None, Home::Input(input)) => Base::Input(*input),
-                (None, Home::Output(output)) => Base::Output(*output),
-                (None, Home::Workspace) => Base::Workspace(self.offsets[argument.buffer]),
-            };
-            let cursors = argument.cursors.iter().map(|cursor| {
-                Ok((
-                    cursor.scope,
-                    self.sizes.eval(cursor.stride * buffer.dtype.size())? as isize,
-                    cursor.motion,
-                ))
-            });
-            pointers.push(Pointer { base, cursors: cursors.collect::<Result<_>>()? });
-        }
-        Ok(Some(Action::Launch(index, kernel, pointers)))
-    }
-}
-
-fn runnable(
-    mut kernel: Kernel<i64>,
-    packed: Option<&Prepacked>,
-    machine: Machine,
-) -> Option<Arc<dyn Runnable>> {
+fn runnable(mut kernel: Kernel<i64>, packed: Option<&Prepacked>, machine: Machine) -> BoundKernel {
     if nest::is_idle(&kernel) {
         return None;
     }
@@ -291,16 +193,10 @@ fn runnable(
             .retain(|&(atom, stride)| !is_single(atom) && (stride != 0 || matches!(atom, Atom::Value(_))));
     };
     kernel.stores.iter_mut().for_each(|store| prune(&mut store.target.index));
-    for inst in &mut kernel.body {
-        match &mut inst.op {
-            Op::Load { source, .. } => prune(&mut source.index),
-            Op::Position(index) | Op::Quotient(index, _) | Op::Within(index, _) => prune(index),
-            _ => {}
-        }
-    }
-    Some(match &kernel.skeleton {
-        Skeleton::Contract(product) => contract::bind(&kernel, product, packed, machine),
-        Skeleton::Attention(attention) => Arc::new(Attention::new(&kernel, attention, machine)),
-        _ => Arc::new(Nest::new(&kernel, machine)),
+    kernel.body.iter_mut().filter_map(|inst| inst.op.index_mut()).for_each(prune);
+    Some(match &kernel.kind {
+        KernelKind::Contract(gemm) => contract::bind(&kernel, gemm, packed, machine),
+        KernelKind::Attention(attention) => Box::new(Attention::new(&kernel, attention, machine)),
+        _ => Box::new(Nest::new(&kernel, machine)),
     })
 }

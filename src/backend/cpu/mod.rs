@@ -10,27 +10,31 @@ mod context;
 mod contract;
 mod nest;
 mod simd;
+mod tied;
 mod tile;
 mod weights;
 
 use std::sync::Arc;
 
+use fusegraph_codegen::ir::Kernel;
 use smallvec::SmallVec;
 
 use self::bound::Bound;
 use self::caches::Caches;
 use self::context::{Context, Fault, Needs, Runnable, Scratch};
 use self::simd::Simd;
-use self::weights::Weights;
+use self::weights::{Requests, Weight};
+use super::binding::KEPT_BINDINGS;
+use super::formula::Formulas;
+use super::plan::RunPlan;
+use super::recent::Recent;
 use super::{Destination, Executable, Stopwatch, index_out_of_range};
 use crate::device::{HostMemory, Memory, threads};
 use crate::error::{Result, bail};
 use crate::fork::Mutex;
+use crate::fuse::Launch;
 use crate::schedule::Plan;
-use crate::tensor::{Location, Sizes};
-
-/// How many sets of sizes stay bound.
-const BOUND_PLANS: usize = 64;
+use crate::tensor::{Location, ShapeEnv, Sizes};
 
 /// The options that concern this back end.
 #[derive(Clone, Copy, Debug)]
@@ -47,41 +51,53 @@ struct Machine {
     simd: Simd,
     caches: Caches,
     threads: usize,
+    winograd: bool,
 }
 
-pub(crate) fn compile(mut plan: Plan, options: Settings) -> Result<Box<dyn Executable>> {
+pub(crate) fn compile(
+    mut scheduled: Plan,
+    Settings { threads, winograd }: Settings,
+) -> Result<Box<dyn Executable>> {
     let _stage = tracing::info_span!("packing weights").entered();
-    let threads = options.threads.unwrap_or_else(threads::available).clamp(1, threads::MOST);
-    let machine = Machine { simd: Simd::chosen()?, caches: Caches::get(), threads };
-    let weights = Weights::take(&mut plan.work, machine, options.winograd)?;
-    Ok(Box::new(CpuProgram { plan, weights, machine, bound: Mutex::default(), workspaces: Mutex::default() }))
+    let threads = threads.unwrap_or_else(threads::available).clamp(1, threads::MAX_THREADS);
+    let machine = Machine { simd: Simd::chosen()?, caches: Caches::get(), threads, winograd };
+    let mut requests = Requests::new(tied::read_packed(&mut scheduled.work, machine));
+    let (mut formulas, work) = (Formulas::new(ShapeEnv::default()), &scheduled.work);
+    let plan = RunPlan::new(&scheduled, &mut formulas, |launch, place, tensor| {
+        requests.add(work, &work.launches[launch], place, tensor, machine)
+    });
+    // Only the requests hold the constants now, so each can be freed once it is packed.
+    drop(scheduled.work.buffers);
+    Ok(Box::new(CpuProgram {
+        plan: RunPlan { formulas: formulas.finish(), ..plan },
+        kernels: scheduled.work.kernels,
+        launches: scheduled.work.launches,
+        weights: requests.make(threads)?,
+        machine,
+        bound: Mutex::default(),
+        workspaces: Mutex::default(),
+    }))
 }
 
 struct CpuProgram {
-    plan: Plan,
-    weights: Weights,
+    plan: RunPlan,
+    kernels: Vec<Kernel>,
+    launches: Vec<Launch>,
+    weights: Vec<Weight>,
     machine: Machine,
-    /// The most recently used is last.
-    bound: Mutex<Vec<(Sizes, Arc<Bound>)>>,
+    bound: Mutex<Recent<Arc<Bound>, KEPT_BINDINGS>>,
     /// Those that no run is using.
     workspaces: Mutex<Vec<HostMemory>>,
 }
 
 impl CpuProgram {
     fn bound(&self, sizes: &Sizes) -> Result<Arc<Bound>> {
-        let mut cache = self.bound.lock();
-        if let Some(found) = cache.iter().rposition(|(other, _)| other == sizes) {
-            let bound = cache[found].1.clone();
-            cache[found..].rotate_left(1);
-            return Ok(bound);
+        if let Some(bound) = self.bound.lock().get(sizes) {
+            return Ok(bound.clone());
         }
-        drop(cache);
-        let bound = Arc::new(Bound::new(&self.plan, &self.weights, self.machine, sizes)?);
-        let mut cache = self.bound.lock();
-        if cache.len() == BOUND_PLANS {
-            cache.remove(0);
-        }
-        cache.push((sizes.clone(), bound.clone()));
+        let latest = self.bound.lock().latest().cloned();
+        let bound = Arc::new(Bound::new(self, sizes, latest.as_deref())?);
+        self.bound.lock().insert(sizes, bound.clone());
         Ok(bound)
     }
 }
@@ -111,12 +127,12 @@ impl Executable for CpuProgram {
             self.workspaces.lock().pop().filter(|memory| memory.bytes().len() >= bound.workspace_bytes());
         let mut workspace = idle.map_or_else(|| HostMemory::allocate(bound.workspace_bytes()), Ok)?;
         let (inputs, outputs) = addresses.split_at(inputs.len());
-        // SAFETY: the caller has checked the inputs, the outputs and the graph's constraints against these
+        // SAFETY: the caller has checked the inputs, the outputs and the graph's guards against these
         // sizes. The workspace is as large as the bound plan asks, and its constants and weights belong to `self`.
-        let result = unsafe { bound.run(inputs, outputs, workspace.bytes_mut(), stopwatch) };
+        let result = unsafe { bound.run(self, inputs, outputs, workspace.bytes_mut(), stopwatch) };
         self.workspaces.lock().push(workspace);
         result.or_else(|Fault { launch, site, index }| {
-            let lookup = &self.plan.work.launches[launch].notes.lookups[site];
+            let lookup = &self.launches[launch].notes.lookups[site];
             Err(index_out_of_range(lookup.origin.as_ref(), index, sizes.eval(lookup.size)?))
         })
     }

@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use fusegraph_codegen::ir::{Access, AxisSet, Kernel, Op, Role, Skeleton, Store, Sweep, Value};
+use fusegraph_codegen::ir::{Access, AxisSet, Kernel, KernelKind, Op, Role, Store, Value};
 use smallvec::SmallVec;
 
 use super::simd::{self, MAX_LANES};
@@ -105,16 +105,25 @@ impl Nest {
         let mut builder = Builder::new(kernel, machine.simd, tiling);
         // What is stored would be out of the caches before anything could use it.
         let bytes = accesses(kernel).map(|access| footprint(kernel, access)).fold(0, usize::saturating_add);
-        let streams = bytes >= machine.caches.last && tiling.width >= 8 * MAX_LANES;
+        let old_values: Vec<Value> = kernel.in_place_loads().collect();
+        let streams = bytes >= machine.caches.last && tiling.width >= 8 * MAX_LANES && old_values.is_empty();
         let hoisted = builder.sequence();
         let mut passes = Vec::new();
         let last;
         if tiles(&inner) == 1 {
-            if let Some(fastest) = outer.last() {
+            let hoists_old =
+                |level: &Level| old_values.iter().any(|it| !variation[it.0].contains(level.axis));
+            if let Some(fastest) = outer.last().filter(|level| !hoists_old(level)) {
                 let needed = builder.missing(kernel.stores.iter().flat_map(roots));
                 for value in needed.into_iter().filter(|value| !variation[value.0].contains(fastest.axis)) {
                     builder.value(value);
                 }
+            }
+            // A load is a view of memory, so what the tile writes over is copied first, in a pass of its own.
+            if !old_values.is_empty() {
+                let before = builder.sequence();
+                old_values.iter().for_each(|&value| builder.snapshot(value));
+                passes.push(Pass { before, each: builder.sequence() });
             }
             last = builder.sequence();
             if let Some(fastest) =
@@ -215,7 +224,7 @@ pub(super) fn is_idle(kernel: &Kernel<i64>) -> bool {
     let summed =
         |role| matches!(role, Role::Tap | Role::Depth | Role::Key) || (role == Role::Inner && reduces);
     kernel.axes.iter().any(|axis| axis.extent <= 0 && !summed(axis.role))
-        || matches!(kernel.skeleton, Skeleton::Sweep(Sweep::TopK { count: 0, .. }))
+        || matches!(kernel.kind, KernelKind::TopK { count: 0, .. })
 }
 
 /// Compiles a kernel whose rows take `tiles` tiles: a pass for each stage of reductions, and then what is left.
@@ -278,10 +287,10 @@ fn choose_tiling(kernel: &Kernel<i64>, threads: usize) -> Tiling {
         true => (next_outer, outer),
         false => (outer, next_outer),
     };
-    let ((lane_axis, row_axis), widest) = match kernel.skeleton {
-        Skeleton::Sweep(_) => ((inner, outer), usize::MAX),
-        Skeleton::Scatter(None) if extent(outer) < SHORT && inner.is_some() => ((inner, None), TILE),
-        Skeleton::Row if inner.is_some() => {
+    let ((lane_axis, row_axis), widest) = match kernel.kind {
+        KernelKind::CumSum | KernelKind::TopK { .. } => ((inner, outer), usize::MAX),
+        KernelKind::Scatter(None) if extent(outer) < SHORT && inner.is_some() => ((inner, None), TILE),
+        KernelKind::Reduction if inner.is_some() => {
             let is_awkward = extent(inner) < SHORT || strided(inner) > strided(outer);
             if is_awkward && extent(outer) >= SHORT.min(extent(inner)) {
                 if extent(inner) >= SHORT {

@@ -2,8 +2,10 @@
 //!
 //! What its kernels do, and which arguments they take, is beyond checking: they are code.
 
-use super::plan::{Argument, LaunchPlan, PackedAxis, Packing, Place, Step, TensorMap};
+use super::plan::{Argument, LaunchPlan, PackedAxis, Packing, TensorMap};
+use crate::backend::plan::Base;
 use crate::error::{Result, ensure};
+use crate::schedule::Step;
 use crate::tensor::Tensor;
 
 /// Far more than any plan has use for.
@@ -14,34 +16,35 @@ const MAX_PACKED_ELEMENTS: usize = 1 << 40;
 impl LaunchPlan {
     /// Checks that it refers only to what there is, in a program with this many inputs and outputs.
     pub fn check(&self, inputs: usize, outputs: usize, tensors: &[Tensor]) -> Result<()> {
-        let buffers = self.buffers.iter().all(|buffer| match buffer.place {
-            Place::Input(input) => input < inputs,
-            Place::Output(output) => output < outputs,
-            Place::Weight(weight) => weight < self.weights.len(),
-            Place::Workspace(_) => true,
+        let run = &self.run;
+        let buffers = run.buffers.iter().all(|buffer| match buffer.base {
+            Base::Input(input) => input < inputs,
+            Base::Output(output) => output < outputs,
+            Base::Weight(weight) => weight < self.weights.len(),
+            Base::Workspace(_) => true,
         });
         let weights = self.weights.iter().all(|weight| {
             let fits = |tensor: &Tensor| weight.packing.as_ref().is_none_or(|it| it.fits(tensor.elements()));
             tensors.get(weight.tensor).is_some_and(fits)
         });
-        let launches = self.launches.iter().all(|launch| {
+        let launches = run.launches.iter().zip(&self.variants).all(|(launch, variants)| {
             let exists = |argument: &Argument| !matches!(*argument, Argument::Pointer(it) if it >= launch.pointers.len());
             let is_sound = |map: &TensorMap| map.pointer < launch.pointers.len();
-            let mut calls = launch.variants.iter().flat_map(|variant| &variant.calls);
-            launch.variants.last().is_some_and(|variant| variant.limits.is_empty())
+            let mut calls = variants.iter().flat_map(|variant| &variant.calls);
+            variants.last().is_some_and(|variant| variant.limits.is_empty())
                 && calls.all(|call| {
                     call.function < self.functions.len() && call.arguments.iter().all(exists) && call.maps.iter().all(is_sound)
                 })
                 && launch.pointers.iter().all(|pointer| {
-                    pointer.buffer < self.buffers.len() && pointer.cursors.iter().all(|it| it.scope < self.loops.len())
+                    pointer.buffer < run.buffers.len() && pointer.cursors.iter().all(|it| it.scope < run.loops.len())
                 })
         });
-        let tasks = self.tasks.iter().enumerate().all(|(number, task)| {
-            task.stream < self.streams
+        let tasks = run.tasks.iter().enumerate().all(|(number, task)| {
+            task.stream < run.streams
                 && task.waits.iter().all(|&earlier| earlier < number)
                 && self.has(&task.step)
         });
-        let streams = (1..=MAX_STREAMS).contains(&self.streams);
+        let streams = (1..=MAX_STREAMS).contains(&run.streams);
         let parts = [
             ("buffers", buffers),
             ("weights", weights),
@@ -57,8 +60,10 @@ impl LaunchPlan {
 
     fn has(&self, step: &Step) -> bool {
         match step {
-            Step::Launch(launch) => *launch < self.launches.len(),
-            Step::Loop(scope, body) => *scope < self.loops.len() && body.iter().all(|step| self.has(step)),
+            Step::Launch(launch) => *launch < self.variants.len(),
+            Step::Loop(scope, body) => {
+                *scope < self.run.loops.len() && body.iter().all(|step| self.has(step))
+            }
         }
     }
 }
@@ -72,9 +77,8 @@ impl Packing {
             .try_fold(1_usize, |points, axis| points.checked_mul(axis.extent.try_into().ok()?));
         let is_small = self.axes.len() <= MAX_PACKED_AXES && self.elements <= MAX_PACKED_ELEMENTS;
         let is_inside = |start: i64, stride: fn(&PackedAxis) -> i64, elements: usize| {
-            let reaches = self.axes.iter().map(|axis| i128::from(axis.extent - 1) * i128::from(stride(axis)));
-            let (low, high) =
-                reaches.fold((0, 0), |(low, high), reach| (low + reach.min(0), high + reach.max(0)));
+            let spans = self.axes.iter().map(|axis| i128::from(axis.extent - 1) * i128::from(stride(axis)));
+            let (low, high) = spans.fold((0, 0), |(low, high), span| (low + span.min(0), high + span.max(0)));
             i128::from(start) + low >= 0 && i128::from(start) + high < elements as i128
         };
         match points.filter(|&points| is_small && points <= self.elements) {

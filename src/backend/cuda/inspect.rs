@@ -2,12 +2,12 @@
 
 use fusegraph_codegen::cuda::Hardware;
 
-use super::formula::{Formulas, Values};
 use super::{Lowered, lower};
+use crate::backend::formula::{Formulas, Values};
 use crate::device::cuda::Nvrtc;
 use crate::error::{Result, error};
 use crate::schedule::Plan;
-use crate::tensor::{Bounds, Sizes};
+use crate::tensor::{ShapeEnv, Sizes};
 
 /// A launch's kernel as compiled for one architecture.
 pub(crate) struct KernelCode {
@@ -24,9 +24,10 @@ pub(crate) fn inspect(
     hardware: Hardware,
     sizes: &Sizes,
 ) -> Result<Vec<KernelCode>> {
-    let Lowered { plan, sources, .. } = lower(plan, hardware, Formulas::new(Bounds::default()))?;
-    let values = Values::new(&plan.formulas, sizes);
-    let functions = plan.launches.iter().map(|launch| Ok(launch.choose(&values)?.calls[0].function));
+    let Lowered { plan, sources, .. } = lower(plan, hardware, Formulas::new(ShapeEnv::default()))?;
+    let values = Values::new(&plan.run.formulas, sizes);
+    let functions =
+        (0..plan.variants.len()).map(|launch| Ok(plan.variant(launch, &values)?.calls[0].function));
     let functions = functions.collect::<Result<Vec<_>>>()?;
     let units = sources.compile(&plan, &functions.iter().copied().collect(), Nvrtc::get()?, architecture)?;
     let code = |function: usize| {

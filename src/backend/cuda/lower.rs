@@ -5,15 +5,15 @@ use std::ops::RangeInclusive;
 use fusegraph_codegen::cuda::{self as codegen, Candidates, Count, Hardware, MAX_INDEX32};
 use rustc_hash::FxHashMap;
 
-use super::formula::{Expr, Formula, Formulas, Limit, Verdict};
 use super::plan::{
-    ALIGNMENT, Argument, Buffer, Call, Cursor, Function, Launch, LaunchPlan, Lookup, Motion, PackedAxis,
-    Packing, Place, Pointer, Step, Task, TensorMap, Variant, Weight,
+    ALIGNMENT, Argument, Call, Function, LaunchPlan, Lookup, PackedAxis, Packing, TensorMap, Variant, Weight,
 };
 use super::sources::Sources;
-use crate::error::{Result, ensure};
-use crate::fuse::{self, Home};
-use crate::schedule::{self, Plan};
+use crate::backend::formula::{Expr, Formula, Formulas, Limit, Verdict};
+use crate::backend::plan::{Base, Buffer, Pointer, RunPlan, WeightForm};
+use crate::error::Result;
+use crate::fuse;
+use crate::schedule::Plan;
 use crate::tensor::{DType, Tensor};
 
 /// A launch plan and what it takes to carry it out. Its launches are numbered as the scheduler's.
@@ -44,29 +44,40 @@ pub(crate) fn lower_with(
         candidates.within(parameter_ranges(work, kernel, &mut formulas))
     };
     let candidate_sets: Vec<_> = candidate_sets.into_iter().enumerate().map(bounded).collect();
+
+    // A constant is a weight for each layout that it is read in.
+    let (mut weights, mut tensors, mut numbers) = (Vec::new(), Vec::new(), FxHashMap::default());
+    let run = RunPlan::new(plan, &mut formulas, |launch, place, tensor| {
+        let (launch, buffer) = (&work.launches[launch], work.launches[launch].arguments[place].buffer);
+        let packing =
+            candidate_sets[launch.kernel].packing.as_ref().filter(|it| it.buffer == place).map(Packing::from);
+        let fuse::Buffer { dtype, elements, .. } = work.buffers[buffer];
+        let (dtype, elements) =
+            packing.as_ref().map_or((dtype, elements), |it| (it.dtype, it.elements.into()));
+        let number = *numbers.entry((buffer, packing)).or_insert_with_key(|(_, packing)| {
+            weights.push(Weight { tensor: tensors.len(), packing: packing.clone() });
+            tensors.push(tensor.clone());
+            weights.len() - 1
+        });
+        WeightForm { number, dtype, elements }
+    });
     let mut lowering = Lowering {
         work,
         candidate_sets: &candidate_sets,
         formulas,
-        offsets: vec![Expr::Known(0); work.buffers.len()],
-        buffers: Vec::new(),
-        buffer_numbers: FxHashMap::default(),
-        weights: Vec::new(),
-        tensors: Vec::new(),
+        run,
         forms: Vec::new(),
         function_numbers: FxHashMap::default(),
         lookups: Vec::new(),
         bad_indices: None,
     };
-    let slot_bytes = lowering.workspace(&plan.slots);
-    let workspace_bytes = lowering.reserve_bad_indices(slot_bytes);
-    let launches = work.launches.iter().map(|launch| lowering.launch(launch)).collect::<Result<_>>()?;
-    let Lowering { mut formulas, buffers, weights, tensors, forms, lookups, .. } = lowering;
+    lowering.reserve_bad_indices();
+    let variants = (0..work.launches.len()).map(|launch| lowering.variants(launch)).collect();
+    let Lowering { formulas, run, forms, lookups, .. } = lowering;
 
     let function = |&(kernel, variant): &(usize, codegen::Variant)| {
         let geometry = &candidate_sets[kernel].configs[variant.config].geometry;
-        let (kind, width) =
-            (work.kernels[kernel].skeleton.name(), if variant.index64 { "_index64" } else { "" });
+        let (kind, width) = (work.kernels[kernel].kind.name(), if variant.index64 { "_index64" } else { "" });
         let name = format!("{kind}_{kernel}_variant_{}{width}", variant.config);
         Function {
             name,
@@ -77,25 +88,13 @@ pub(crate) fn lower_with(
         }
     };
     let functions = forms.iter().map(function).collect();
-    let task = |task: &schedule::Task| Task {
-        step: step(&task.step),
-        stream: task.stream,
-        waits: task.waits.clone(),
-    };
-    let loops = work.loops.iter().map(|scan| formulas.dim(scan.steps)).collect();
     Ok(Lowered {
         is_bounded: formulas.are_bounded(),
         plan: LaunchPlan {
-            formulas: formulas.finish(),
-            buffers,
+            run: RunPlan { formulas: formulas.finish(), ..run },
             weights,
-            workspace_bytes,
-            in_place: work.in_place.clone(),
             functions,
-            launches,
-            loops,
-            streams: plan.streams,
-            tasks: plan.tasks.iter().map(task).collect(),
+            variants,
             lookups,
         },
         sources: Sources::new(work, candidate_sets, forms),
@@ -117,24 +116,11 @@ fn parameter_ranges(work: &fuse::Work, kernel: usize, formulas: &mut Formulas) -
     (0..work.kernels[kernel].params.len()).map(range).collect()
 }
 
-fn step(scheduled: &schedule::Step) -> Step {
-    match scheduled {
-        schedule::Step::Launch(launch) => Step::Launch(*launch),
-        schedule::Step::Loop(scope, body) => Step::Loop(*scope, body.iter().map(step).collect()),
-    }
-}
-
 struct Lowering<'a> {
     work: &'a fuse::Work,
     candidate_sets: &'a [Candidates],
     formulas: Formulas,
-    /// Where each of the work's buffers is in the workspace, if that is its home.
-    offsets: Vec<Expr>,
-    buffers: Vec<Buffer>,
-    /// A constant of the work has a buffer for each layout that it is read in.
-    buffer_numbers: FxHashMap<(usize, Option<Packing>), usize>,
-    weights: Vec<Weight>,
-    tensors: Vec<Tensor>,
+    run: RunPlan,
     /// The kernel and the variant of each function.
     forms: Vec<(usize, codegen::Variant)>,
     function_numbers: FxHashMap<(usize, codegen::Variant), usize>,
@@ -144,40 +130,31 @@ struct Lowering<'a> {
 }
 
 impl Lowering<'_> {
-    /// Lays the slots out one after another, and returns where they end.
-    fn workspace(&mut self, slots: &[schedule::Slot]) -> Expr {
-        let formulas = &mut self.formulas;
-        slots.iter().fold(Expr::Known(0), |start, slot| {
-            slot.buffers.iter().for_each(|&buffer| self.offsets[buffer] = start);
-            let largest = slot.bytes.iter().fold(Expr::Known(0), |max, &bytes| {
-                let bytes = formulas.dim(bytes);
-                formulas.push(Formula::Max(max, bytes))
-            });
-            let bytes = formulas.round_up(largest, ALIGNMENT as i64);
-            formulas.push(Formula::Sum(start, bytes))
-        })
-    }
-
-    /// Makes room after `start` for the index that each lookup leaves if it fails, and returns where that ends.
-    fn reserve_bad_indices(&mut self, start: Expr) -> Expr {
+    /// Makes room at the end of the workspace for the index that each lookup leaves if it fails.
+    fn reserve_bad_indices(&mut self) {
         let work = self.work;
         let count: usize = work.launches.iter().map(|launch| work.kernels[launch.kernel].lookups()).sum();
-        let bytes = count * size_of::<i64>();
+        let (bytes, start) = (count * size_of::<i64>(), self.run.workspace_bytes);
         if count > 0 {
-            self.bad_indices = Some((self.buffers.len(), start));
-            self.buffers.push(Buffer {
-                place: Place::Workspace(start),
+            self.bad_indices = Some((self.run.buffers.len(), start));
+            self.run.buffers.push(Buffer {
+                base: Base::Workspace(start),
                 dtype: DType::I64,
                 bytes: Expr::Known(bytes as i64),
             });
         }
-        self.formulas.push(Formula::Sum(start, Expr::Known(bytes.next_multiple_of(ALIGNMENT) as i64)))
+        self.run.workspace_bytes =
+            self.formulas.push(Formula::Sum(start, Expr::Known(bytes.next_multiple_of(ALIGNMENT) as i64)));
     }
 
-    /// Lists a launch's lookups, and gives the arguments with which its kernel reports their failure.
-    fn failure_arguments(&mut self, launch: &fuse::Launch, pointers: &mut Vec<Pointer>) -> Vec<Argument> {
-        let (first, count) = (self.lookups.len(), self.work.kernels[launch.kernel].lookups());
-        let Some((buffer, start)) = self.bad_indices.filter(|_| count > 0) else { return Vec::new() };
+    /// Lists a launch's lookups, and gives the arguments with which its kernel reports a failure or learns of one.
+    fn failure_arguments(&mut self, number: usize) -> Vec<Argument> {
+        let launch = &self.work.launches[number];
+        let (first, kernel) = (self.lookups.len(), &self.work.kernels[launch.kernel]);
+        let count = kernel.lookups();
+        let Some((buffer, start)) = self.bad_indices.filter(|_| count > 0) else {
+            return kernel.in_place_loads().take(1).map(|_| Argument::FailureFlag).collect();
+        };
         for site in 0..count {
             let noted = launch.notes.lookups.get(site);
             self.lookups.push(Lookup {
@@ -188,6 +165,7 @@ impl Lowering<'_> {
                     .push(Formula::Sum(start, Expr::Known(((first + site) * size_of::<i64>()) as i64))),
             });
         }
+        let pointers = &mut self.run.launches[number].pointers;
         pointers.push(Pointer { buffer, written: true, cursors: Vec::new() });
         vec![
             Argument::FailureFlag,
@@ -196,11 +174,9 @@ impl Lowering<'_> {
         ]
     }
 
-    fn launch(&mut self, launch: &fuse::Launch) -> Result<Launch> {
-        let pointers = (0..launch.arguments.len()).map(|place| self.pointer(launch, place));
-        let mut pointers = pointers.collect::<Result<_>>()?;
-        let failure = self.failure_arguments(launch, &mut pointers);
-        let params: Vec<Expr> = launch.params.iter().map(|&param| self.formulas.dim(param)).collect();
+    fn variants(&mut self, launch: usize) -> Vec<Variant> {
+        let (failure, params) = (self.failure_arguments(launch), self.run.launches[launch].params.clone());
+        let launch = &self.work.launches[launch];
         let candidates = &self.candidate_sets[launch.kernel];
         let narrow = |formulas: &mut Formulas| formulas.count(&candidates.index_bound(Count::from), &params);
         let widths = match self.formulas.at_most(narrow, MAX_INDEX32) {
@@ -222,7 +198,7 @@ impl Lowering<'_> {
                 }
             }
         }
-        Ok(Launch { pointers, variants })
+        variants
     }
 
     /// The limits that the bounds leave open, or `None` if one of them never holds.
@@ -277,49 +253,6 @@ impl Lowering<'_> {
         let calls = (0..geometry.passes).map(call).collect();
         let scratch = Formula::Product(blocks, Expr::Known(geometry.scratch_per_block as i64));
         Variant { limits: Vec::new(), scratch_bytes: self.formulas.push(scratch), calls }
-    }
-
-    fn pointer(&mut self, launch: &fuse::Launch, place: usize) -> Result<Pointer> {
-        let argument = &launch.arguments[place];
-        let fuse::Buffer { dtype, home, .. } = &self.work.buffers[argument.buffer];
-        let packing =
-            self.candidate_sets[launch.kernel].packing.as_ref().filter(|packing| packing.buffer == place);
-        let can_be_packed = matches!(home, Home::Constant(_)) && argument.cursors.is_empty();
-        ensure!(packing.is_none() || can_be_packed, Internal, "a packable buffer is not a fixed constant");
-        let cursor = |cursor: &fuse::Cursor| Cursor {
-            scope: cursor.scope,
-            stride: self.formulas.dim(cursor.stride * dtype.size()),
-            motion: match cursor.motion {
-                fuse::Motion::Advance => Motion::Advance,
-                fuse::Motion::Current => Motion::Current,
-                fuse::Motion::Next => Motion::Next,
-            },
-        };
-        Ok(Pointer {
-            cursors: argument.cursors.iter().map(cursor).collect(),
-            buffer: self.buffer(argument.buffer, packing.map(Packing::from)),
-            written: self.work.kernels[launch.kernel].buffers[place].written,
-        })
-    }
-
-    fn buffer(&mut self, number: usize, packing: Option<Packing>) -> usize {
-        let source = &self.work.buffers[number];
-        *self.buffer_numbers.entry((number, packing)).or_insert_with_key(|(_, packing)| {
-            let place = match &source.home {
-                &Home::Input(input) => Place::Input(input),
-                &Home::Output(output) => Place::Output(output),
-                Home::Workspace => Place::Workspace(self.offsets[number]),
-                Home::Constant(tensor) => {
-                    self.weights.push(Weight { tensor: self.tensors.len(), packing: packing.clone() });
-                    self.tensors.push(tensor.clone());
-                    Place::Weight(self.weights.len() - 1)
-                }
-            };
-            let (dtype, elements) =
-                packing.as_ref().map_or((source.dtype, source.elements), |it| (it.dtype, it.elements.into()));
-            self.buffers.push(Buffer { place, dtype, bytes: self.formulas.dim(elements * dtype.size()) });
-            self.buffers.len() - 1
-        })
     }
 }
 

@@ -8,12 +8,12 @@ use std::ops::RangeInclusive;
 
 use smallvec::SmallVec;
 
-use super::binding::{Addresses, Binding};
+use super::binding::{Addresses, CudaBinding};
 use super::health::Switch;
 use super::plan::LaunchPlan;
+use crate::backend::recent::Recent;
 use crate::device::cuda::{CudaGraph, Dispatch, Gpu, GraphBuilder};
 use crate::error::{ErrorKind, Result};
-use crate::tensor::Sizes;
 
 /// Runs with this many calls get a CUDA graph: fewer gain nothing, and more take much memory.
 const GRAPH_CALLS: RangeInclusive<usize> = 2..=16_384;
@@ -22,9 +22,9 @@ const REMEMBERED_SIZES: usize = 8;
 /// With two graphs, runs that alternate between two sets of buffers, as a session's states do, change none.
 const GRAPHS_FOR_EACH: usize = 2;
 
-/// Recent sizes, each with its graphs. In both lists the latest is at the back.
+/// Recent sizes, each with its graphs, of which the latest is at the back.
 #[derive(Default)]
-pub(super) struct Replays(VecDeque<(Sizes, VecDeque<Graph>)>);
+pub(super) struct Replays(Recent<VecDeque<Graph>, REMEMBERED_SIZES>);
 
 /// A CUDA graph, and the addresses that are in it.
 type Graph = (Addresses, CudaGraph);
@@ -35,20 +35,17 @@ impl Replays {
         &mut self,
         gpu: Gpu,
         plan: &LaunchPlan,
-        binding: &Binding,
+        binding: &CudaBinding,
         addresses: &Addresses,
     ) -> Result<Option<&CudaGraph>> {
         if !GRAPH_CALLS.contains(&binding.call_count) || !Switch::Graphs.is_on(gpu)? {
             return Ok(None);
         }
-        let seen = self.0.iter().rposition(|(sizes, _)| *sizes == binding.sizes);
-        let Some((sizes, mut graphs)) = seen.and_then(|place| self.0.remove(place)) else {
-            if self.0.len() == REMEMBERED_SIZES {
-                self.0.pop_front();
-            }
-            self.0.push_back((binding.sizes.clone(), VecDeque::new()));
+        if self.0.get(&binding.sizes).is_none() {
+            self.0.insert(&binding.sizes, VecDeque::new());
             return Ok(None);
-        };
+        }
+        let graphs = self.0.latest().expect("these sizes were used last");
         let same = graphs.iter().position(|(recorded, _)| recorded == addresses);
         let graph =
             match same.or((graphs.len() == GRAPHS_FOR_EACH).then_some(0)).and_then(|it| graphs.remove(it)) {
@@ -61,8 +58,7 @@ impl Replays {
             };
         let Some(graph) = graph else { return Ok(None) };
         graphs.push_back((addresses.clone(), graph));
-        self.0.push_back((sizes, graphs));
-        Ok(self.0.back().and_then(|(_, graphs)| graphs.back()).map(|(_, cuda_graph)| cuda_graph))
+        Ok(graphs.back().map(|(_, cuda_graph)| cuda_graph))
     }
 }
 
@@ -70,7 +66,7 @@ impl Replays {
 fn build_any_graph(
     gpu: Gpu,
     plan: &LaunchPlan,
-    binding: &Binding,
+    binding: &CudaBinding,
     addresses: &Addresses,
 ) -> Result<Option<CudaGraph>> {
     while Switch::Graphs.is_on(gpu)? {
@@ -87,7 +83,7 @@ fn build_any_graph(
 fn build_graph(
     gpu: Gpu,
     plan: &LaunchPlan,
-    binding: &Binding,
+    binding: &CudaBinding,
     addresses: &Addresses,
     pdl: bool,
 ) -> Result<CudaGraph> {
@@ -95,9 +91,9 @@ fn build_graph(
     let mut builder = GraphBuilder::new(gpu)?;
     // The calls that must end before each stream goes on, and before each task counts as ended.
     // There may be several, as a task that makes no call passes on all that it waits for.
-    let mut fronts = vec![SmallVec::<[usize; 4]>::new(); plan.streams];
-    let mut ends = Vec::<SmallVec<[usize; 4]>>::with_capacity(plan.tasks.len());
-    for task in &plan.tasks {
+    let mut fronts = vec![SmallVec::<[usize; 4]>::new(); plan.run.streams];
+    let mut ends = Vec::<SmallVec<[usize; 4]>>::with_capacity(plan.run.tasks.len());
+    for task in &plan.run.tasks {
         let front = &mut fronts[task.stream];
         front.extend(task.waits.iter().flat_map(|&earlier| ends[earlier].iter().copied()));
         front.sort_unstable();
@@ -114,12 +110,12 @@ fn build_graph(
 fn update_graph(
     mut cuda_graph: CudaGraph,
     plan: &LaunchPlan,
-    binding: &Binding,
+    binding: &CudaBinding,
     addresses: &Addresses,
 ) -> Result<CudaGraph> {
     let _span = tracing::debug_span!("update_graph").entered();
     let mut number = 0;
-    for task in &plan.tasks {
+    for task in &plan.run.tasks {
         binding.calls(&task.step, task.stream, addresses, &mut |_, call| {
             number += 1;
             cuda_graph.update(number - 1, call)

@@ -9,17 +9,21 @@ use super::tuning::tune;
 use crate::device::cuda::Gpu;
 use crate::error::Result;
 use crate::fuse::Work;
-use crate::tensor::Bounds;
+use crate::tensor::ShapeEnv;
 
 /// The candidates for each kernel. If there are bounds to tune within, they are tuned.
-pub(super) fn candidate_sets(work: &Work, gpu: Gpu, tune_within: Option<&Bounds>) -> Result<Vec<Candidates>> {
+pub(super) fn candidate_sets(
+    work: &Work,
+    gpu: Gpu,
+    tune_within: Option<&ShapeEnv>,
+) -> Result<Vec<Candidates>> {
     loop {
         let (family, hardware) = (fastest_family(gpu)?, gpu.hardware());
         let sets = work.kernels.iter().map(|kernel| Candidates::new(kernel, hardware).limited_to(family));
         match (&Settings::get()?.tile, tune_within) {
             (TileChoice::Named(name), _) => return Ok(with_tile(sets, name)),
             (_, None) => return Ok(sets.collect()),
-            (_, Some(bounds)) => match tune(work, gpu, bounds, sets.collect()) {
+            (_, Some(env)) => match tune(work, gpu, env, sets.collect()) {
                 Ok(sets) => return Ok(sets),
                 Err(fault) => fault.contain(gpu)?,
             },

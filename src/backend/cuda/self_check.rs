@@ -6,18 +6,18 @@ use std::collections::BTreeSet;
 use fusegraph_codegen::cuda::{BOUNDED_WAITS, Hardware, MmaKind, Probe, Problem};
 use parking_lot::Mutex;
 
-use super::formula::Formulas;
 use super::health::Fault;
 use super::lower::{Lowered, lower_with};
 use super::plan::LaunchPlan;
 use super::sources::{Sources, Unit};
 use super::trial::trial_plan;
+use crate::backend::formula::Formulas;
 use crate::backend::{Destination, cpu};
 use crate::device::Memory;
 use crate::device::cuda::{Gpu, GpuMemory, Nvrtc, compile_cached};
 use crate::error::{Result, bail, ensure};
-use crate::fuse::Home;
-use crate::tensor::{Bounds, DType, Sizes, Tensor};
+use crate::fuse::StorageClass;
+use crate::tensor::{DType, ShapeEnv, Sizes, Tensor};
 
 /// A GEMM's sums are exact. Attention's weights are rounded differently by each family.
 const ATTENTION_TOLERANCE: f32 = 1.0 / 128.0;
@@ -76,10 +76,10 @@ pub(super) fn run_probes(gpu: Gpu, probes: &[Probe], waits: Waits) -> Result<(),
 impl CheckSource {
     pub fn new(probe: Probe, hardware: Hardware) -> Result<Self> {
         let (kernel, elements) = probe.kernel();
-        let scheduled = trial_plan(&kernel, &[], &elements, &[Home::Output(0)])?;
+        let scheduled = trial_plan(&kernel, &[], &elements, &[StorageClass::Output(0)])?;
         let candidates = vec![probe.candidates(&kernel, hardware)];
         let Lowered { plan, sources, tensors, .. } =
-            lower_with(&scheduled, candidates, Formulas::new(Bounds::default()))?;
+            lower_with(&scheduled, candidates, Formulas::new(ShapeEnv::default()))?;
         let on_cpu = cpu::compile(scheduled, cpu::Settings { threads: Some(1), winograd: false })?;
         let expected = Tensor::build(DType::F32, &elements[elements.len() - 1..], |bytes| {
             on_cpu.run(&Sizes::default(), &[], &mut [Destination::Host(bytes)], None)

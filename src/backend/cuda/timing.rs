@@ -1,6 +1,6 @@
 //! A run in which each call goes between two events, on one stream, so that it is timed alone.
 
-use super::binding::{Addresses, Binding};
+use super::binding::{Addresses, CudaBinding};
 use super::plan::LaunchPlan;
 use crate::backend::Stopwatch;
 use crate::device::cuda::{Event, Gpu, Stream};
@@ -15,7 +15,7 @@ pub(super) unsafe fn launch_timed(
     gpu: Gpu,
     stream: &Stream,
     plan: &LaunchPlan,
-    binding: &Binding,
+    binding: &CudaBinding,
     addresses: &Addresses,
     stopwatch: &Stopwatch,
 ) -> Result<()> {
@@ -28,7 +28,7 @@ pub(super) unsafe fn launch_timed(
         timed.try_for_each(|(launch, [start, end])| end.since(start).map(|time| stopwatch.add(launch, time)))
     };
     let mut launches = Vec::new();
-    for task in &plan.tasks {
+    for task in &plan.run.tasks {
         binding.calls(&task.step, task.stream, addresses, &mut |launch, call| {
             let [start, end] = &events[launches.len()];
             stream.signal(start)?;

@@ -6,15 +6,15 @@ use fusegraph_codegen::cuda::Candidates;
 use fusegraph_codegen::ir::Kernel;
 
 use super::CudaExecutable;
-use super::formula::Formulas;
 use super::health::Fault;
 use super::lower::lower_with;
 use crate::backend::Stopwatch;
+use crate::backend::formula::Formulas;
 use crate::device::cuda::Gpu;
 use crate::error::{ErrorKind, Result};
-use crate::fuse::{Argument, Buffer, Home, Launch, Notes, Work};
+use crate::fuse::{Argument, Buffer, Launch, Notes, StorageClass, Work};
 use crate::schedule::{Plan, Slot, Step, Task};
-use crate::tensor::{Bounds, DType, Number, Sizes, Tensor};
+use crate::tensor::{DType, Number, ShapeEnv, Sizes, Tensor};
 
 /// The runs of which the fastest counts. The first also warms the caches.
 const TIMED_RUNS: usize = 5;
@@ -27,11 +27,11 @@ pub(super) fn time_launches(
 ) -> Result<Vec<Duration>, Fault> {
     let mut min = vec![Duration::MAX; candidate_sets.len()];
     let executable =
-        CudaExecutable::upload(gpu, lower_with(plan, candidate_sets, Formulas::new(Bounds::default()))?)?;
+        CudaExecutable::upload(gpu, lower_with(plan, candidate_sets, Formulas::new(ShapeEnv::default()))?)?;
     let binding = executable.bind(&Sizes::default())?;
     for _ in 0..TIMED_RUNS {
         let stopwatch = Stopwatch::new(min.len());
-        match executable.run_bound(&binding, &[], &mut [], Some(&stopwatch)) {
+        match executable.run(&binding, &[], &mut [], Some(&stopwatch)) {
             // The kernel may work its indices out from the made-up data. It has run to its end.
             Err(error) if error.kind() == ErrorKind::IndexOutOfRange => {}
             outcome => outcome?,
@@ -41,29 +41,30 @@ pub(super) fn time_launches(
     Ok(min)
 }
 
-/// A plan that launches `kernel` once for each of `homes`, which is where that launch writes. `params` has the
+/// A plan that launches `kernel` once for each of `classes`, which is where that launch writes. `params` has the
 /// values of the kernel's parameters, and `elements` the size of each of its buffers.
 pub(super) fn trial_plan(
     kernel: &Kernel,
     params: &[i64],
     elements: &[usize],
-    homes: &[Home],
+    classes: &[StorageClass],
 ) -> Result<Plan> {
     let (mut work, mut slots, mut arguments) = (Work::default(), Vec::new(), Vec::new());
     for (place, (formal, &elements)) in kernel.buffers.iter().zip(elements).enumerate() {
-        let buffer = |home| Buffer { dtype: formal.dtype, elements: elements.into(), home };
+        let buffer = |class| Buffer { dtype: formal.dtype, elements: elements.into(), class };
         let first = work.buffers.len();
         if formal.written {
-            work.buffers.extend(homes.iter().cloned().map(buffer));
-            let in_workspace = |&number: &usize| matches!(work.buffers[number].home, Home::Workspace);
+            work.buffers.extend(classes.iter().cloned().map(buffer));
+            let in_workspace =
+                |&number: &usize| matches!(work.buffers[number].class, StorageClass::Workspace);
             let buffers = (first..work.buffers.len()).filter(in_workspace).collect();
             slots.push(Slot { buffers, bytes: vec![work.buffers[first].bytes()] });
         } else {
-            work.buffers.push(buffer(Home::Constant(seeded(formal.dtype, elements, place)?)));
+            work.buffers.push(buffer(StorageClass::Constant(seeded(formal.dtype, elements, place)?)));
         }
         arguments.push((first, usize::from(formal.written)));
     }
-    for number in 0..homes.len() {
+    for number in 0..classes.len() {
         let argument = |&(first, step): &(usize, usize)| Argument {
             buffer: first + step * number,
             cursors: Default::default(),

@@ -11,8 +11,8 @@ use super::settings::{Settings, TileChoice};
 use super::trial::{time_launches, trial_plan};
 use crate::device::cuda::{Gpu, choose_cached};
 use crate::error::{ErrorKind, Result};
-use crate::fuse::{Home, Launch, Work};
-use crate::tensor::{Bounds, Dim, Sizes};
+use crate::fuse::{Launch, StorageClass, Work};
+use crate::tensor::{Dim, ShapeEnv, Sizes};
 
 /// A configuration must take less than this share of the default's time to replace it, so that noise does not.
 const CLEAR_WIN: f64 = 0.97;
@@ -42,13 +42,13 @@ impl Problem {
 pub(super) fn tune(
     work: &Work,
     gpu: Gpu,
-    bounds: &Bounds,
+    env: &ShapeEnv,
     sets: Vec<Candidates>,
 ) -> Result<Vec<Candidates>, Fault> {
     let _stage = tracing::info_span!("tuning").entered();
     let params = work.launches.iter().flat_map(|launch| launch.params.iter().copied());
     let dims = params.chain(work.buffers.iter().map(|buffer| buffer.elements));
-    let sizes = bounds.typical_sizes(dims.flat_map(Dim::names).collect::<BTreeSet<_>>());
+    let sizes = env.typical_sizes(dims.flat_map(Dim::names).collect::<BTreeSet<_>>());
     let tune_kernel = |(number, candidates): (usize, Candidates)| {
         tracing::info!("kernel {} of {}", number + 1, work.kernels.len());
         let mut launches = work.launches.iter().filter(|launch| launch.kernel == number);
@@ -100,7 +100,7 @@ fn fastest(
     let sources: Vec<String> = sets.iter().map(source).chain([format!("// {params:?}")]).collect();
     let question = settings.translation_unit(Headers::Tma, &sources);
     let best = choose_cached::<Fault>(gpu, &question, configs.len(), || {
-        let plan = trial_plan(kernel, params, elements, &vec![Home::Workspace; configs.len()])?;
+        let plan = trial_plan(kernel, params, elements, &vec![StorageClass::Workspace; configs.len()])?;
         let times = time_launches(gpu, &plan, sets)?;
         configs.iter().zip(&times).for_each(|(config, &time)| log_time(config, params, time));
         let wins = (1..times.len()).filter(|&config| times[config] < times[0].mul_f64(CLEAR_WIN));

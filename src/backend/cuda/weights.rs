@@ -1,41 +1,23 @@
 //! A launch plan's weights: made from their tensors, and uploaded once.
 
+use std::sync::Arc;
+
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
 use super::plan::{ALIGNMENT, PackedAxis, Packing, Weight};
-use crate::device::cuda::{Address, Gpu, GpuMemory};
+use crate::device::cuda::{Gpu, GpuMemory};
+use crate::device::weight_on_gpu;
 use crate::error::Result;
 use crate::tensor::{DType, Tensor};
 
-pub(super) struct Weights {
-    memory: GpuMemory,
-    offsets: Vec<usize>,
-}
-
-impl Weights {
-    /// Only one weight at a time is made on the host.
-    pub fn upload(weights: &[Weight], tensors: &[Tensor], gpu: Gpu) -> Result<Self> {
-        let (offsets, bytes) = Weight::offsets(weights, tensors);
-        let mut memory = GpuMemory::allocate(gpu, bytes)?;
-        for (weight, &offset) in weights.iter().zip(&offsets) {
-            memory.write(offset, weight.make(tensors)?.bytes()?)?;
-        }
-        Ok(Self { memory, offsets })
-    }
-
-    /// Where the block starts, even if it holds no weight.
-    pub fn start(&self) -> Address {
-        self.memory.address()
-    }
-
-    pub fn address(&self, weight: usize) -> Address {
-        self.memory.address() + self.offsets[weight] as Address
-    }
+/// Only one weight at a time is made on the host.
+pub(super) fn upload(weights: &[Weight], tensors: &[Tensor], gpu: Gpu) -> Result<Vec<Arc<GpuMemory>>> {
+    weights.iter().map(|weight| weight_on_gpu(gpu, weight.make(tensors)?.bytes()?)).collect()
 }
 
 impl Weight {
-    /// Where each weight starts in their block, and where that ends.
+    /// Where each weight starts in one block of them all, and where that ends.
     pub fn offsets(weights: &[Self], tensors: &[Tensor]) -> (Vec<usize>, usize) {
         let mut end = 0;
         let place = |Self { tensor, packing }: &Self| {

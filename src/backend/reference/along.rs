@@ -25,6 +25,26 @@ pub(super) fn reduce(op: ReduceOp, axes: &[usize], source: &Tensor, shape: &[usi
     Tensor::from_numbers(source.dtype(), shape, totals)
 }
 
+pub(super) fn arg_reduce(
+    axis: usize,
+    largest: bool,
+    last: bool,
+    source: &Tensor,
+    shape: &[usize],
+) -> Result<Tensor> {
+    let beats = |new: Number, old: Number| {
+        let (smaller, larger) = if largest { (old, new) } else { (new, old) };
+        !old.to_f64().is_nan()
+            && (new.to_f64().is_nan() || bool::from_number(binary(BinaryOp::Less, smaller, larger)))
+    };
+    by_lines(axis, DType::I64, shape, |line| {
+        let best = (0..)
+            .zip(line.of(source)?)
+            .reduce(|old, new| if beats(new.1, old.1) || last && !beats(old.1, new.1) { new } else { old });
+        Ok(best.map(|(position, _)| Number::Integer(position)).into_iter().collect())
+    })
+}
+
 pub(super) fn cumsum(axis: usize, source: &Tensor) -> Result<Tensor> {
     by_lines(axis, source.dtype(), source.shape(), |line| {
         let mut sums = line.of(source)?;

@@ -173,6 +173,9 @@ impl Run<'_> {
                 views::concat(&self.values(node.operands.iter().copied())?, axis, dtype, shape)
             }
             Op::Reduce(op, ref axes) => along::reduce(op, axes, &operand(0)?, shape),
+            Op::ArgReduce { axis, largest, last } => {
+                along::arg_reduce(axis, largest, last, &operand(0)?, shape)
+            }
             Op::Gather(axis) => along::gather(axis, &operand(0)?, &operand(1)?),
             Op::Scatter(axis, combiner) => {
                 along::scatter(axis, combiner, &operand(0)?, &operand(1)?, &operand(2)?)
@@ -190,7 +193,7 @@ impl Run<'_> {
             Op::Carry { slot, .. } => Ok(carried[slot].clone()),
             Op::Element(_) => views::element(held(0), step, shape),
             Op::Result(number) => Ok(self.values[node.operands[0].index()][number].clone()),
-            Op::Scan { .. } | Op::Attention(_) | Op::Product(_) => {
+            Op::Scan { .. } | Op::Attention(_) | Op::RawScores(_) => {
                 bail!(Internal, "the reference back end has no value for {:?}", node.op)
             }
         }

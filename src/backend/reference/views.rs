@@ -56,7 +56,7 @@ pub(super) fn view(view: &View, source: &Tensor, shape: &[usize], sizes: &Sizes)
         View::Window { axis, stride, dilation } => {
             rearrange(source, shape, zero, |at, from| from[axis] = at[axis] * stride + at[last] * dilation)
         }
-        View::Unwindow { axis, stride, dilation } => rearrange(source, shape, zero, |at, from| {
+        View::Col2Im { axis, stride, dilation } => rearrange(source, shape, zero, |at, from| {
             let start = at[axis] - at[last] * dilation;
             from[axis] = if start % stride == 0 { start / stride } else { -1 };
         }),

@@ -221,15 +221,13 @@ fn saved(path: PathBuf) -> Result<PathBuf, &'static str> {
 
 fn dim(text: &str) -> Result<(String, Extent), &'static str> {
     let extent = |text: &str| match text.split_once("..") {
-        Some((least, most)) => Some(least.parse().ok()?..=most.parse().ok()?)
-            .filter(|range| !range.is_empty())
-            .map(Extent::Within),
+        Some((min, max)) => {
+            Some(min.parse().ok()?..=max.parse().ok()?).filter(|range| !range.is_empty()).map(Extent::Within)
+        }
         None => text.parse().ok().map(Extent::Fixed),
     };
     let pair = text.rsplit_once('=').and_then(|(name, size)| Some((name.into(), extent(size)?)));
-    pair.ok_or(
-        "expected a name and a whole number, such as batch=8, or a least and a most, such as batch=1..64",
-    )
+    pair.ok_or("expected a name and a whole number, such as batch=8, or a range, such as batch=1..64")
 }
 
 /// A misspelt device is bad usage.

@@ -70,8 +70,8 @@ pub fn explain(model: &Model, target: Option<String>, json: bool, html: Option<&
     let file = html.filter(|&path| path != Path::new("-"));
     outputs::check_unread(model, file)?;
     let job = Job::load(model)?;
-    let program = job.program(target)?;
-    let explanation = program.explain().at(inputs::sizes(&job.inputs, &program))?;
+    let explanation = job.explain(target)?;
+    let explanation = explanation.at(inputs::sizes(&job.inputs, job.graph(), &explanation))?;
     match file {
         Some(path) => explanation.save_html(path)?,
         None if html.is_some() => print(explanation.to_html())?,

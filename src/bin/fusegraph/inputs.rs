@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use fusegraph::{DType, Graph, Program, Tensor, Tensors};
+use fusegraph::{DType, Explanation, Graph, Tensor, Tensors};
 
 use crate::arguments::{Extent, InputFile};
 use crate::numbers::{self, Number};
@@ -49,9 +49,8 @@ impl Given {
         if let Some(tensor) = self.unnamed.take() {
             let names: Vec<_> = ports.iter().map(|port| port.name()).collect();
             let [name] = names[..] else {
-                let complaint =
-                    format!("an input is given with no name, but the model's inputs are {names:?}");
-                return Err(format!("{complaint}: give it as NAME=FILE.npy").into());
+                let message = format!("an input is given with no name, but the model's inputs are {names:?}");
+                return Err(format!("{message}: give it as NAME=FILE.npy").into());
             };
             self.add(name, tensor)?;
         }
@@ -81,11 +80,12 @@ fn cast(name: &str, tensor: &Tensor, dtype: DType) -> Result<Tensor> {
     Ok(cast)
 }
 
-/// The values that these inputs give to the program's named sizes.
-pub fn sizes(inputs: &Tensors, program: &Program) -> Vec<(String, usize)> {
-    let given = program.inputs().iter().filter_map(|port| Some((port, inputs.get(port.name()).ok()?)));
+/// The values that these inputs give to the graph's named sizes.
+pub fn sizes(inputs: &Tensors, graph: &Graph, explanation: &Explanation) -> Vec<(String, usize)> {
+    let ports = graph.inputs();
+    let given = ports.iter().filter_map(|port| Some((port, inputs.get(port.name()).ok()?)));
     let axes = given.flat_map(|(port, tensor)| port.shape().iter().zip(tensor.shape()));
-    let is_named = |name: &String| program.explain().sizes.iter().any(|known| known.0 == *name);
+    let is_named = |name: &String| explanation.sizes.iter().any(|known| known.0 == *name);
     axes.map(|(dim, &size)| (dim.to_string(), size)).filter(|(name, _)| is_named(name)).collect()
 }
 

@@ -1,6 +1,8 @@
 //! A model of either kind, with the device, the options and the inputs that the command line gives it.
 
-use fusegraph::{Device, Graph, Inputs, Onnx, Options, Precision, Program, ProgramFile, Tensor, Tensors};
+use fusegraph::{
+    Device, Explanation, Graph, Inputs, Onnx, Options, Precision, Program, ProgramFile, Tensor, Tensors,
+};
 
 use crate::Result;
 use crate::arguments::{Extent, Model};
@@ -13,7 +15,7 @@ pub struct Job {
     pub inputs: Tensors,
     /// What the file and then the command line say of named sizes.
     dims: Vec<(String, Extent)>,
-    /// With none, the best.
+    /// `None` means the best.
     pub device: Option<Device>,
 }
 
@@ -71,6 +73,15 @@ impl Job {
         }?)
     }
 
+    /// What [`Self::program`] would explain. An ONNX model's weights are not read for it.
+    pub fn explain(&self, target: Option<String>) -> Result<Explanation> {
+        let (options, device) = (self.options.clone().targets(target.clone()), self.device.clone());
+        Ok(match &self.source {
+            Source::Onnx(graph) => graph.explain(&device.unwrap_or_else(Device::best), options)?,
+            Source::Saved(_) => self.program(target)?.explain().clone(),
+        })
+    }
+
     pub fn inputs(&self) -> Inputs<'_> {
         self.inputs.iter().collect()
     }
@@ -100,9 +111,9 @@ fn narrowed(file: &ProgramFile, dims: &[(String, Extent)]) -> Result<Options> {
         if let Some((_, range)) =
             file.dim_ranges().find(|(other, range)| other == name && !range.contains(&size))
         {
-            let (least, most) = range.into_inner();
+            let (min, max) = range.into_inner();
             return Err(format!(
-                "the size {name:?} is {size}, but the program was compiled for {least} to {most}"
+                "the size {name:?} is {size}, but the program was compiled for {min} to {max}"
             )
             .into());
         }

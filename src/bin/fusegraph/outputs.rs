@@ -44,8 +44,8 @@ pub fn check_holds(path: &Path, graph: &Graph) -> Result<()> {
     let ports = graph.outputs();
     if has_extension(path, &["npy"]) && ports.len() != 1 {
         let names: Vec<_> = ports.iter().map(|port| port.name()).collect();
-        let complaint = format!("{} can hold one output, but the model has {names:?}", path.display());
-        return Err(format!("{complaint}: write FILE.npz or FILE.safetensors").into());
+        let message = format!("{} can hold one output, but the model has {names:?}", path.display());
+        return Err(format!("{message}: write FILE.npz or FILE.safetensors").into());
     }
     Ok(())
 }

@@ -30,7 +30,7 @@ const FUNCTIONS: &str = "cuCtxPopCurrent_v2 cuCtxPushCurrent_v2 cuDeviceGet cuDe
     cuMemGetInfo_v2 cuMemcpyDtoDAsync_v2 cuMemcpyDtoHAsync_v2 cuMemcpyHtoDAsync_v2 \
     cuMemsetD8Async cuModuleGetFunction cuModuleLoadData cuModuleUnload cuStreamCreate \
     cuStreamDestroy_v2 cuStreamSynchronize cuStreamWaitEvent cuTensorMapEncodeIm2col cuTensorMapEncodeTiled \
-    cuThreadExchangeStreamCaptureMode";
+    cuEventQuery cuStreamIsCapturing cuThreadExchangeStreamCaptureMode";
 
 /// Turns the driver's failure into an error that says what was being done.
 pub(super) trait While<T> {

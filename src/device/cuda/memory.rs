@@ -55,6 +55,7 @@ impl Pool {
 
     /// Gives the blocks that have been idle longest back to the driver, until the rest are within bounds.
     pub fn trim(&self, gpu: Gpu, max_blocks: usize) {
+        self.readers.lock().truncate(max_blocks);
         let mut idle = self.idle.lock();
         let mut bytes = 0;
         let fit = idle.iter().rev().take(max_blocks).take_while(|block| {
@@ -98,14 +99,21 @@ impl GpuMemory {
         Ok(Self { gpu, block, charge: Some(charge) })
     }
 
-    /// Memory that is not freed on drop, once the work on `stream` has ended.
+    /// Memory that is not freed on drop. If there is a `stream`, this waits for the work on it.
     ///
     /// # Safety
     /// The memory must outlive the result. It and the stream must belong to the GPU's primary context.
-    pub unsafe fn borrow(gpu: Gpu, address: Address, bytes: usize, stream: sys::CUstream) -> Result<Self> {
+    pub unsafe fn borrow(
+        gpu: Gpu,
+        address: Address,
+        bytes: usize,
+        stream: Option<sys::CUstream>,
+    ) -> Result<Self> {
         let _entered = gpu.enter()?;
-        // SAFETY: the caller's promise.
-        unsafe { result::stream::synchronize(stream) }.when("waiting for the caller's stream")?;
+        if let Some(stream) = stream {
+            // SAFETY: the caller promises that the stream is live.
+            unsafe { result::stream::synchronize(stream) }.when("waiting for the caller's stream")?;
+        }
         Ok(Self { gpu, block: Block { address, bytes }, charge: None })
     }
 

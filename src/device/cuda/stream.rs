@@ -3,10 +3,11 @@
 //! The calling thread must have [entered](Gpu::enter) the GPU.
 
 use std::ffi::c_void;
+use std::mem::ManuallyDrop;
 use std::time::Duration;
 
 use cudarc::driver::result::{self, stream::StreamKind};
-use cudarc::driver::sys::{self, CUevent_flags, CUevent_wait_flags};
+use cudarc::driver::sys::{self, CUevent_flags, CUevent_wait_flags, CUstreamCaptureStatus};
 use smallvec::SmallVec;
 
 use super::driver::While;
@@ -56,6 +57,26 @@ impl Stream {
             gpu,
             gpu.making_room(|| result::stream::create(StreamKind::NonBlocking)).when("making a stream")?,
         ))
+    }
+
+    /// A stream of the caller's, which is not destroyed.
+    ///
+    /// # Safety
+    /// It must belong to the GPU's primary context, and outlive the result.
+    pub unsafe fn borrow(gpu: Gpu, stream: sys::CUstream) -> ManuallyDrop<Self> {
+        ManuallyDrop::new(Self(gpu, stream))
+    }
+
+    /// What tells it from other live streams.
+    pub fn handle(&self) -> usize {
+        self.1.addr()
+    }
+
+    /// Whether its work goes into a CUDA graph, and does not run.
+    pub fn is_capturing(&self) -> Result<bool> {
+        // SAFETY: the handle is live.
+        let status = unsafe { result::stream::is_capturing(self.1) }.when("asking about a stream")?;
+        Ok(status != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
     }
 
     /// Sets `event` to the end of the work submitted so far.
@@ -138,6 +159,12 @@ impl Event {
 
     fn with(gpu: Gpu, flags: CUevent_flags) -> Result<Self> {
         Ok(Self(gpu, gpu.making_room(|| result::event::create(flags)).when("making an event")?))
+    }
+
+    /// Whether the work before it has ended. It does not wait.
+    pub fn is_reached(&self) -> bool {
+        // SAFETY: the handle is live.
+        unsafe { sys::cuEventQuery(self.1) }.result().is_ok()
     }
 
     /// The time since `start`. Both must be [timed](Self::timed), and have been reached.

@@ -5,8 +5,8 @@ use cudarc::driver::sys::{
     CUtensorMapSwizzle,
 };
 
-use super::Address;
 use super::driver::While;
+use super::{Address, Gpu, GpuMemory};
 use crate::error::{Result, ensure};
 
 const MAX_RANK: usize = 5;
@@ -50,9 +50,10 @@ impl TmaDescriptor {
         })
     }
 
-    /// Fails if the driver refuses the map. The calling thread must have entered the GPU that `address` is on.
-    pub fn check(&self, address: Address) -> Result<()> {
-        self.encode(address).map(drop)
+    /// Fails if the driver refuses the map.
+    pub fn check(&self, gpu: Gpu) -> Result<()> {
+        let (_entered, anywhere) = (gpu.enter()?, GpuMemory::allocate(gpu, 1)?);
+        self.encode(anywhere.address()).map(drop)
     }
 
     /// The map of the tensor in the buffer at `address`.

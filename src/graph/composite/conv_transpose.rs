@@ -95,10 +95,10 @@ impl<'g> Node<'g> {
             .reshape([&[batch, columns * groups], &places[..], &taps].concat());
         for (number, &(Sliding { stride, dilation, padding }, after)) in axes.iter().enumerate() {
             let size = (places[number] - 1) * stride + (taps[number] - 1) * dilation + 1;
-            // The axis's own taps are last while it is unwindowed.
+            // The axis's own taps are last while it is col2imed.
             let (axis, tap_axis) = (number + 2, number as isize - count);
             let spread =
-                windows.transpose(tap_axis, -1).unwindow(axis, size, stride as usize, dilation as usize)?;
+                windows.transpose(tap_axis, -1).col2im(axis, size, stride as usize, dilation as usize)?;
             windows = spread.transpose(tap_axis, -1).pad(axis as isize, -padding, -after, 0);
         }
         Ok(windows.sum(last_axes(axes.len())))

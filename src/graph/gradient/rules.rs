@@ -180,9 +180,9 @@ fn through_view<'g>(view: &View, from: &Shape, g: Node<'g>) -> Result<Node<'g>> 
         ),
         View::Pad { axis, before, .. } => shifted(g, axis, -before, from[axis]),
         View::Window { axis, stride, dilation } => {
-            Ok(g.view(View::Unwindow { axis, stride, dilation }, to.with(axis, from[axis]))?.sum(-1))
+            Ok(g.view(View::Col2Im { axis, stride, dilation }, to.with(axis, from[axis]))?.sum(-1))
         }
-        View::Unwindow { axis, stride, dilation } => {
+        View::Col2Im { axis, stride, dilation } => {
             let (windows, taps) = (g.graph.full(DType::I64, from, 0), to.len() - 1);
             let places = windows.positions(axis) * stride + windows.positions(taps) * dilation;
             let span = from[axis] * stride + from[taps] * dilation;

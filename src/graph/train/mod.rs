@@ -33,5 +33,7 @@ fn filled_state<'g>(
     value: f64,
 ) -> crate::Result<Node<'g>> {
     let values = std::iter::repeat(crate::tensor::Number::Float(value));
-    Ok(graph.state(name, Tensor::from_numbers(dtype, shape, values)?))
+    let initial =
+        if value == 0.0 { Tensor::zeros(dtype, shape) } else { Tensor::from_numbers(dtype, shape, values) };
+    Ok(graph.state(name, initial?))
 }

@@ -1,9 +1,10 @@
 //! The bytes, operations and memory of a plan, as formulas over the named sizes.
 
-use fusegraph_codegen::ir::{Access, Atom, Kernel, Op, Role, Size, Skeleton, Sweep, Type};
+use fusegraph_codegen::ir::{Access, Atom, Kernel, KernelKind, Op, Role, Size, Type};
+use rustc_hash::FxHashSet;
 
 use super::MemoryUse;
-use crate::fuse::{Home, Launch, Work};
+use crate::fuse::{Launch, StorageClass, Work};
 use crate::schedule::{Plan, SLOT_ALIGNMENT};
 use crate::tensor::{DType, Dim, Sizes};
 
@@ -21,7 +22,7 @@ pub(super) struct Cost {
 }
 
 impl Cost {
-    /// With `narrows_weights`, products keep their constant operands in the type that they round them to.
+    /// With `narrows_weights`, GEMMs keep their constant operands in the type that they round them to.
     pub fn of(work: &Work, launch: usize, narrows_weights: bool) -> Self {
         let Launch { kernel, arguments, params, scope, .. } = &work.launches[launch];
         let kernel = work.kernels[*kernel].map_sizes(&mut |size| dim(size, params));
@@ -55,8 +56,10 @@ pub(super) fn value(formula: Dim, sizes: &Sizes) -> u64 {
 
 fn stored_type<S>(kernel: &Kernel<S>, place: usize, narrows_weights: bool) -> DType {
     let buffer = kernel.buffers[place];
-    match &kernel.skeleton {
-        Skeleton::Contract(contract) if narrows_weights && buffer.packable && buffer.dtype == DType::F32 => {
+    match &kernel.kind {
+        KernelKind::Contract(contract)
+            if narrows_weights && buffer.packable && buffer.dtype == DType::F32 =>
+        {
             contract.precision.storage()
         }
         _ => buffer.dtype,
@@ -70,7 +73,7 @@ fn points(kernel: &Kernel<Dim>, includes: impl Fn(usize) -> bool) -> Dim {
 /// For each buffer, at most how many of its elements are read or written.
 fn touched(kernel: &Kernel<Dim>) -> Vec<Dim> {
     let variation = kernel.variation();
-    let reach = |access: &Access<Dim>| {
+    let elements = |access: &Access<Dim>| {
         points(kernel, |axis| {
             access.index.terms.iter().any(|&(atom, _)| match atom {
                 Atom::Axis(other) => other == axis,
@@ -83,25 +86,25 @@ fn touched(kernel: &Kernel<Dim>) -> Vec<Dim> {
         |access: &Access<Dim>, elements| touched[access.buffer] = touched[access.buffer] + elements;
     for inst in &kernel.body {
         if let Op::Load { source, .. } = &inst.op {
-            touch(source, reach(source));
+            touch(source, elements(source));
         }
     }
     for target in kernel.stores.iter().map(|store| &store.target) {
-        match kernel.skeleton {
-            Skeleton::Sweep(Sweep::TopK { count, .. }) => {
+        match kernel.kind {
+            KernelKind::TopK { count, .. } => {
                 touch(target, points(kernel, |axis| kernel.axes[axis].role == Role::Outer) * count)
             }
-            _ => touch(target, reach(target)),
+            _ => touch(target, elements(target)),
         }
     }
-    match &kernel.skeleton {
-        Skeleton::Contract(contract) => {
+    match &kernel.kind {
+        KernelKind::Contract(contract) => {
             let windows: Dim = contract.windows.iter().map(|window| window.size).product();
-            touch(&contract.lhs, reach(&contract.lhs) * windows);
-            touch(&contract.rhs, reach(&contract.rhs));
+            touch(&contract.lhs, elements(&contract.lhs) * windows);
+            touch(&contract.rhs, elements(&contract.rhs));
         }
-        Skeleton::Attention(it) => {
-            [&it.query, &it.key, &it.value, &it.output].into_iter().for_each(|it| touch(it, reach(it)))
+        KernelKind::Attention(it) => {
+            [&it.query, &it.key, &it.value, &it.output].into_iter().for_each(|it| touch(it, elements(it)))
         }
         _ => {}
     }
@@ -118,20 +121,20 @@ fn flops(kernel: &Kernel<Dim>) -> Dim {
         _ => Dim::ZERO,
     });
     let without = |roles: &[Role]| points(kernel, |axis| !roles.contains(&kernel.axes[axis].role));
-    let skeleton = match kernel.skeleton {
-        Skeleton::Contract(_) => without(&[]) * 2,
-        Skeleton::Attention(_) => {
+    let kind = match kernel.kind {
+        KernelKind::Contract(_) => without(&[]) * 2,
+        KernelKind::Attention(_) => {
             (without(&[Role::Column]) + without(&[Role::Depth])) * 2
                 + without(&[Role::Column, Role::Depth]) * SOFTMAX_FLOPS
         }
-        Skeleton::Scatter(Some(_)) | Skeleton::Sweep(Sweep::CumSum)
+        KernelKind::Scatter(Some(_)) | KernelKind::CumSum
             if is_float(kernel.body[kernel.stores[0].value.0].ty) =>
         {
             without(&[])
         }
         _ => Dim::ZERO,
     };
-    body.sum::<Dim>() + skeleton
+    body.sum::<Dim>() + kind
 }
 
 /// The sizes of a plan's buffers, in bytes.
@@ -153,13 +156,19 @@ impl Footprint {
                 widths[argument.buffer] = width.max(widths[argument.buffer]);
             }
         }
+        // A donated buffer is the same memory as the one that it is donated to.
+        let donated: FxHashSet<usize> = work.donations.iter().map(|donation| donation.old).collect();
         let mut footprint =
             Self { slots: slots.iter().map(|slot| slot.bytes.clone()).collect(), ..Self::default() };
-        for (buffer, width) in work.buffers.iter().zip(widths) {
-            match buffer.home {
-                Home::Constant(_) => footprint.weights.push(buffer.elements * width),
-                Home::Input(_) | Home::Output(_) => footprint.inputs_and_outputs.push(buffer.bytes()),
-                Home::Workspace => {}
+        for (_, (buffer, width)) in
+            work.buffers.iter().zip(widths).enumerate().filter(|it| !donated.contains(&it.0))
+        {
+            match buffer.class {
+                StorageClass::Constant(_) => footprint.weights.push(buffer.elements * width),
+                StorageClass::Input(_) | StorageClass::Output(_) => {
+                    footprint.inputs_and_outputs.push(buffer.bytes())
+                }
+                StorageClass::Workspace => {}
             }
         }
         footprint

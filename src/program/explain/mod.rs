@@ -19,8 +19,8 @@ pub(super) use unfused::Unfused;
 use crate::backend::cuda;
 use crate::device::{Device, DeviceKind};
 use crate::error::{Result, error};
-use crate::fuse::{Home, Launch};
-use crate::schedule::{Plan, Step};
+use crate::fuse::{Launch, StorageClass};
+use crate::schedule::Plan;
 use crate::tensor::{Dim, Sizes};
 
 /// The kernels of a [`Program`](crate::Program), and what they cost. It prints as a table.
@@ -131,7 +131,7 @@ struct Formulas {
     unfused: Unfused,
     footprint: Footprint,
     terminals: Vec<Terminal>,
-    /// With none, the kernels are for the CPU.
+    /// `None` if the kernels are for the CPU.
     cuda: Option<Hardware>,
 }
 
@@ -149,18 +149,12 @@ struct Terminal {
 pub(super) fn describe(plan: &Plan, narrows_weights: bool) -> Vec<KernelInfo> {
     let shared: Vec<_> = plan.work.kernels.iter().cloned().map(Arc::new).collect();
     let mut kernels = Vec::new();
-    let mut pending: Vec<_> = plan.tasks.iter().rev().map(|task| (&task.step, task.stream, 0)).collect();
-    while let Some((step, stream, loop_depth)) = pending.pop() {
-        let launch = match *step {
-            Step::Launch(launch) => launch,
-            Step::Loop(_, ref body) => {
-                pending.extend(body.iter().rev().map(|step| (step, stream, loop_depth + 1)));
-                continue;
-            }
-        };
+    let launches =
+        plan.tasks.iter().flat_map(|task| task.step.launches().into_iter().map(|it| (it, task.stream)));
+    for ((launch, scopes), stream) in launches {
         let Launch { kernel, arguments, params, notes, .. } = &plan.work.launches[launch];
         let kernel = &shared[*kernel];
-        let (kind, uses) = (kernel.skeleton.name(), arguments.iter().zip(&kernel.buffers));
+        let (kind, uses) = (kernel.kind.name(), arguments.iter().zip(&kernel.buffers));
         kernels.push(KernelInfo {
             name: format!("{kind}_{}", kernels.len()),
             kind,
@@ -169,7 +163,7 @@ pub(super) fn describe(plan: &Plan, narrows_weights: bool) -> Vec<KernelInfo> {
             results: notes.results.clone(),
             extents: extents(plan, launch),
             stream,
-            loop_depth,
+            loop_depth: scopes.len(),
             cut: notes.cut.into(),
             launches: 0,
             bytes: 0,
@@ -250,9 +244,9 @@ impl Explanation {
 
     fn new(plan: &Plan, unfused: &Unfused, target: String, cuda: Option<Hardware>) -> Self {
         let terminals = plan.work.buffers.iter().enumerate().filter_map(|(buffer, data)| {
-            let ((name, layout), is_output) = match data.home {
-                Home::Input(input) => (unfused.inputs[input].clone(), false),
-                Home::Output(output) => (unfused.outputs[output].clone(), true),
+            let ((name, layout), is_output) = match data.class {
+                StorageClass::Input(input) => (unfused.inputs[input].clone(), false),
+                StorageClass::Output(output) => (unfused.outputs[output].clone(), true),
                 _ => return None,
             };
             Some(Terminal { buffer, name, layout, is_output })

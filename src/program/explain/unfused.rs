@@ -25,12 +25,9 @@ pub(in crate::program) struct Unfused {
 
 impl Unfused {
     pub fn of(dag: &Dag, signature: &Signature) -> Self {
-        let typical = signature.nominal_sizes();
-        let sizes = signature
-            .bounds
-            .0
-            .keys()
-            .filter_map(|name| Some((name.to_string(), typical.get(name)? as usize)));
+        let typical = signature.typical_sizes();
+        let sizes =
+            signature.env.0.keys().filter_map(|name| Some((name.to_string(), typical.get(name)? as usize)));
         let inputs =
             dag.inputs.iter().map(|port| (port.name.clone(), format!("{}{}", port.dtype, port.shape)));
         let outputs = dag

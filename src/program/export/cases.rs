@@ -36,7 +36,7 @@ fn write_cases(oracle: &Program, cases: Vec<Inputs<'_>>, file: &mut File) -> Res
     for inputs in cases {
         let mut states = States::new();
         let (values, sizes) = signature.bind(inputs.clone(), &states, &compiled.device)?;
-        for size in signature.bounds.0.keys().filter_map(|name| sizes.get(name)) {
+        for size in signature.env.0.keys().filter_map(|name| sizes.get(name)) {
             file.put(&size.to_le_bytes())?;
         }
         for value in &values {
@@ -61,7 +61,7 @@ fn write_cases(oracle: &Program, cases: Vec<Inputs<'_>>, file: &mut File) -> Res
 fn made_up(signature: &Signature) -> Result<Vec<Tensors>> {
     let mut chosen: Vec<Sizes> = Vec::new();
     for size in TRIED_SIZES {
-        let sizes = signature.bounds.0.iter().map(|(name, range)| {
+        let sizes = signature.env.0.iter().map(|(name, range)| {
             let raised = if size < *range.start() { range.start().saturating_add(size - 1) } else { size };
             (&**name, raised.min(*range.end()) as usize)
         });

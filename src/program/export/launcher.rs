@@ -2,13 +2,16 @@
 //!
 //! Tensors and sizes go by number. The user's names for them appear only as escaped string literals.
 
+use std::convert::Infallible;
+
 use rustc_hash::FxHashMap;
 
 use super::{Contents, Exposed, prefixed};
-use crate::backend::cuda::formula::{Expr, Formula};
-use crate::backend::cuda::plan::{
-    Argument, Function, Launch, Motion, Place, Pointer, Step, TensorMap, Variant,
-};
+use crate::backend::cuda::plan::{Argument, Function, TensorMap, Variant};
+use crate::backend::formula::{Expr, Formula};
+use crate::backend::plan::{Base, Launch, Pointer};
+use crate::fuse::Motion;
+use crate::schedule::Walker;
 use crate::tensor::Dim;
 
 const INDENT: &str = "    ";
@@ -21,7 +24,7 @@ impl Launcher<'_> {
     /// `model_launcher.h`.
     pub fn header(&self) -> String {
         let Contents { prefix, signature, inputs, outputs, .. } = self.0;
-        let sizes = signature.bounds.0.values().enumerate().map(|(number, range)| match *range.end() {
+        let sizes = signature.env.0.values().enumerate().map(|(number, range)| match *range.end() {
             i64::MAX => format!("sizes[{number}] is {} or more", range.start()),
             max => format!("sizes[{number}] is from {} to {max}", range.start()),
         });
@@ -36,7 +39,7 @@ impl Launcher<'_> {
         });
         let interface = sizes.chain(inputs_listed).chain(outputs_listed).map(|line| format!(" *     {line}"));
         let counts = [
-            ("MODEL_SIZE_COUNT", signature.bounds.0.len()),
+            ("MODEL_SIZE_COUNT", signature.env.0.len()),
             ("MODEL_INPUT_COUNT", inputs.len()),
             ("MODEL_OUTPUT_COUNT", outputs.len()),
         ];
@@ -51,7 +54,7 @@ impl Launcher<'_> {
     }
 
     fn size_number(&self, name: &str) -> Option<usize> {
-        self.0.signature.bounds.0.keys().position(|other| **other == *name)
+        self.0.signature.env.0.keys().position(|other| **other == *name)
     }
 
     fn ports(&self) -> impl Iterator<Item = &Exposed<'_>> {
@@ -61,11 +64,11 @@ impl Launcher<'_> {
     /// `model_plan.h`.
     pub fn plan(&self) -> String {
         let plan = &self.0.lowered.plan;
-        let calls = || plan.launches.iter().flat_map(|launch| &launch.variants).flat_map(|it| &it.calls);
+        let calls = || plan.variants.iter().flatten().flat_map(|it| &it.calls);
         let can_fail = calls().any(|call| call.can_fail());
         let counts = [
             ("FUNCTION_COUNT", plan.functions.len()),
-            ("VALUE_COUNT", plan.formulas.len()),
+            ("VALUE_COUNT", plan.run.formulas.len()),
             ("EXTENT_COUNT", self.ports().map(|tensor| tensor.shape.len()).sum()),
             ("MOST_ARGUMENTS", calls().map(|call| call.arguments.len()).max().unwrap_or(0)),
             ("MOST_MAPS", calls().map(|call| call.maps.len()).max().unwrap_or(0)),
@@ -81,7 +84,8 @@ impl Launcher<'_> {
             code.line("const int64_t *v = run->values;");
             code.line("(void)v;");
             let names = self.0.kernels.iter().map(|kernel| (kernel.launch, kernel.name.as_str())).collect();
-            plan.tasks.iter().for_each(|task| self.step(code, &task.step, &names));
+            let mut writer = StepWriter { launcher: self, names, code };
+            let Ok(()) = plan.run.tasks.iter().try_for_each(|task| task.step.walk(&mut writer));
         });
         // The user's names go in last, so that nothing in them is taken for a place to fill.
         prefixed(include_str!("c/plan.h"), self.0.prefix)
@@ -91,7 +95,7 @@ impl Launcher<'_> {
 
     fn tables(&self, code: &mut Code) {
         code.line(format_args!("static const size_t WEIGHT_BYTES = {};", self.0.weight_bytes));
-        let names = self.0.signature.bounds.0.keys().map(|name| literal(name));
+        let names = self.0.signature.env.0.keys().map(|name| literal(name));
         code.table("char *const SIZE_NAMES", names, "NULL");
 
         let mut extents = 0;
@@ -111,10 +115,10 @@ impl Launcher<'_> {
     }
 
     fn evaluate(&self, code: &mut Code) {
-        let plan = &self.0.lowered.plan;
+        let plan = &self.0.lowered.plan.run;
         code.line("int64_t *v = run->values;");
         code.line("(void)v, (void)sizes;");
-        for (number, range) in self.0.signature.bounds.0.values().enumerate() {
+        for (number, range) in self.0.signature.env.0.values().enumerate() {
             let max = Some(*range.end()).filter(|&max| max < i64::MAX);
             let max = max.map(|max| format!(" && sizes[{number}] <= {max}")).unwrap_or_default();
             code.line(format_args!("require(run, sizes[{number}] >= {}{max});", range.start()));
@@ -135,9 +139,7 @@ impl Launcher<'_> {
             };
             code.line(format_args!("v[{number}] = {value};"));
         }
-        for [smaller, larger] in
-            self.0.constraints.iter().filter(|[a, b]| a != b).map(|pair| pair.map(integer))
-        {
+        for [smaller, larger] in self.0.guards.iter().filter(|[a, b]| a != b).map(|pair| pair.map(integer)) {
             code.line(format_args!("require(run, {smaller} <= {larger});"));
         }
         for (number, &extent) in self.ports().flat_map(|tensor| &tensor.shape).enumerate() {
@@ -146,28 +148,13 @@ impl Launcher<'_> {
         code.line(format_args!("run->buffer_bytes = {};", integer(plan.workspace_bytes)));
     }
 
-    /// `names` has the name of each launch.
-    fn step(&self, code: &mut Code, step: &Step, names: &FxHashMap<usize, &str>) {
-        let plan = &self.0.lowered.plan;
-        code.line("");
-        match step {
-            Step::Loop(scope, body) => {
-                let (step, steps) = (format!("step{scope}"), integer(plan.loops[*scope]));
-                let head = format!("for (int64_t {step} = 0; {step} < steps(run, {steps}); {step}++)");
-                code.block(&head, |code| body.iter().for_each(|step| self.step(code, step, names)));
-            }
-            Step::Launch(launch) => {
-                code.line(format_args!("/* {} */", names[launch]));
-                self.launch(code, &plan.launches[*launch]);
-            }
-        }
-    }
-
-    fn launch(&self, code: &mut Code, launch: &Launch) {
-        if let [only] = &launch.variants[..] {
+    fn launch(&self, code: &mut Code, number: usize) {
+        let (launch, variants) =
+            (&self.0.lowered.plan.run.launches[number], &self.0.lowered.plan.variants[number]);
+        if let [only] = &variants[..] {
             return self.calls(code, launch, only);
         }
-        for (number, variant) in launch.variants.iter().enumerate() {
+        for (number, variant) in variants.iter().enumerate() {
             let limits =
                 variant.limits.iter().map(|limit| format!("{} <= {}", integer(limit.value), limit.max));
             let test = if variant.limits.is_empty() {
@@ -220,11 +207,11 @@ impl Launcher<'_> {
     }
 
     fn pointer(&self, pointer: &Pointer) -> String {
-        let start = match self.0.lowered.plan.buffers[pointer.buffer].place {
-            Place::Input(input) => format!("input(run, {input})"),
-            Place::Output(output) => format!("output(run, {output})"),
-            Place::Weight(weight) => format!("weight(run, {})", self.0.weight_offsets[weight]),
-            Place::Workspace(offset) => format!("buffer(run, {})", integer(offset)),
+        let start = match self.0.lowered.plan.run.buffers[pointer.buffer].base {
+            Base::Input(input) => format!("input(run, {input})"),
+            Base::Output(output) => format!("output(run, {output})"),
+            Base::Weight(weight) => format!("weight(run, {})", self.0.weight_offsets[weight]),
+            Base::Workspace(offset) => format!("buffer(run, {})", integer(offset)),
         };
         pointer.cursors.iter().fold(start, |address, cursor| {
             let (scope, stride) = (cursor.scope, integer(cursor.stride));
@@ -234,6 +221,40 @@ impl Launcher<'_> {
                 Motion::Next => format!("{address} + (step{scope} + 1) % 2 * {stride}"),
             }
         })
+    }
+}
+
+/// Writes the steps of the plan as C.
+struct StepWriter<'a> {
+    launcher: &'a Launcher<'a>,
+    /// Of each launch.
+    names: FxHashMap<usize, &'a str>,
+    code: &'a mut Code,
+}
+
+impl Walker for StepWriter<'_> {
+    type Error = Infallible;
+
+    fn launch(&mut self, launch: usize) -> Result<(), Infallible> {
+        self.code.line("");
+        self.code.line(format_args!("/* {} */", self.names[&launch]));
+        self.launcher.launch(self.code, launch);
+        Ok(())
+    }
+
+    fn repeat(
+        &mut self,
+        scope: usize,
+        body: impl Fn(&mut Self) -> Result<(), Infallible>,
+    ) -> Result<(), Infallible> {
+        let (step, steps) = (format!("step{scope}"), integer(self.launcher.0.lowered.plan.run.loops[scope]));
+        self.code.line("");
+        self.code.line(format_args!("for (int64_t {step} = 0; {step} < steps(run, {steps}); {step}++) {{"));
+        self.code.depth += 1;
+        body(self)?;
+        self.code.depth -= 1;
+        self.code.line("}");
+        Ok(())
     }
 }
 

@@ -15,8 +15,8 @@ const VERSION: u32 = 1;
 
 pub(super) fn of(contents: &Contents<'_>, target: &str, precision: Precision) -> Value {
     let Contents { prefix, signature, lowered, kernels, .. } = contents;
-    let sizes = signature.bounds.0.iter().map(|(name, range)| {
-        json!({ "name": **name, "min": range.start(), "max": Some(range.end()).filter(|&&most| most < i64::MAX) })
+    let sizes = signature.env.0.iter().map(|(name, range)| {
+        json!({ "name": **name, "min": range.start(), "max": Some(range.end()).filter(|&&max| max < i64::MAX) })
     });
     let mut inputs: Vec<Value> = contents.inputs.iter().map(tensor).collect();
     let mut offset = 0;
@@ -32,7 +32,7 @@ pub(super) fn of(contents: &Contents<'_>, target: &str, precision: Precision) ->
         entry
     });
     let kernels = kernels.iter().map(|kernel| {
-        let calls = lowered.plan.launches[kernel.launch].variants.iter().flat_map(|variant| &variant.calls);
+        let calls = lowered.plan.variants[kernel.launch].iter().flat_map(|variant| &variant.calls);
         let functions =
             calls.map(|call| call.function).collect::<BTreeSet<_>>().into_iter().map(|function| {
                 let Function { name, threads, shared_bytes, .. } = &lowered.plan.functions[function];

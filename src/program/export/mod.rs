@@ -19,9 +19,9 @@ use super::compile::kernels;
 use super::explain::describe;
 use super::signature::Signature;
 use super::{Inputs, KernelInfo, Program};
-use crate::backend::cuda::formula::{Expr, Formulas};
 use crate::backend::cuda::plan::Weight;
 use crate::backend::cuda::{Lowered, hardware, lower};
+use crate::backend::formula::{Expr, Formulas};
 use crate::device::cuda::{Nvrtc, compile_cached};
 use crate::error::{Result, ensure, error};
 use crate::graph::{Port, State};
@@ -82,7 +82,7 @@ impl<'a> Export<'a> {
         Self { prefix: prefix.into(), ..self }
     }
 
-    /// Adds a case to the self-test. With none, it has made-up inputs at two small sizes.
+    /// Adds a case to the self-test. By default it has made-up inputs at two small sizes.
     pub fn test(mut self, inputs: impl Into<Inputs<'a>>) -> Self {
         self.tests.push(inputs.into());
         self
@@ -188,7 +188,7 @@ struct Contents<'a> {
     /// The user's outputs, and then the new values of states.
     outputs: Vec<Exposed<'a>>,
     /// In each pair, the first must be no more than the second.
-    constraints: Vec<[Expr; 2]>,
+    guards: Vec<[Expr; 2]>,
     weight_offsets: Vec<usize>,
     weight_bytes: usize,
 }
@@ -209,7 +209,7 @@ impl<'a> Contents<'a> {
         // All goes on the caller's stream, which also lets the most memory be reused.
         let scheduled = schedule(kernels(source.dag()?, &source.options)?, Concurrency::Streams(1))?;
 
-        let mut formulas = Formulas::new(signature.bounds.clone());
+        let mut formulas = Formulas::new(signature.env.clone());
         let mut expose = |port: &'a Port, state, is_in_place| {
             let shape = port.shape.iter().map(|&size| formulas.dim(size)).collect();
             Exposed { port, shape, state, is_in_place }
@@ -221,9 +221,8 @@ impl<'a> Contents<'a> {
             let is_in_place = output.map(|output| scheduled.work.in_place.contains(&output));
             outputs.extend(is_in_place.map(|it| expose(&signature.ports[input], Some(input), it)));
         }
-        let constraints = signature.constraints.iter();
-        let constraints =
-            constraints.map(|it| [it.smaller, it.larger].map(|size| formulas.dim(size))).collect();
+        let guards = signature.guards.iter();
+        let guards = guards.map(|it| [it.smaller, it.larger].map(|size| formulas.dim(size))).collect();
 
         let mut lowered = lower(&scheduled, hardware(architecture, program.device()), formulas)?;
         lowered
@@ -240,7 +239,7 @@ impl<'a> Contents<'a> {
             kernels,
             inputs,
             outputs,
-            constraints,
+            guards,
             weight_offsets,
             weight_bytes,
         })

@@ -5,12 +5,13 @@
 
 use std::io::{self, Read, Write};
 
+use super::schema::Index;
 use crate::error::{Error, Result, bail, ensure, error};
 use crate::files::FileKind;
 use crate::tensor::{DType, Tensor};
 
-/// The newest version of the format that is read, and the one that is written.
-pub(super) const VERSION: u32 = 1;
+/// The newest version of the format. A file that needs no feature is written in version 1, which more readers know.
+const VERSION: u32 = 2;
 
 /// As PNG's does, it changes if the file is treated as text.
 const MAGIC: [u8; 8] = *b"\x89FGP\r\n\x1a\n";
@@ -67,7 +68,9 @@ pub(super) fn receive(mut stream: impl Read) -> io::Result<Vec<u8>> {
 }
 
 /// Writes a whole file. Only one tensor at a time is brought into memory.
-pub(super) fn write(file: &mut impl Write, index: &[u8], tensors: &[Tensor]) -> Result<()> {
+pub(super) fn write(file: &mut impl Write, index: &Index, tensors: &[Tensor]) -> Result<()> {
+    let version = if index.features.is_empty() { 1 } else { VERSION };
+    let index = &serde_json::to_vec(index).map_err(|why| error!(Internal, "{why}"))?[..];
     check_index(index.len() as u64)?;
     let length =
         (HEADER_BYTES + index.len()).next_multiple_of(ALIGNMENT) + layout(tensors).1 + CHECKSUM_BYTES;
@@ -79,7 +82,7 @@ pub(super) fn write(file: &mut impl Write, index: &[u8], tensors: &[Tensor]) -> 
             file.write_all(bytes).map_err(Error::io)
         })
     };
-    write_padded(&[&header(VERSION, length as u64, index.len() as u64)[..], index].concat())?;
+    write_padded(&[&header(version, length as u64, index.len() as u64)[..], index].concat())?;
     tensors.iter().try_for_each(|tensor| write_padded(tensor.to_host()?.bytes()?))?;
     file.write_all(&checksum.finalize().to_le_bytes()).map_err(Error::io)
 }

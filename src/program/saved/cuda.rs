@@ -1,29 +1,31 @@
 //! A saved program's launch plans and their code: compiling them, and choosing and loading one for a GPU.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use fusegraph_codegen::cuda::{Hardware, MmaKind, Target};
 
 use super::decode::item;
 use super::encode::Tensors;
+use super::plan::Mirror;
 use super::schema::{self, Code, Notes};
 use crate::backend::Executable;
-use crate::backend::cuda::formula::Formulas;
 use crate::backend::cuda::plan::LaunchPlan;
 use crate::backend::cuda::{
     self, Check, CheckSource, Fault, Lowered, Unit, Waits, fastest_family, lower, lower_on,
 };
+use crate::backend::formula::Formulas;
 use crate::device::cuda::{Binary, Gpu, Nvrtc};
 use crate::device::{Device, DeviceKind};
 use crate::error::{Result, bail, ensure};
 use crate::graph::Dag;
-use crate::program::compile::cuda_plan;
+use crate::program::compile::{cuda_plan, in_place};
 use crate::program::explain::{Unfused, describe};
 use crate::program::signature::Signature;
 use crate::program::source::PORTABLE_ARCHITECTURE;
 use crate::program::{Compiled, Explanation, KernelInfo, Options, Program, Source};
-use crate::tensor::{DType, Tensor};
+use crate::schedule::Plan;
+use crate::tensor::{DType, ShapeEnv, Tensor};
 
 /// A plan for each class of GPU among `architectures`, with its code for each. If `options` ask
 /// for tuning, the plan for the class of `device` is tuned there.
@@ -61,8 +63,8 @@ pub(super) fn compile(
     let plan_for = |hardware: Hardware| {
         let target = hardware.target;
         let Lowered { plan, sources, tensors: weights, .. } = match tuner {
-            Some((gpu, own)) if own == target => lower_on(&scheduled, gpu, &options.bounds, true)?,
-            _ => lower(&scheduled, hardware, Formulas::new(options.bounds.clone()))?,
+            Some((gpu, own)) if own == target => lower_on(&scheduled, gpu, &options.env, true)?,
+            _ => lower(&scheduled, hardware, Formulas::new(options.env.clone()))?,
         };
         let weights = weights.iter().map(|weight| tensors.add(weight)).collect();
         let functions = (0..plan.functions.len()).collect();
@@ -85,7 +87,7 @@ pub(super) fn compile(
         }
         let notes = describe(&scheduled, true).iter().map(notes).collect();
         let checks = checks.into_iter().map(|source| store_check(source.check, tensors)).collect();
-        Ok(schema::Cuda { plan, tensors: weights, notes, code, checks })
+        Ok(schema::Cuda { plan: Mirror::save(&plan), tensors: weights, notes, code, checks })
     };
     classes.into_iter().map(plan_for).collect()
 }
@@ -100,7 +102,13 @@ fn store_unit(Unit { functions, mut binary }: Unit, tensors: &mut Tensors) -> sc
 fn store_check(check: Check, tensors: &mut Tensors) -> schema::Check {
     let Check { name, plan, tensors: operands, expected, tolerance } = check;
     let operands = operands.iter().map(|operand| tensors.add(operand)).collect();
-    schema::Check { name, plan, tensors: operands, expected: tensors.add(&expected), tolerance }
+    schema::Check {
+        name,
+        plan: Mirror::save(&plan),
+        tensors: operands,
+        expected: tensors.add(&expected),
+        tolerance,
+    }
 }
 
 fn is_exclusive(architecture: u32) -> bool {
@@ -129,7 +137,8 @@ pub(super) struct Chosen<'a> {
 impl SavedPlan {
     pub fn new(saved: schema::Cuda, dag: &Dag, tensors: &Arc<[Tensor]>) -> Result<Self> {
         let plan = Self { saved, tensors: tensors.clone() };
-        let schema::Cuda { plan: launches, tensors: weights, notes, code, checks } = &plan.saved;
+        let schema::Cuda { tensors: weights, notes, code, checks, .. } = &plan.saved;
+        let launches = &plan.saved.plan.load();
         launches.check(dag.inputs.len(), dag.outputs.len(), &plan.pick(weights)?)?;
         checks.iter().try_for_each(|check| plan.check(check).map(drop))?;
         for code in code {
@@ -138,12 +147,14 @@ impl SavedPlan {
             checks
                 .iter()
                 .zip(code.checks.chunks(1))
-                .try_for_each(|(check, unit)| plan.check_code(&check.plan, unit))?;
+                .try_for_each(|(check, unit)| plan.check_code(&check.plan.load(), unit))?;
         }
-        let count = launches.launches.len();
+        let count = launches.variants.len();
         let is_noted = notes.len() == count
             && notes.iter().all(|it| {
-                it.launch < count && it.loop_depth <= launches.loops.len() && it.stream < launches.streams
+                it.launch < count
+                    && it.loop_depth <= launches.run.loops.len()
+                    && it.stream < launches.run.streams
             });
         ensure!(is_noted, Format, "the notes of a launch plan are out of range");
         Ok(plan)
@@ -167,15 +178,10 @@ impl SavedPlan {
     fn check(&self, saved: &schema::Check) -> Result<Check> {
         let (tensors, expected) =
             (self.pick(&saved.tensors)?, item(&self.tensors, saved.expected, "tensor")?.clone());
-        saved.plan.check(0, 1, &tensors)?;
+        let plan: LaunchPlan = saved.plan.load();
+        plan.check(0, 1, &tensors)?;
         ensure!(expected.dtype() == DType::F32, Format, "the result of a self-check is not f32");
-        Ok(Check {
-            name: saved.name.clone(),
-            plan: saved.plan.clone(),
-            tensors,
-            expected,
-            tolerance: saved.tolerance,
-        })
+        Ok(Check { name: saved.name.clone(), plan, tensors, expected, tolerance: saved.tolerance })
     }
 
     fn unit(&self, unit: &schema::Unit) -> Result<Unit> {
@@ -241,35 +247,45 @@ impl Chosen<'_> {
             }
         }
         let units = code.units.iter().map(|unit| plan.unit(unit)).collect::<Result<Vec<_>>>()?;
-        let loaded = cuda::load(plan.saved.plan.clone(), &plan.pick(&plan.saved.tensors)?, &units, gpu);
+        let loaded = cuda::load(plan.saved.plan.load(), &plan.pick(&plan.saved.tensors)?, &units, gpu);
         loaded.map(Some).or_else(contain)
     }
 
-    /// The program that runs what [`load`](Self::load) gave.
+    /// The program that runs what [`load`](Self::load) gave. The code was compiled for the ranges in `env`.
     pub fn program(
         &self,
         executable: Box<dyn Executable>,
         source: Source,
+        env: &ShapeEnv,
         device: &Device,
     ) -> Result<Program> {
-        let saved = &self.plan.saved;
-        // What kernels cost is worked out by fusing again, which another release may do differently.
-        let dag = source.dag()?;
-        let signature = Signature::of(&dag, device, &source.options.bounds)?;
-        let mut explanation = Explanation::of(&source.cuda_plan()?, &Unfused::of(&dag, &signature), device);
-        if !explanation.kernels.iter().map(notes).eq(saved.notes.iter().cloned()) {
-            explanation = explanation.with_kernels(saved.notes.iter().enumerate().map(|(number, notes)| {
-                let mut kernel = KernelInfo::uncosted(number, notes.launch, &notes.kind);
-                (kernel.ops, kernel.results) = (notes.ops.clone(), notes.results.clone());
-                (kernel.stream, kernel.loop_depth) = (notes.stream, notes.loop_depth);
-                kernel
-            }));
-        }
-        let in_place = saved.plan.in_place.clone();
+        let (saved, dag) = (&self.plan.saved, source.dag()?);
+        let signature = Signature::of(&dag, &source.options.env)?;
+        let (unfused, run) = (Unfused::of(&dag, &signature), saved.plan.load().run);
+        let compiled = Compiled::new(device, source, signature, executable);
+        let (mut source, device, saved_notes) =
+            (compiled.source.clone(), device.clone(), saved.notes.clone());
+        source.options.env = env.clone();
         Ok(Program::from(Compiled {
-            in_place,
-            explanation,
-            ..Compiled::new(device, source, signature, executable)
+            in_place: in_place(&run.in_place, run.guarded.into_iter()),
+            explanation: LazyLock::new(Box::new(move || explain(&source, &unfused, &device, &saved_notes))),
+            ..compiled
         }))
     }
+}
+
+/// What kernels cost is worked out by fusing again. If that fails, or this release fuses differently, there is only
+/// what the file's notes say.
+fn explain(source: &Source, unfused: &Unfused, device: &Device, saved: &[Notes]) -> Explanation {
+    let explanation =
+        Explanation::of(&source.cuda_plan().unwrap_or_else(|_| Plan::default()), unfused, device);
+    if explanation.kernels.iter().map(notes).eq(saved.iter().cloned()) {
+        return explanation;
+    }
+    explanation.with_kernels(saved.iter().enumerate().map(|(number, notes)| {
+        let mut kernel = KernelInfo::uncosted(number, notes.launch, &notes.kind);
+        (kernel.ops, kernel.results) = (notes.ops.clone(), notes.results.clone());
+        (kernel.stream, kernel.loop_depth) = (notes.stream, notes.loop_depth);
+        kernel
+    }))
 }

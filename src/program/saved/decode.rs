@@ -1,7 +1,7 @@
 //! From the schema to a graph. Every number in a file is doubted: places are looked up here, and the
 //! graph's [`Assembler`] checks each node against its operands.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use fusegraph_codegen::ir::Scalar;
 use rustc_hash::FxHashMap;
@@ -41,11 +41,16 @@ pub(super) fn graph(saved: &schema::Graph, tensors: &[Tensor]) -> Result<Graph> 
             shape: decoder.shape(&input.shape)?,
             pinned: input.pinned.map(&mut tensor).transpose()?.map(Constant),
         };
-        assembler.input(port, input.state.as_ref().map(|state| tensor(state.initial)).transpose()?)?;
+        let zeros = || {
+            let shape = port.shape.known().ok_or_else(|| error!(Format, "a state's shape is not fixed"))?;
+            Tensor::zeros(port.dtype, &shape)
+        };
+        let initial = input.state.as_ref().map(|state| state.initial.map_or_else(zeros, &mut tensor));
+        assembler.input(port, initial.transpose()?)?;
     }
-    for constraint in &saved.constraints {
-        let (smaller, larger) = (decoder.size(constraint.smaller)?, decoder.size(constraint.larger)?);
-        assembler.require(smaller, larger, &constraint.complaint, origin(&constraint.origin)?)?;
+    for guard in &saved.constraints {
+        let (smaller, larger) = (decoder.size(guard.smaller)?, decoder.size(guard.larger)?);
+        assembler.require(smaller, larger, &guard.complaint, origin(&guard.origin)?)?;
     }
     for (number, node) in saved.nodes.iter().enumerate() {
         let mut add = || {
@@ -77,8 +82,7 @@ fn origin((rank, origin): (usize, &schema::Origin)) -> Arc<Origin> {
         schema::Place::Code(location) => Place::Saved(location.clone()),
         schema::Place::Model(name) => Place::Model(name.clone()),
     };
-    let precision =
-        origin.precision.map_or_else(OnceLock::new, |held| OnceLock::from(crate::Precision::from(held)));
+    let precision = origin.precision.map(Into::into);
     Arc::new(Origin { op: origin.op.as_str().into(), place, rank, precision })
 }
 
@@ -142,9 +146,10 @@ impl Decoder<'_> {
                 Op::View(View::Pad { axis, before: self.size(before)?, value: scalar(value) })
             }
             Saved::Window { axis, stride, dilation } => Op::View(View::Window { axis, stride, dilation }),
-            Saved::Unwindow { axis, stride, dilation } => Op::View(View::Unwindow { axis, stride, dilation }),
+            Saved::Unwindow { axis, stride, dilation } => Op::View(View::Col2Im { axis, stride, dilation }),
             Saved::Concat { axis } => Op::Concat(axis),
             Saved::Reduce { by, ref axes } => Op::Reduce(by, axes[..].into()),
+            Saved::ArgReduce { axis, largest, last } => Op::ArgReduce { axis, largest, last },
             Saved::Gather { axis } => Op::Gather(axis),
             Saved::Scatter { axis, by } => Op::Scatter(axis, by.map(|by| by.0)),
             Saved::Cumsum { axis } => Op::CumSum(axis),

@@ -10,6 +10,9 @@ use crate::error::{Result, bail};
 use crate::graph::{Constant, Dag, Map, NodeData, Op, Origin, Place, View};
 use crate::tensor::{DType, Dim, Tensor};
 
+/// Smaller states of zeros are stored all the same, so that a file does not need a feature for a counter.
+const MIN_UNSTORED_BYTES: usize = 4 << 10;
+
 /// The tensors of a file, each once.
 #[derive(Default)]
 pub(super) struct Tensors {
@@ -29,7 +32,7 @@ impl Tensors {
 
 pub(super) fn graph(dag: &Dag, tensors: &mut Tensors) -> Result<schema::Graph> {
     let mut origins: Vec<&Arc<Origin>> = dag.ids().flat_map(|id| &dag[id].origins).collect();
-    origins.extend(dag.constraints.iter().map(|constraint| &constraint.origin));
+    origins.extend(dag.guards.iter().map(|guard| &guard.origin));
     origins.sort_by_key(|origin| origin.rank);
     let mut origin_places = FxHashMap::default();
     origins.retain(|origin| {
@@ -52,19 +55,20 @@ pub(super) fn graph(dag: &Dag, tensors: &mut Tensors) -> Result<schema::Graph> {
     let mut inputs: Vec<_> = dag.inputs.iter().map(input).collect();
     for state in &dag.states {
         let next = state.output.map(|output| dag.outputs[output].1.index());
-        inputs[state.input].state =
-            Some(schema::State { initial: encoder.tensors.add(&state.initial), next });
+        let is_left_out = state.initial.is_zeros() && state.initial.byte_len() >= MIN_UNSTORED_BYTES;
+        let initial = (!is_left_out).then(|| encoder.tensors.add(&state.initial));
+        inputs[state.input].state = Some(schema::State { initial, next });
     }
-    let constraints = dag.constraints.iter().map(|constraint| schema::Constraint {
-        smaller: encoder.size(constraint.smaller),
-        larger: encoder.size(constraint.larger),
-        complaint: constraint.complaint.to_string(),
-        origin: encoder.origin(&constraint.origin),
+    let guards = dag.guards.iter().map(|guard| schema::Constraint {
+        smaller: encoder.size(guard.smaller),
+        larger: encoder.size(guard.larger),
+        complaint: guard.message.to_string(),
+        origin: encoder.origin(&guard.origin),
     });
     let outputs = dag.outputs[..dag.output_ports().len()].iter();
     Ok(schema::Graph {
         inputs,
-        constraints: constraints.collect(),
+        constraints: guards.collect(),
         nodes: dag.ids().map(|id| encoder.node(&dag[id])).collect::<Result<_>>()?,
         outputs: outputs
             .map(|(name, id)| schema::Output { name: name.to_string(), node: id.index() })
@@ -80,11 +84,7 @@ fn origin(origin: &Origin) -> schema::Origin {
         Place::Saved(location) => schema::Place::Code(location.clone()),
         Place::Model(name) => schema::Place::Model(name.clone()),
     };
-    schema::Origin {
-        op: origin.op.to_string(),
-        place,
-        precision: origin.precision.get().map(|&it| it.into()),
-    }
+    schema::Origin { op: origin.op.to_string(), place, precision: origin.precision.map(Into::into) }
 }
 
 struct Encoder<'a> {
@@ -153,9 +153,10 @@ impl Encoder<'_> {
                 Saved::Pad { axis, before: self.size(before), value: value.bits }
             }
             Op::View(View::Window { axis, stride, dilation }) => Saved::Window { axis, stride, dilation },
-            Op::View(View::Unwindow { axis, stride, dilation }) => Saved::Unwindow { axis, stride, dilation },
+            Op::View(View::Col2Im { axis, stride, dilation }) => Saved::Unwindow { axis, stride, dilation },
             Op::Concat(axis) => Saved::Concat { axis },
             Op::Reduce(by, ref axes) => Saved::Reduce { by, axes: axes.to_vec() },
+            Op::ArgReduce { axis, largest, last } => Saved::ArgReduce { axis, largest, last },
             Op::Gather(axis) => Saved::Gather { axis },
             Op::Scatter(axis, by) => Saved::Scatter { axis, by: by.map(schema::Binary) },
             Op::CumSum(axis) => Saved::Cumsum { axis },
@@ -175,7 +176,7 @@ impl Encoder<'_> {
                 Saved::Scan { scan: self.scan(scan), steps: self.size(steps), carries }
             }
             Op::Result(number) => Saved::Result(number),
-            Op::Attention(_) | Op::Product(_) => {
+            Op::Attention(_) | Op::RawScores(_) => {
                 bail!(Internal, "an op of the optimiser's was to be saved")
             }
         })

@@ -15,7 +15,7 @@ use crate::device::{Device, DeviceKind, FileMemory, Memory};
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::graph::{Graph, MAX_RANK};
 use crate::program::{Options, Program, Source};
-use crate::tensor::{Bounds, DType, Tensor};
+use crate::tensor::{DType, ShapeEnv, Tensor};
 
 /// Smaller tensors are read at once, as passes look into some of them.
 const LARGE: usize = 64 << 10;
@@ -41,8 +41,6 @@ pub struct ProgramFile {
     /// The graph's revision when it was read. A user may add to it, and the plans then no longer fit.
     revision: usize,
     plans: Vec<SavedPlan>,
-    /// Whether its bytes are memory that only it keeps allocated.
-    owns_memory: bool,
 }
 
 impl ProgramFile {
@@ -57,7 +55,7 @@ impl ProgramFile {
             }
             let file = FileMemory::open(path).map_err(Error::io)?;
             let length = file.remaining().try_into().map_err(|_| error!(OutOfMemory, "it is too large"))?;
-            Self::read(&Tensor::from_memory(DType::U8, &[length], Memory::File(file)), false)
+            Self::read(&Tensor::from_memory(DType::U8, &[length], Memory::File(file)))
         };
         read().map_err(|error| error.within(path.display()))
     }
@@ -71,27 +69,33 @@ impl ProgramFile {
         let path = path.as_ref();
         // SAFETY: the caller's promise.
         let map = File::open(path).and_then(|file| unsafe { memmap2::Mmap::map(&file) }).map_err(Error::io);
-        map.and_then(|map| Self::read(&Tensor::over_bytes(map), false))
-            .map_err(|error| error.within(path.display()))
+        map.and_then(|map| Self::read(&Tensor::over_bytes(map))).map_err(|error| error.within(path.display()))
     }
 
     /// Takes over a `Vec<u8>`, or borrows what [`include_program!`](crate::include_program) gives.
     /// A weight is copied if it is not aligned for its type.
     pub fn from_bytes(bytes: impl Into<Cow<'static, [u8]>>) -> Result<Self> {
-        let bytes = bytes.into();
-        let owns_memory = matches!(bytes, Cow::Owned(_));
-        Self::read(&Tensor::over_bytes(bytes), owns_memory)
+        Self::read(&Tensor::over_bytes(bytes.into()))
     }
 
-    fn read(file: &Tensor, owns_memory: bool) -> Result<Self> {
+    fn read(file: &Tensor) -> Result<Self> {
         let (index, data) = container::read(file)?;
-        Self::decode(index.bytes()?, &data, owns_memory).map_err(|error| match error.kind() {
+        let needs =
+            serde_json::from_slice(index.bytes()?).map_or(Vec::new(), |it: schema::Needs| it.features);
+        let unknown: Vec<_> =
+            needs.iter().filter(|feature| !schema::FEATURES.contains(&feature.as_str())).collect();
+        ensure!(
+            unknown.is_empty(),
+            Unsupported,
+            "the file is too new: it needs the features {unknown:?}. Load it with a newer release"
+        );
+        Self::decode(index.bytes()?, &data).map_err(|error| match error.kind() {
             ErrorKind::Io | ErrorKind::OutOfMemory => error,
             _ => error.reworded(ErrorKind::Format, format_args!("the file is malformed: {error}")),
         })
     }
 
-    fn decode(index: &[u8], data: &Tensor, owns_memory: bool) -> Result<Self> {
+    fn decode(index: &[u8], data: &Tensor) -> Result<Self> {
         let index: schema::Index =
             serde_json::from_slice(index).map_err(|why| error!(Format, "{why}").with_source(why))?;
         let (mut tensors, mut end) = (Vec::new(), 0);
@@ -112,15 +116,15 @@ impl ProgramFile {
         let graph = decode::graph(&index.graph, &tensors)?;
         let schema::Options { precision, fuse, winograd, ranges, targets } = index.options;
         ensure!(ranges.iter().all(|it| it.least.max(0) <= it.most), Format, "a size has an empty range");
-        let bounds =
-            Bounds(ranges.into_iter().map(|it| (it.name.into(), it.least.max(0)..=it.most)).collect());
+        let env =
+            ShapeEnv(ranges.into_iter().map(|it| (it.name.into(), it.least.max(0)..=it.most)).collect());
         let options =
-            Options { bounds, ..Options::new().precision(precision.into()).fuse(fuse).winograd(winograd) };
+            Options { env, ..Options::new().precision(precision.into()).fuse(fuse).winograd(winograd) };
         let dag = graph.snapshot(&options)?;
         let plans =
             index.cuda.into_iter().map(|plan| SavedPlan::new(plan, &dag, &tensors)).collect::<Result<_>>()?;
         let revision = graph.store().revision;
-        Ok(Self { options, architectures: targets, graph, revision, plans, owns_memory })
+        Ok(Self { options, architectures: targets, graph, revision, plans })
     }
 
     /// The options that it was compiled with, but for its threads, targets and tuning.
@@ -135,7 +139,7 @@ impl ProgramFile {
 
     /// Each named size that it was compiled with a [range](Options::dim_range) for, and that range.
     pub fn dim_ranges(&self) -> impl Iterator<Item = (&str, RangeInclusive<usize>)> {
-        self.options.bounds.iter()
+        self.options.env.iter()
     }
 
     /// The CUDA architectures that it has code for, such as `sm_90`.
@@ -168,12 +172,11 @@ impl ProgramFile {
         if source.architectures.is_empty() {
             source.architectures.clone_from(&self.architectures);
         }
-        let source = if self.owns_memory { source.lent_by(&self.graph) } else { source };
         let Some(gpu) = device.gpu() else { return Program::new(source, device) };
         let why = loop {
             match is_covered.clone().and_then(|()| SavedPlan::choose(&self.plans, gpu)) {
                 Ok(chosen) => match chosen.load()? {
-                    Some(executable) => return chosen.program(executable, source, device),
+                    Some(executable) => return chosen.program(executable, source, &self.options.env, device),
                     None => continue,
                 },
                 Err(why) => break why,
@@ -191,12 +194,12 @@ impl ProgramFile {
     fn covers(&self, options: &Options) -> Result<()> {
         let (saved, asked) = (&self.options, options);
         let is_within = |(name, range): (&Arc<str>, &RangeInclusive<i64>)| {
-            let asked = asked.bounds.range(name);
+            let asked = asked.env.range(name);
             range.contains(asked.start()) && range.contains(asked.end())
         };
         let is_same = (saved.precision, saved.fuse) == (asked.precision, asked.fuse)
             && (asked.outputs.is_none() && asked.targets.is_empty() && !asked.tune)
-            && saved.bounds.0.iter().all(is_within)
+            && saved.env.0.iter().all(is_within)
             && self.graph.store().revision == self.revision;
         ensure!(is_same, Unavailable, "the program's saved code is for other options or another graph");
         Ok(())

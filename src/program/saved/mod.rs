@@ -3,13 +3,14 @@
 //! A file holds the graph as primitives with its constants folded, which any device can compile, and
 //! for CUDA a launch plan with its code. The plans' weights are those same constants, packed on loading.
 //! [`container`] frames a file, [`schema`] is its index, [`encode`] and [`decode`] convert the graph,
-//! and [`cuda`] the plans.
+//! and [`plan`] and [`cuda`] the plans.
 
 mod container;
 mod cuda;
 mod decode;
 mod encode;
 mod file;
+mod plan;
 mod schema;
 
 use std::borrow::Cow;
@@ -20,7 +21,7 @@ pub use file::ProgramFile;
 use super::compile::primitives;
 use super::{Options, Program};
 use crate::device::{Device, DeviceKind};
-use crate::error::{Result, error};
+use crate::error::Result;
 use crate::files::replace;
 use crate::tensor::Tensor;
 
@@ -40,12 +41,9 @@ macro_rules! include_program {
 impl Program {
     /// Writes a file that this release and all later ones [load](Self::load), for any device.
     ///
-    /// It has CUDA code for each of [`Options::targets`], or with none for the program's own GPU, at
+    /// It has CUDA code for each of [`Options::targets`], or by default for the program's own GPU, at
     /// all sizes within the [ranges](Options::dim_range). Making that takes NVRTC, and running it does
     /// not. States are saved with their initial values. On failure, a file that was there stays as it was.
-    ///
-    /// A program with no target keeps no second copy of weights that take over 16 MiB of its graph's
-    /// memory. Save such a program before the [`Graph`](crate::Graph) is dropped.
     ///
     /// ```
     /// # use fusegraph::{DType, Device, Graph, Options, Program, ndarray::array};
@@ -83,7 +81,7 @@ impl Program {
     }
 
     /// The index of a file, and its tensors.
-    fn contents(&self) -> Result<(Vec<u8>, Vec<Tensor>)> {
+    fn contents(&self) -> Result<(schema::Index, Vec<Tensor>)> {
         let source = &self.0.source;
         let options = Options { outputs: None, ..source.options.clone() };
         let targets = match (&source.architectures[..], &self.device().0) {
@@ -96,7 +94,7 @@ impl Program {
         let reread = decode::graph(&graph, &tensors.list)?.snapshot(&options)?;
         let cuda = cuda::compile(reread, &options, &targets, self.device(), &mut tensors)?;
 
-        let ranges = options.bounds.0.iter();
+        let ranges = options.env.0.iter();
         let ranges = ranges.map(|(name, it)| schema::Range {
             name: name.to_string(),
             least: *it.start(),
@@ -110,6 +108,7 @@ impl Program {
         let Options { precision, fuse, winograd, .. } = options;
         let index = schema::Index {
             writer: concat!("fusegraph ", env!("CARGO_PKG_VERSION")).into(),
+            features: graph.features(),
             options: schema::Options {
                 precision: precision.into(),
                 fuse,
@@ -121,6 +120,6 @@ impl Program {
             cuda,
             tensors: tensors.list.iter().zip(container::layout(&tensors.list).0).map(entry).collect(),
         };
-        Ok((serde_json::to_vec(&index).map_err(|why| error!(Internal, "{why}"))?, tensors.list))
+        Ok((index, tensors.list))
     }
 }

@@ -1,20 +1,36 @@
 //! The index of a saved program, which is JSON. `docs/format.md` gives each field's meaning.
 //!
-//! Users keep these files, so no name or meaning here or in the [launch plan](LaunchPlan) ever changes.
+//! Users keep these files, so no name or meaning here or in the [launch plan](super::plan) ever changes.
 //! Nothing here is a type of the compiler's: where one is mirrored, a change to it stops the build,
 //! and is answered in the conversions. Things refer to each other by their places in lists.
 
 use fusegraph_codegen::ir::{BinaryOp, ReduceOp, UnaryOp};
 use serde::{Deserialize, Serialize};
 
-pub(super) use crate::backend::cuda::formula::{Expr, Formula};
-use crate::backend::cuda::plan::LaunchPlan;
+use super::plan::Plan;
+pub(super) use crate::backend::formula::{Expr, Formula};
 use crate::tensor::{DType, dtype_name};
+
+/// A state with no `initial` tensor starts as zeros.
+const ZERO_STATES: &str = "zero-states";
+const ARG_REDUCE: &str = "arg-reduce";
+/// The features that this release reads.
+pub(super) const FEATURES: &[&str] = &[ZERO_STATES, ARG_REDUCE];
+
+/// What a reader looks at first, as it may make no sense of the rest.
+#[derive(Deserialize)]
+pub(super) struct Needs {
+    #[serde(default)]
+    pub features: Vec<String>,
+}
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Index {
     /// For people.
     pub writer: String,
+    /// What the file uses that version 1 does not have.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub features: Vec<String>,
     pub options: Options,
     pub graph: Graph,
     pub cuda: Vec<Cuda>,
@@ -58,7 +74,7 @@ pub(super) struct Tensor {
 /// A launch plan, and its functions as compiled for some architectures.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Cuda {
-    pub plan: LaunchPlan,
+    pub plan: Plan,
     /// The plan's tensors, by their places in the file's list.
     pub tensors: Vec<usize>,
     /// One for each launch, in the order of submission.
@@ -72,7 +88,7 @@ pub(super) struct Cuda {
 #[derive(Serialize, Deserialize)]
 pub(super) struct Check {
     pub name: String,
-    pub plan: LaunchPlan,
+    pub plan: Plan,
     pub tensors: Vec<usize>,
     /// A tensor of `f32`.
     pub expected: usize,
@@ -122,6 +138,16 @@ pub(super) struct Graph {
     pub outputs: Vec<Output>,
 }
 
+impl Graph {
+    pub fn features(&self) -> Vec<String> {
+        let has_zeros =
+            self.inputs.iter().flat_map(|input| &input.state).any(|state| state.initial.is_none());
+        let has_arg_reduce = self.nodes.iter().any(|node| matches!(node.op, Op::ArgReduce { .. }));
+        let features = [(ZERO_STATES, has_zeros), (ARG_REDUCE, has_arg_reduce)];
+        features.into_iter().filter(|&(_, is_used)| is_used).map(|(name, _)| name.into()).collect()
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 pub(super) struct Origin {
     pub op: String,
@@ -152,8 +178,9 @@ pub(super) struct Input {
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct State {
-    /// A tensor.
-    pub initial: usize,
+    /// A tensor, or `None` for zeros.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub initial: Option<usize>,
     /// The node that it is assigned.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub next: Option<usize>,
@@ -225,6 +252,11 @@ pub(super) enum Op {
         #[serde(with = "Reduction")]
         by: ReduceOp,
         axes: Vec<usize>,
+    },
+    ArgReduce {
+        axis: usize,
+        largest: bool,
+        last: bool,
     },
     Gather {
         axis: usize,

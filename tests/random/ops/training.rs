@@ -63,7 +63,9 @@ pub fn assign_states(g: &mut Generator<'_>) {
             let bounds = Bounds::whole(1.0).special_if(next.bounds.special);
             next = g.result(next.node.floor() % 2, bounds, Slope::FLAT);
         }
-        g.graph.assign(state, next.node);
+        // `assign` would not broadcast a value away.
+        let is_empty = state.shape().elements().known() == Some(0);
+        g.graph.assign(state, if is_empty { next.node.expand(state.shape()) } else { next.node });
         g.states[number].next = Some(next.bounds);
     }
 }

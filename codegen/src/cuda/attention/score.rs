@@ -14,7 +14,7 @@ use crate::cuda::target::MmaKind;
 use crate::cuda::vector::{Vector, width};
 use crate::ir::{Attention, BinaryOp, Kernel, Op, Role, Scalar, Value};
 
-/// With a factor of at least this, two products whose difference overflows are too far apart to both have weight.
+/// With a factor of at least this, two raw scores whose difference overflows are too far apart to both have weight.
 const MIN_DEFERRED_FACTOR: f32 = 1e-30;
 
 fn float_of(kernel: &Kernel, value: Value) -> Option<f32> {
@@ -35,7 +35,7 @@ fn factors(kernel: &Kernel) -> BTreeMap<Value, f32> {
         let Op::Binary(op @ (BinaryOp::Mul | BinaryOp::Div), scaled, by) = inst.op else { continue };
         let Some(by) = float_of(kernel, by) else { continue };
         let earlier =
-            (kernel.body[scaled.0].op == Op::Product).then_some(1.0).or(factors.get(&scaled).copied());
+            (kernel.body[scaled.0].op == Op::Accumulator).then_some(1.0).or(factors.get(&scaled).copied());
         let factor =
             earlier.map(|earlier: f32| if op == BinaryOp::Mul { earlier * by } else { earlier / by });
         let overflows_alike = |factor: &f32| factor.is_normal() && factor.abs() <= 1.0;

@@ -122,9 +122,10 @@ impl<'k> Printer<'k> {
         self.evaluate(Part { effects: vec![(value, format!("return {};", name(value)))], ..Part::default() });
     }
 
-    /// Gives `expression` as the value of each [`Op::Product`].
+    /// Gives `expression` as the value of each [`Op::Accumulator`].
     pub fn given_accumulator(&self, expression: &str) -> BTreeMap<Value, String> {
-        let values = (0..self.kernel.body.len()).filter(|&value| self.kernel.body[value].op == Op::Product);
+        let values =
+            (0..self.kernel.body.len()).filter(|&value| self.kernel.body[value].op == Op::Accumulator);
         values.map(|value| (Value(value), expression.to_owned())).collect()
     }
 
@@ -196,17 +197,17 @@ impl<'k> Printer<'k> {
             Op::Load { ref source, guard: Some(guard) } => {
                 format!("{} ? {} : {}(0)", name(guard), self.loaded(source, lanes), self.type_of(value))
             }
-            Op::Position(ref position) => index(position, lanes),
+            Op::IndexValue(ref position) => index(position, lanes),
             Op::Quotient(ref dividend, Size::Param(param)) => {
                 format!("{}.quotient({})", self.divisor(param), index(dividend, lanes))
             }
             Op::Quotient(ref dividend, divisor) => {
                 format!("quotient<Index>({}, {})", index(dividend, lanes), size(divisor))
             }
-            Op::Within(ref position, end) => {
+            Op::InBounds(ref position, end) => {
                 format!("within<Index>({}, {})", index(position, lanes), size(end))
             }
-            Op::Lookup { position, size: end, guard, site } => {
+            Op::CheckedIndex { position, size: end, guard, site } => {
                 let guard = guard.map_or("true".into(), name);
                 let report = format!("failed, bad_indices, first_site + {site}");
                 format!("lookup<Index>({}, {}, {guard}, {report})", name(position), size(end))
@@ -218,7 +219,9 @@ impl<'k> Printer<'k> {
             Op::Binary(op, a, b) => binary(op, &name(a), &name(b)),
             Op::Select(condition, a, b) => format!("{} ? {} : {}", name(condition), name(a), name(b)),
             Op::Cast(dtype, a) => format!("op::cast<{dtype}>({})", name(a)),
-            Op::Reduce(..) | Op::Product => unreachable!("the skeleton defines reductions and products"),
+            Op::Reduce(..) | Op::Accumulator => {
+                unreachable!("the kind of kernel defines reductions and the accumulator")
+            }
         }
     }
 }

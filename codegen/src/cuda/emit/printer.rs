@@ -8,7 +8,7 @@ use std::fmt::Display;
 
 use crate::cuda::config::Geometry;
 use crate::cuda::vector::{Vector, width};
-use crate::ir::{Atom, AxisSet, Index, Kernel, Role, Size, Skeleton};
+use crate::ir::{Atom, AxisSet, Index, Kernel, KernelKind, Role, Size};
 
 /// Longer lines of a comment are wrapped.
 const COMMENT_WIDTH: usize = 100;
@@ -102,7 +102,7 @@ impl<'k> Printer<'k> {
         let buffers = self.kernel.buffers.iter().enumerate().map(|(number, buffer)| {
             let constness = if buffer.written { "" } else { "const " };
             // In a scatter, threads read and write what others wrote.
-            let is_shared = buffer.written && matches!(self.kernel.skeleton, Skeleton::Scatter(_));
+            let is_shared = buffer.written && matches!(self.kernel.kind, KernelKind::Scatter(_));
             let promise = if pdl || is_shared { "" } else { " __restrict__" };
             format!("{constness}{}*{promise} {}", buffer.dtype, self.buffer(number))
         });
@@ -111,6 +111,7 @@ impl<'k> Printer<'k> {
         arguments.extend(
             (self.kernel.lookups() > 0).then(|| "u32* failed, i64* bad_indices, i32 first_site".into()),
         );
+        arguments.extend(self.kernel.in_place_loads().next().map(|_| "const u32* failed".into()));
         arguments.extend((geometry.passes > 1).then(|| "u64* partials, i32 pass".into()));
         let maps = 0..geometry.maps.len();
         arguments

@@ -95,7 +95,7 @@ fn multiply_cycles(tile: Tile, precision: Precision, hardware: Hardware) -> i64 
 
 fn epilogue_cycles(tile: Tile, kernel: &Kernel) -> i64 {
     let instructions = kernel.body.iter().map(|inst| match inst.op {
-        Op::Constant(_) | Op::Product => 0,
+        Op::Constant(_) | Op::Accumulator => 0,
         Op::Unary(..) => FUNCTION_INSTRUCTIONS,
         _ => 1,
     });

@@ -5,7 +5,7 @@ use crate::cuda::config::{Config, Count, DepthwiseStrip, Strategy};
 use crate::cuda::emit::body::Part;
 use crate::cuda::emit::printer::{Printer, emit, groups, index, size};
 use crate::cuda::vector::{VECTOR_BYTES, Vector};
-use crate::ir::{Contract, Kernel, Role, Skeleton, Window};
+use crate::ir::{Contract, Kernel, KernelKind, Role, Window};
 
 /// A thread takes many registers. Several small blocks fit on an SM, so one loads while another sums.
 const BLOCK: i64 = 128;
@@ -60,7 +60,7 @@ pub(crate) fn configs(kernel: &Kernel, contract: &Contract) -> Option<Vec<Config
 
 pub(crate) fn print(printer: &mut Printer<'_>, strip: DepthwiseStrip) {
     let (kernel, DepthwiseStrip { channels, window, length }) = (printer.kernel, strip);
-    let Skeleton::Contract(contract) = &kernel.skeleton else { unreachable!("only convs have strips") };
+    let KernelKind::Contract(contract) = &kernel.kind else { unreachable!("only convs have strips") };
     let (Vector { axis, width }, others) = (channels, strip.other_axes(kernel));
     let positions = kernel.axes[window.row].extent;
     emit!(

@@ -7,7 +7,7 @@ use std::cmp::Reverse;
 
 use crate::DType;
 use crate::ir::{
-    Access, Atom, Axis, BinaryOp, Contract, Index, Inst, Kernel, Op, ReduceOp, Role, Size, Skeleton, Store,
+    Access, Atom, Axis, BinaryOp, Contract, Index, Inst, Kernel, KernelKind, Op, ReduceOp, Role, Size, Store,
     Type, Value,
 };
 
@@ -37,7 +37,8 @@ pub(crate) fn lower(kernel: &Kernel, contract: &Contract) -> Kernel {
     let mut rewriter = Rewriter { body: Vec::new(), axes, values: Vec::new() };
     let sum = rewriter.sum_of_products(kernel, contract);
     for inst in &kernel.body {
-        let value = if inst.op == Op::Product { sum } else { rewriter.push(rewriter.op(&inst.op), inst.ty) };
+        let value =
+            if inst.op == Op::Accumulator { sum } else { rewriter.push(rewriter.op(&inst.op), inst.ty) };
         rewriter.values.push(value);
     }
     let store = |store: &Store| Store {
@@ -55,7 +56,7 @@ pub(crate) fn lower(kernel: &Kernel, contract: &Contract) -> Kernel {
         params: kernel.params.clone(),
         stores: kernel.stores.iter().map(store).collect(),
         body: rewriter.body,
-        skeleton: Skeleton::Row,
+        kind: KernelKind::Reduction,
     }
 }
 
@@ -67,7 +68,7 @@ impl Rewriter {
 
     /// Makes an index expression into a variable that other indices can use.
     fn bind(&mut self, index: Index) -> Atom {
-        Atom::Value(self.push(Op::Position(index), Type::Index))
+        Atom::Value(self.push(Op::IndexValue(index), Type::Index))
     }
 
     fn sum_of_products(&mut self, kernel: &Kernel, contract: &Contract) -> Value {
@@ -82,7 +83,7 @@ impl Rewriter {
                     position.terms.push((self.bind(Index { offset, terms: Vec::new() }), Size::Fixed(-1)))
                 }
             }
-            let inside = self.push(Op::Within(position.clone(), window.size), BOOL);
+            let inside = self.push(Op::InBounds(position.clone(), window.size), BOOL);
             guard =
                 Some(guard.map_or(inside, |guard| self.push(Op::Binary(BinaryOp::And, guard, inside), BOOL)));
             lhs.index.terms.push((self.bind(position), window.step));
@@ -103,7 +104,7 @@ impl Rewriter {
     fn index(&self, index: &Index) -> Index {
         let term = |&(atom, stride): &(Atom, Size)| match atom {
             Atom::Axis(axis) => Some((Atom::Axis(self.axes[axis]?), stride)),
-            Atom::Value(value) => Some((Atom::Value(self.values[value.0]), stride)),
+            Atom::Value(_) => Some((atom, stride)),
         };
         let mut terms: Vec<_> = index.terms.iter().filter_map(term).collect();
         terms.sort_by_key(|&(atom, _)| atom);
@@ -115,21 +116,9 @@ impl Rewriter {
     }
 
     fn op(&self, op: &Op) -> Op {
-        let new = |value: Value| self.values[value.0];
-        match *op {
-            Op::Constant(_) | Op::Product => op.clone(),
-            Op::Load { ref source, guard } => Op::Load { source: self.access(source), guard: guard.map(new) },
-            Op::Position(ref index) => Op::Position(self.index(index)),
-            Op::Quotient(ref index, size) => Op::Quotient(self.index(index), size),
-            Op::Within(ref index, size) => Op::Within(self.index(index), size),
-            Op::Lookup { position, size, guard, site } => {
-                Op::Lookup { position: new(position), size, guard: guard.map(new), site }
-            }
-            Op::Unary(op, a) => Op::Unary(op, new(a)),
-            Op::Binary(op, a, b) => Op::Binary(op, new(a), new(b)),
-            Op::Select(a, b, c) => Op::Select(new(a), new(b), new(c)),
-            Op::Cast(dtype, a) => Op::Cast(dtype, new(a)),
-            Op::Reduce(op, a) => Op::Reduce(op, new(a)),
-        }
+        let mut op = op.clone();
+        op.operands_mut().into_iter().for_each(|operand| *operand = self.values[operand.0]);
+        op.index_mut().into_iter().for_each(|index| *index = self.index(index));
+        op
     }
 }

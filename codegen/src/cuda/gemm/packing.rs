@@ -4,7 +4,7 @@
 use super::problem::is_narrow;
 use crate::DType;
 use crate::cuda::vector::VECTOR_BYTES;
-use crate::ir::{Atom, Index, Kernel, Role, Size, Skeleton};
+use crate::ir::{Atom, Index, Kernel, KernelKind, Role, Size};
 
 /// A strided copy of a kernel's buffer into zeroed memory, with a conversion.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -33,7 +33,7 @@ pub(crate) fn pack(kernel: &mut Kernel) -> Option<Packing> {
     let (packing, index) = plan(kernel)?;
     let buffer = &mut kernel.buffers[packing.buffer];
     (buffer.dtype, buffer.alignment, buffer.packed) = (packing.dtype, VECTOR_BYTES, true);
-    if let Skeleton::Contract(contract) = &mut kernel.skeleton {
+    if let KernelKind::Contract(contract) = &mut kernel.kind {
         contract.rhs.index = index;
     }
     Some(packing)
@@ -42,7 +42,7 @@ pub(crate) fn pack(kernel: &mut Kernel) -> Option<Packing> {
 /// Each column becomes contiguous along K, padded to whole vectors. In a grouped conv with one thread per
 /// output the channels are contiguous instead, as its threads are.
 fn plan(kernel: &Kernel) -> Option<(Packing, Index)> {
-    let Skeleton::Contract(contract) = &kernel.skeleton else { return None };
+    let KernelKind::Contract(contract) = &kernel.kind else { return None };
     let (source, buffer) = (&contract.rhs.index, kernel.buffers[contract.rhs.buffer]);
     buffer.packable.then_some(())?;
     let dtype =

@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use crate::cuda::config::Strategy;
 use crate::cuda::{Candidates, Config, Hardware};
 use crate::ir::{
-    Access, Atom, Axis, Buffer, Contract, Index, Inst, Kernel, Op, Param, Role, Size, Skeleton, Store, Type,
-    Value, Window,
+    Access, Atom, Axis, Buffer, Contract, Index, Inst, Kernel, KernelKind, Op, Param, Role, Size, Store,
+    Type, Value, Window,
 };
 use crate::{DType, Precision};
 
@@ -26,9 +26,9 @@ fn gemm(axes: &[(Role, i64)], contract: Contract, target: Access) -> Kernel {
             .map(|it| Buffer { dtype, written: it == 2, alignment: 16, packable: it == 1, packed: false })
             .collect(),
         params: Vec::new(),
-        body: vec![Inst { op: Op::Product, ty: Type::Data(DType::F32) }],
+        body: vec![Inst { op: Op::Accumulator, ty: Type::Data(DType::F32) }],
         stores: vec![Store { target, value: Value(0), per_row: false }],
-        skeleton: Skeleton::Contract(contract),
+        kind: KernelKind::Contract(contract),
     }
 }
 
@@ -172,7 +172,7 @@ fn a_tuned_tile_serves_only_the_sizes_near_those_it_was_timed_at() {
 #[test]
 fn the_map_of_a_single_image_has_a_stride_that_spans_it() {
     let mut kernel = conv(1, 14, 64);
-    let Skeleton::Contract(contract) = &mut kernel.skeleton else { unreachable!() };
+    let KernelKind::Contract(contract) = &mut kernel.kind else { unreachable!() };
     // The fuser leaves out an axis of 1.
     kernel.axes.remove(0);
     contract
@@ -194,7 +194,7 @@ fn the_map_of_a_single_image_has_a_stride_that_spans_it() {
 fn im2col_offsets_stop_one_short_of_their_field() {
     let uses_tma = |dilation| {
         let mut kernel = conv(2, 300, 64);
-        let Skeleton::Contract(contract) = &mut kernel.skeleton else { unreachable!() };
+        let KernelKind::Contract(contract) = &mut kernel.kind else { unreachable!() };
         kernel.axes[5].extent = Size::Fixed(2);
         (contract.windows[1].dilation, contract.windows[1].padding) = (dilation, Size::Fixed(127));
         !default(&kernel, Hardware::flagship(90)).geometry.maps.is_empty()

@@ -226,7 +226,7 @@ struct Chain<'a> {
 
 impl<'a> Chain<'a> {
     fn new(kernel: &'a Kernel<i64>) -> Self {
-        Self { kernel, value: kernel.body.iter().position(|inst| inst.op == Op::Product).map(Value) }
+        Self { kernel, value: kernel.body.iter().position(|inst| inst.op == Op::Accumulator).map(Value) }
     }
 
     /// The instructions that use the value. `None` if it is also stored.

@@ -16,8 +16,6 @@ pub(super) mod register_epilogue;
 mod stage;
 pub(super) mod winograd;
 
-use std::sync::Arc;
-
 use fusegraph_codegen::ir::{Contract, Index, Kernel, Role};
 use smallvec::SmallVec;
 
@@ -48,7 +46,7 @@ pub(super) fn bind(
     contract: &Contract<i64>,
     packed: Option<&Prepacked>,
     machine: Machine,
-) -> Arc<dyn Runnable> {
+) -> Box<dyn Runnable> {
     let axes = Axes::new(kernel, contract);
     let layout = packed.map_or_else(|| Layout::new(kernel, contract, machine.simd), |it| it.layout.clone());
     let problem = Problem { kernel, contract, axes: &axes, machine };
@@ -60,7 +58,7 @@ pub(super) fn bind(
         None => Box::new(gemm::Gemm::new(problem, &layout)),
     };
     let operands = [contract.lhs.buffer, contract.rhs.buffer];
-    Arc::new(Prepared { algorithm, operands, stage, packing: packed.is_none().then_some(layout) })
+    Box::new(Prepared { algorithm, operands, stage, packing: packed.is_none().then_some(layout) })
 }
 
 /// A matmul or conv at known sizes, and the machine that it runs on.

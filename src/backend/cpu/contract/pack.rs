@@ -106,6 +106,15 @@ impl Layout {
         Self { offset: index.offset as isize, batch_axes, batch, matrix }
     }
 
+    /// If the operand is the transpose of a row-major `f32` table, and is not rounded: that table's shape.
+    pub fn as_table(&self) -> Option<(usize, usize)> {
+        let Matrix { dtype, rounding, ref taps, depth: (width, step), columns: (rows, pitch), .. } =
+            self.matrix;
+        let is_plain = [dtype, rounding] == [DType::F32; 2] && taps.count() == 1 && self.batch.count() == 1;
+        (is_plain && self.offset == 0 && width > 1 && (step, pitch) == (1, width as isize))
+            .then_some((rows, width))
+    }
+
     pub fn bytes(&self) -> usize {
         self.batch.count().saturating_mul(self.matrix.elements()).saturating_mul(size_of::<f32>())
     }

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use fusegraph_codegen::ir::{
-    Access, Atom, Axis, Buffer, Contract, Index, Inst, Kernel, Op, Role, Scalar, Skeleton, Store, Type,
+    Access, Atom, Axis, Buffer, Contract, Index, Inst, Kernel, KernelKind, Op, Role, Scalar, Store, Type,
     Value, Window,
 };
 
@@ -18,7 +18,7 @@ use crate::backend::cpu::{Context, Needs, Runnable, Scratch};
 /// Runs of the depth shorter than this cost more to point at than to copy together.
 const SHORT_DEPTH: usize = 12;
 
-/// Map kernels from the operand's buffer to the copy.
+/// pointwise kernels from the operand's buffer to the copy.
 pub(super) struct Stage {
     nests: Vec<Nest>,
     elements: usize,
@@ -95,7 +95,7 @@ impl Stage {
                 params: Vec::new(),
                 stores: vec![Store { target, value: Value(ops.len() - 1), per_row: false }],
                 body: ops.into_iter().map(|op| Inst { op, ty }).collect(),
-                skeleton: Skeleton::Map,
+                kind: KernelKind::Pointwise,
             };
             (!nest::is_idle(&kernel)).then(|| Nest::new(&kernel, machine))
         };

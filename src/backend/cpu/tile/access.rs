@@ -1,6 +1,6 @@
 //! The steps that evaluate indices, and that load and store.
 
-use fusegraph_codegen::ir::{Access, Atom, BinaryOp, Index, Scalar, Skeleton, Store, Value};
+use fusegraph_codegen::ir::{Access, Atom, BinaryOp, Index, KernelKind, Scalar, Store, Value};
 
 use super::builder::{Instruction, SlotInfo};
 use super::copy::MaskRows;
@@ -159,16 +159,16 @@ impl Builder<'_> {
         }
     }
 
-    /// Computes a value and stores it as the kernel's skeleton says.
+    /// Computes a value and stores it as the kernel's kind says.
     pub fn store(&mut self, store: &Store<i64>) {
         let mut value = self.value(store.value);
         let mut span = if store.per_row { self.outer() } else { self.tile() };
-        if let Skeleton::Sweep(sweep) = self.kernel.skeleton {
-            (value, span) = self.sweep(sweep, value);
+        if let KernelKind::CumSum | KernelKind::TopK { .. } = self.kernel.kind {
+            (value, span) = self.whole_row(value);
         }
         let (target, displacement) = self.locate(&store.target);
         let dtype = self.info[target.0].dtype;
-        if let Skeleton::Scatter(combiner) = self.kernel.skeleton {
+        if let KernelKind::Scatter(combiner) = self.kernel.kind {
             if let Some(op) = combiner {
                 let always = self.guard(None);
                 let old = self.apply(memory::gather(dtype), dtype.widened(), &[target, displacement, always]);

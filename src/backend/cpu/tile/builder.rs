@@ -102,6 +102,12 @@ impl<'a> Builder<'a> {
         slot
     }
 
+    /// Computes a value into a register, where no later store can change it.
+    pub fn snapshot(&mut self, value: Value) {
+        let slot = self.value(value);
+        self.slots[value.0] = Some(self.copy(slot, self.info[slot.0].span));
+    }
+
     /// Computes a value and what it needs. A reduction is taken to lie within the tile.
     pub fn value(&mut self, value: Value) -> Slot {
         if let Some(slot) = self.slots[value.0] {
@@ -119,16 +125,16 @@ impl<'a> Builder<'a> {
         match *op {
             Op::Constant(scalar) => self.constant(scalar),
             Op::Load { ref source, guard } => self.load(source, guard),
-            Op::Position(ref index) => self.position(index),
+            Op::IndexValue(ref index) => self.position(index),
             Op::Quotient(ref index, size) => {
                 let (position, size) = (self.position(index), self.integer(size));
                 self.binary(BinaryOp::Div, position, size)
             }
-            Op::Within(ref index, size) => {
+            Op::InBounds(ref index, size) => {
                 let position = self.position(index);
                 self.within(position, size)
             }
-            Op::Lookup { position, size, guard, site } => self.lookup(position, size, guard, site),
+            Op::CheckedIndex { position, size, guard, site } => self.lookup(position, size, guard, site),
             Op::Unary(op, x) => {
                 let x = self.value(x);
                 self.unary(op, x)
@@ -149,7 +155,7 @@ impl<'a> Builder<'a> {
                 let x = self.value(x);
                 self.collapse(op, x)
             }
-            Op::Product => unreachable!("the skeleton provides the accumulator"),
+            Op::Accumulator => unreachable!("a GEMM provides the accumulator"),
         }
     }
 

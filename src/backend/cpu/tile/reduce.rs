@@ -1,6 +1,6 @@
 //! The steps that compute functions of whole rows: reductions, prefix sums and top-k.
 
-use fusegraph_codegen::ir::{BinaryOp, Op, ReduceOp, Scalar, Sweep, Type, Value};
+use fusegraph_codegen::ir::{BinaryOp, KernelKind, Op, ReduceOp, Scalar, Type, Value};
 
 use super::assemble::Simple;
 use super::builder::Instruction;
@@ -21,7 +21,7 @@ pub(in crate::backend::cpu) struct Total {
 }
 
 impl Builder<'_> {
-    pub(super) fn sweep(&mut self, sweep: Sweep<i64>, row: Slot) -> (Slot, Span) {
+    pub(super) fn whole_row(&mut self, row: Slot) -> (Slot, Span) {
         let (dtype, tile) = (self.info[row.0].dtype, self.tile());
         let wide = match dtype {
             DType::F32 | DType::F64 => DType::F64,
@@ -29,12 +29,12 @@ impl Builder<'_> {
             _ => DType::I64,
         };
         let row = self.cast(row, wide);
-        match sweep {
-            Sweep::CumSum => {
+        match self.kernel.kind {
+            KernelKind::CumSum => {
                 let sums = self.apply_over(tile, scalar::cumulative_sum(Class::of(wide)), wide, &[row]);
                 (self.cast(sums, dtype), tile)
             }
-            Sweep::TopK { count, largest } => {
+            KernelKind::TopK { count, largest } => {
                 let inputs = [
                     row,
                     self.integer(count),
@@ -43,6 +43,7 @@ impl Builder<'_> {
                 let ranks = self.apply_over(tile, scalar::rank(wide), DType::I64, &inputs);
                 (ranks, Span { width: count as usize, ..tile })
             }
+            _ => unreachable!("no other kernel stores a function of the whole row"),
         }
     }
 

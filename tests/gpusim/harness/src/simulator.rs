@@ -100,6 +100,12 @@ impl Simulator {
         unsafe { self.entry::<extern "C" fn() -> usize>("gpusim_calls")() }
     }
 
+    /// In how many of those it has waited for the GPU.
+    pub fn waits(&self) -> usize {
+        // SAFETY: this is its signature.
+        unsafe { self.entry::<extern "C" fn() -> usize>("gpusim_waits")() }
+    }
+
     /// The last line that this thread's calls made the simulator print, or an empty string.
     pub fn take_report(&self) -> String {
         let mut buffer = [0; 4096];

@@ -6,7 +6,7 @@ use super::memory::Pinned;
 use super::module::{Function, Module};
 use super::order::History;
 use super::stream::{Event, Stream};
-use super::{CURRENT, Handle, Out, Table, call, current_handle, in_context, offer, put, report};
+use super::{CURRENT, Handle, Out, Table, WAITS, call, current_handle, in_context, offer, put, report};
 use crate::fault::{Result, Status, ensure};
 use crate::machine::global::Heap;
 
@@ -56,6 +56,7 @@ impl Context {
 
     /// Makes the host wait for all streams.
     pub fn synchronize(&mut self) -> Result {
+        WAITS.set(WAITS.get() + 1);
         let result = self.history.finish_all();
         self.fail_on(result);
         self.check()

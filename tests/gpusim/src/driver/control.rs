@@ -3,7 +3,7 @@
 use std::ffi::c_char;
 
 use super::context::Context;
-use super::{CALLS, LAST_REPORT, status, text, with_driver};
+use super::{CALLS, LAST_REPORT, WAITS, status, text, with_driver};
 use crate::fault::Status;
 
 /// Changes a setting, named as its environment variable is after `GPUSIM_`.
@@ -35,6 +35,12 @@ extern "C" fn gpusim_recover() -> bool {
 #[unsafe(no_mangle)]
 extern "C" fn gpusim_calls() -> usize {
     CALLS.get()
+}
+
+/// In how many calls this thread has waited for the GPU.
+#[unsafe(no_mangle)]
+extern "C" fn gpusim_waits() -> usize {
+    WAITS.get()
 }
 
 /// Moves the last line that this thread's calls reported into `buffer`, and returns its length.

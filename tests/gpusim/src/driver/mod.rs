@@ -116,6 +116,8 @@ thread_local! {
     static LAST_REPORT: RefCell<String> = const { RefCell::new(String::new()) };
     /// The entry points that this thread has called, of those that need `cuInit`.
     static CALLS: Cell<usize> = const { Cell::new(0) };
+    /// Those of them in which the host waits for the GPU.
+    static WAITS: Cell<usize> = const { Cell::new(0) };
 }
 
 fn report(fault: &Fault) {

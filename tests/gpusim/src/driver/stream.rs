@@ -5,7 +5,7 @@ use std::time::Instant;
 use super::capture::{Capture, Position};
 use super::order::Clock;
 use super::work::Work;
-use super::{Current, Handle, Out, allocating, in_context, put, release};
+use super::{Current, Handle, Out, WAITS, allocating, in_context, put, release};
 use crate::fault::{Result, Status, ensure, fail};
 
 const NON_BLOCKING: u32 = 1;
@@ -84,6 +84,7 @@ impl Current<'_> {
     }
 
     fn wait_for(&mut self, clock: &Clock) -> Result {
+        WAITS.set(WAITS.get() + 1);
         let result = self.context.history.finish(clock);
         self.context.fail_on(result);
         self.context.check()
@@ -120,9 +121,16 @@ extern "C" fn cuStreamSynchronize(stream: Handle) -> Status {
     in_context(|current| current.synchronize(stream))
 }
 
+/// Work has always ended by the time that it is asked about, so a query is a wait that does not count as one.
+fn query(wait: impl FnOnce() -> Status) -> Status {
+    let (waits, status) = (WAITS.get(), wait());
+    WAITS.set(waits);
+    status
+}
+
 #[unsafe(no_mangle)]
 extern "C" fn cuStreamQuery(stream: Handle) -> Status {
-    cuStreamSynchronize(stream)
+    query(|| cuStreamSynchronize(stream))
 }
 
 #[unsafe(no_mangle)]
@@ -176,7 +184,7 @@ extern "C" fn cuEventSynchronize(event: Handle) -> Status {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuEventQuery(event: Handle) -> Status {
-    cuEventSynchronize(event)
+    query(|| cuEventSynchronize(event))
 }
 
 /// The time is the host's, spent simulating.

@@ -3,7 +3,7 @@
 //! A direct conv's rounding error is a small share of `Σ |weight * input|` over the output's own window.
 //! Winograd's is a share of that sum with the largest input of the whole tile, and the largest weight of each
 //! 3x3 kernel, at every tap. The two agree if the weights are of even magnitude, which [`Guard::new`] checks
-//! once, and if no pixel outweighs its neighbours, which [`Guard::admits`] checks for each tile of each run.
+//! once, and if no pixel or single input outweighs the rest, which [`Guard::admits`] checks for each tile of each run.
 
 use ndarray::{Array1, Array2, ArrayView3, Axis, Zip, s};
 
@@ -16,6 +16,10 @@ use crate::backend::cpu::tile::{Combine, Max, Sum};
 const NEGLIGIBLE: f32 = 1.0 / 64.0;
 /// No value inside the transforms is larger than a direct conv's largest sum times this.
 const GROWTH: f32 = 4096.0;
+
+/// A window must weigh this many times the tile's largest input. One input that stood out could meet a weight near 0
+/// at its own tap, and leave that output with the rounding error of the other taps.
+const MIN_TERMS: f32 = 4.0;
 
 /// What the check of a tile needs to know of the weights.
 #[derive(Clone, Debug)]
@@ -51,7 +55,7 @@ impl Guard {
         })
     }
 
-    /// Whether a tile is finite, and no pixel of it is larger than all of any output's window together.
+    /// Whether a tile is finite, and no pixel or input of it outweighs any output's window.
     /// `outputs` are the lines of the tile that are in the image, and the pixels of each.
     ///
     /// # Safety
@@ -73,8 +77,9 @@ impl Guard {
                 found: &mut found,
             });
         }
-        let Magnitudes { pixels: sizes, largest_input } = found;
-        let largest = sizes.as_flattened().iter().fold(0.0, |largest, &size| size.max(largest));
+        let Magnitudes { pixels: sizes, largest_input, largest_term } = found;
+        let largest =
+            sizes.as_flattened().iter().fold(largest_term * MIN_TERMS, |largest, &size| size.max(largest));
         let is_covered = |y: usize| {
             let columns: [f32; MAX_SIDE] =
                 std::array::from_fn(|x| sizes[y][x] + sizes[y + 1][x] + sizes[y + 2][x]);
@@ -132,6 +137,8 @@ struct Magnitudes {
     /// For each pixel, the sum over its channels of `importance * |input|`.
     pixels: [[f32; MAX_SIDE]; MAX_SIDE],
     largest_input: f32,
+    /// The largest `importance * |input|`.
+    largest_term: f32,
 }
 
 /// Finds the [`Magnitudes`] of `side` by `side` pixels.
@@ -151,7 +158,7 @@ impl Routine for Measure {
         // SAFETY: `Guard::admits` points these at live values, and each pixel has `channels` elements.
         unsafe {
             let (pixels, found, zero) = (&*pixels, &mut *found, V::splat(0.0));
-            let mut largest = [zero; 2];
+            let mut largest = [[zero; 2]; 2];
             for (line, sizes) in pixels.iter().zip(&mut found.pixels).take(side) {
                 let mut sums = [zero; MAX_SIDE];
                 let whole = channels - channels % V::LANES;
@@ -165,19 +172,20 @@ impl Routine for Measure {
                     *size = Sum::across(sum).lanes()[0];
                 }
             }
-            found.largest_input = Max::across(largest[0].at_least(largest[1])).lanes()[0];
+            found.largest_input = Max::across(largest[0][0].at_least(largest[0][1])).lanes()[0];
+            found.largest_term = Max::across(largest[1][0].at_least(largest[1][1])).lanes()[0];
         }
     }
 }
 
-/// Adds `count` channels of a line of pixels to their sums.
+/// Adds `count` channels of a line of pixels to their sums, and to the maxima of inputs and of terms.
 ///
 /// # Safety
 /// Each pixel must have those channels, and `importance` a whole vector from the first of them.
 #[inline(always)]
 unsafe fn add<V: Vector>(
     sums: &mut [V; MAX_SIDE],
-    largest: &mut [V; 2],
+    [inputs, terms]: &mut [[V; 2]; 2],
     line: &[*const f32; MAX_SIDE],
     importance: *const f32,
     channel: usize,
@@ -188,7 +196,9 @@ unsafe fn add<V: Vector>(
         let weight = V::load(importance.add(channel));
         for x in 0..MAX_SIDE {
             let size = V::load_first(line[x].add(channel), count).abs();
-            (sums[x], largest[x % 2]) = (size.mul_add(weight, sums[x]), largest[x % 2].at_least(size));
+            let term = size * weight;
+            (sums[x], inputs[x % 2], terms[x % 2]) =
+                (sums[x] + term, inputs[x % 2].at_least(size), terms[x % 2].at_least(term));
         }
     }
 }

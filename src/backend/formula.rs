@@ -1,4 +1,4 @@
-//! The numbers of a launch plan, as formulas of the named sizes.
+//! The numbers of a run plan, as formulas of the named sizes.
 //!
 //! Formulas are a list in which each refers only to earlier ones, so one pass evaluates them all. It is the
 //! stored form of both the graph's [`Dim`]s and the kernels' [`Count`]s, and its arithmetic is [`Operation`]'s.
@@ -13,7 +13,7 @@ use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Result, error};
-use crate::tensor::{Bounds, Dim, DimForm, Sizes};
+use crate::tensor::{Dim, DimForm, ShapeEnv, Sizes};
 
 /// A 64-bit integer of a plan.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -41,10 +41,9 @@ pub(crate) enum Formula {
 }
 
 /// The condition that `value` is defined and at most `max`.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Limit {
     pub value: Expr,
-    #[serde(rename = "most")]
     pub max: i64,
 }
 
@@ -57,7 +56,7 @@ pub(crate) enum Verdict {
 
 /// A list of formulas in the making.
 pub(crate) struct Formulas {
-    bounds: Bounds,
+    env: ShapeEnv,
     list: Vec<Formula>,
     /// The minimum and the maximum of each formula. They saturate.
     ranges: Vec<(i64, i64)>,
@@ -65,8 +64,8 @@ pub(crate) struct Formulas {
 }
 
 impl Formulas {
-    pub fn new(bounds: Bounds) -> Self {
-        Self { bounds, list: Vec::new(), ranges: Vec::new(), places: FxHashMap::default() }
+    pub fn new(env: ShapeEnv) -> Self {
+        Self { env, list: Vec::new(), ranges: Vec::new(), places: FxHashMap::default() }
     }
 
     pub fn finish(self) -> Vec<Formula> {
@@ -112,7 +111,7 @@ impl Formulas {
     /// The value of `formula`, which joins the list unless it is there or something simpler will do.
     pub fn push(&mut self, formula: Formula) -> Expr {
         let range = match formula.parts() {
-            Err(name) => self.bounds.range(name).into_inner(),
+            Err(name) => self.env.range(name).into_inner(),
             Ok((operation, a, b)) => match self.simplified(operation, a, b) {
                 Some(simpler) => return simpler,
                 None => operation.range(self.range(a), self.range(b)),
@@ -279,9 +278,9 @@ mod tests {
 
     #[test]
     fn formulas_agree_with_sizes_and_stay_in_their_ranges() {
-        let bounds = Bounds([("a".into(), 2..=9), ("b".into(), 0..=3)].into());
+        let env = ShapeEnv([("a".into(), 2..=9), ("b".into(), 0..=3)].into());
         for dim in examples() {
-            let mut formulas = Formulas::new(bounds.clone());
+            let mut formulas = Formulas::new(env.clone());
             let expr = formulas.dim(dim);
             let (min, max) = formulas.range(expr);
             for (a, b) in (2..=9).flat_map(|a| (0..=3).map(move |b| (a, b))) {
@@ -296,7 +295,7 @@ mod tests {
     #[test]
     fn a_count_with_shared_subtrees_is_substituted_in_linear_time() {
         let count = (0..100).fold(Count::from(Size::Param(0)), |count, _| (count.clone() + count) / 2);
-        let mut formulas = Formulas::new(Bounds::default());
+        let mut formulas = Formulas::new(ShapeEnv::default());
         let params = [formulas.dim(Dim::named("a"))];
         let (value, sizes) = (formulas.count(&count, &params), Sizes::from_iter([("a".into(), 7)]));
         assert_eq!(Values::new(&formulas.list, &sizes).get(value).unwrap(), 7);
@@ -305,7 +304,7 @@ mod tests {
     #[test]
     fn only_bounds_settle_a_condition() {
         let verdict = |range: std::ops::RangeInclusive<i64>, max| {
-            let mut formulas = Formulas::new(Bounds([("a".into(), range)].into()));
+            let mut formulas = Formulas::new(ShapeEnv([("a".into(), range)].into()));
             let dim = (Dim::named("a") * 4096 + 1) / (1 << 20);
             match formulas.at_most(|formulas| formulas.dim(dim), max) {
                 Verdict::Depends(_) => None,

@@ -1,17 +1,18 @@
-//! The loop axes and operands of matmul, conv and attention.
+//! The loop axes and operands of the ops that run as GEMMs: matmul, conv (an implicit GEMM) and attention (two).
 
 use fusegraph_codegen::ir::{Atom, Role, Window};
+use rustc_hash::FxHashMap;
 
 use super::address::{Body, Position, combine, fixed, variable};
+use super::layout::{Direct, Layouts};
 use super::space::{Digits, Mapping, Space};
-use super::storage::{Direct, Storage};
 use crate::Precision;
 use crate::graph::{Convolution, Dag, NodeId, Op, Sliding};
 use crate::tensor::{DType, Dim};
 
 /// A matmul, conv or attention, ready to start a group.
 #[derive(Clone)]
-pub(super) struct Product {
+pub(super) struct Gemm {
     /// Left and right, or query, key and value.
     pub operands: Vec<Direct>,
     pub windows: Vec<Window<Dim>>,
@@ -20,41 +21,40 @@ pub(super) struct Product {
     pub scores: Mapping,
 }
 
-/// A product with its space, and the mapping of its result.
-pub(super) type Prepared = (Product, Space, Mapping);
+/// A GEMM with its space, and the mapping of its result.
+pub(super) type Prepared = (Gemm, Space, Mapping);
+pub(super) type Gemms = FxHashMap<NodeId, Prepared>;
 
-/// Lays out the product `id`, if it is one, and arranges for its operands to be stored.
-pub(super) fn prepare<'d>(
-    dag: &'d Dag,
-    id: NodeId,
-    storage: &mut Storage<'d>,
-    precision: Precision,
-) -> Option<Prepared> {
+pub(super) fn lay_out(dag: &Dag, layouts: &Layouts<'_>, precision: Precision) -> Gemms {
+    dag.ids().filter_map(|id| Some((id, prepare(dag, id, layouts, precision)?))).collect()
+}
+
+fn prepare(dag: &Dag, id: NodeId, layouts: &Layouts<'_>, precision: Precision) -> Option<Prepared> {
     let precision = match dag[id].dtype {
         DType::F16 => Precision::F16,
         DType::BF16 => Precision::BF16,
         _ => dag[id].held_precision().unwrap_or(precision),
     };
-    let product = Product { operands: Vec::new(), windows: Vec::new(), precision, scores: Mapping::new() };
-    let mut builder = Builder { dag, id, storage, body: Body::default(), product };
+    let gemm = Gemm { operands: Vec::new(), windows: Vec::new(), precision, scores: Mapping::new() };
+    let mut builder = Builder { dag, id, layouts, body: Body::new(Space::default(), &dag.env), gemm };
     let mapping = match &dag[id].op {
         Op::MatMul => builder.matmul(),
         Op::Conv(convolution) => builder.conv(convolution),
         Op::Attention(_) => builder.attention(),
         _ => return None,
     };
-    Some((builder.product, builder.body.space, mapping))
+    Some((builder.gemm, builder.body.space, mapping))
 }
 
-struct Builder<'a, 'd> {
+struct Builder<'d> {
     dag: &'d Dag,
     id: NodeId,
-    storage: &'a mut Storage<'d>,
-    body: Body,
-    product: Product,
+    layouts: &'d Layouts<'d>,
+    body: Body<'d>,
+    gemm: Gemm,
 }
 
-impl Builder<'_, '_> {
+impl Builder<'_> {
     /// The size of an operand's axis, counted from the last.
     fn size(&self, operand: usize, from_end: usize) -> Dim {
         let shape = &self.dag[self.dag[self.id].operands[operand]].shape;
@@ -72,15 +72,8 @@ impl Builder<'_, '_> {
 
     /// Reads the next operand at `at`.
     fn read(&mut self, at: &[Position]) {
-        let operand = self.dag[self.id].operands[self.product.operands.len()];
-        let direct = self.storage.direct(&mut self.body, operand, at);
-        let dtype = self.product.precision.storage();
-        // Products that want it in different types read it whole.
-        let stored = self.storage.narrowed.entry(direct.base).or_insert(dtype);
-        if *stored != dtype {
-            *stored = DType::F32;
-        }
-        self.product.operands.push(direct);
+        let operand = self.dag[self.id].operands[self.gemm.operands.len()];
+        self.gemm.operands.push(self.layouts.direct(&mut self.body, operand, at));
     }
 
     fn read_matrices(&mut self, batch: &Mapping, rows: &Digits, columns: &Digits) {
@@ -95,7 +88,7 @@ impl Builder<'_, '_> {
         self.read_matrices(&batch, &rows, &depth);
         self.read_matrices(&batch, &depth, &columns);
         // Matrices that share their right operand are one tall matrix.
-        let rhs = self.body.resolve(&self.product.operands[1].address);
+        let rhs = self.body.resolve(&self.gemm.operands[1].address);
         for leaf in self.body.space.all_leaves() {
             if self.body.space[leaf].role == Role::Batch && rhs.stride(leaf).is_none() {
                 self.body.space.set_role(leaf, Role::Row);
@@ -113,7 +106,7 @@ impl Builder<'_, '_> {
         self.read_matrices(&batch, &queries, &depth);
         self.read_matrices(&batch, &depth, &keys);
         self.read_matrices(&batch, &keys, &features);
-        self.product.scores = matrices(&batch, &queries, &keys);
+        self.gemm.scores = matrices(&batch, &queries, &keys);
         matrices(&batch, &queries, &features)
     }
 
@@ -129,12 +122,13 @@ impl Builder<'_, '_> {
         let mut weight = vec![in_group(&column), depth.clone()];
         let mut image = self.body.positions(&vec![batch, in_group(&depth)]);
 
-        // A window's position is at first an axis of its own, to find how far apart positions are.
+        // The image is addressed through a temporary axis for each window, to find its stride along that axis.
         let mut probes = Vec::new();
         for (axis, &Sliding { stride, dilation, padding }) in (2..).zip(&convolution.axes) {
             let (count, taps, size) = (node.shape[axis], filter[axis], input[axis]);
-            let is_plain =
-                taps == Dim::ONE && padding == Dim::ZERO && ((count - 1) * stride + 1).at_most(size);
+            let is_plain = taps == Dim::ONE
+                && padding == Dim::ZERO
+                && self.dag.env.at_most((count - 1) * stride + 1, size);
             let row = self.body.space.add(count, Role::Row, !is_plain);
             output.push(self.body.space.digits(row));
             if is_plain {
@@ -142,8 +136,10 @@ impl Builder<'_, '_> {
                 image.push(combine(Dim::ZERO, [(&position, stride.into())]));
                 weight.push(Digits::new());
             } else {
-                let (tap, probe) =
-                    (self.body.space.add(taps, Role::Tap, true), self.body.space.add(size, Role::Key, true));
+                let (tap, probe) = (
+                    self.body.space.add(taps, Role::Tap, true),
+                    self.body.space.add(size, Role::Outer, true),
+                );
                 image.push(if size == Dim::ONE { fixed(Dim::ZERO) } else { variable(Atom::Axis(probe)) });
                 weight.push(self.body.space.digits(tap));
                 probes.push((probe, Window { row, tap, stride, dilation, padding, size, step: Dim::ZERO }));
@@ -152,8 +148,8 @@ impl Builder<'_, '_> {
         self.read(&image);
         self.read(&self.body.positions(&weight));
         for (probe, window) in probes {
-            let address = &mut self.product.operands[0].address;
-            self.product.windows.push(Window { step: address.stride(probe).unwrap_or(Dim::ZERO), ..window });
+            let address = &mut self.gemm.operands[0].address;
+            self.gemm.windows.push(Window { step: address.stride(probe).unwrap_or(Dim::ZERO), ..window });
             address.terms.retain(|term| term.0 != Atom::Axis(probe));
             self.body.space.retire(probe);
         }

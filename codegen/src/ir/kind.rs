@@ -1,16 +1,16 @@
-//! The kinds of kernel, called skeletons: the few ways in which the points of a kernel combine.
+//! The kinds of kernel: the few ways in which the points of a kernel combine.
 
 use super::{Access, BinaryOp, Size, Value};
 use crate::Precision;
 
 /// How a kernel's points combine. Stores are affine in the axes, except in `Scatter`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Skeleton<S = Size> {
-    /// Pointwise: independent points. Any number of `Outer` axes.
-    Map,
+pub enum KernelKind<S = Size> {
+    /// Independent points. Any number of `Outer` axes.
+    Pointwise,
     /// Reductions, with work before, between and after them. Any number of `Outer` axes, which
     /// pick a row, and at least one `Inner` axis, which may be strided while an `Outer` one is not.
-    Row,
+    Reduction,
     /// A matmul or conv whose epilogue is the body.
     Contract(Contract<S>),
     /// Softmax attention whose scores the body adjusts. It has no stores.
@@ -19,12 +19,16 @@ pub enum Skeleton<S = Size> {
     /// (`old op new`). Points along the one `Inner` axis may collide and take effect in order;
     /// points that differ in an `Outer` axis never collide.
     Scatter(Option<BinaryOp>),
-    /// A scan or a top-k: one store, of a function of its value's whole row. `Outer` axes and one `Inner`
-    /// axis.
-    Sweep(Sweep<S>),
+    /// A prefix sum: one store, of its value summed along the row up to and including each point. `Outer` axes and
+    /// one `Inner` axis.
+    CumSum,
+    /// The same axes, and one store: the positions, as `I64`, of the row's `count` largest or smallest values, best
+    /// first. The store's `Inner` axis runs to `count`, which is at most the extent. Of equal values the earlier comes
+    /// first, and NaN is larger than any number.
+    TopK { count: S, largest: bool },
 }
 
-/// `Product = Σ lhs * rhs` over the `Tap` and `Depth` axes, summed in `f32`.
+/// `Accumulator = Σ lhs * rhs` over the `Tap` and `Depth` axes, summed in `f32`.
 ///
 /// The axes are any number of `Batch` and `Row`, one `Column`, a `Tap` for each window, and one
 /// `Depth`. The body and the stores use only the first three kinds. Both operands are affine, with
@@ -56,7 +60,7 @@ pub struct Window<S = Size> {
     pub step: S,
 }
 
-/// `output = softmax(score) · value` along the `Key` axis, where `Product = Σ query * key` over `Depth`.
+/// `output = softmax(score) · value` along the `Key` axis, where `Accumulator = Σ query * key` over `Depth`.
 ///
 /// The axes are any number of `Batch`, then one each of `Row`, `Column`, `Key` and `Depth`. The body
 /// uses `Batch`, `Row` and `Key`. All four accesses are affine, and `F32`, `F16` or `BF16` in memory.
@@ -72,7 +76,7 @@ pub struct Attention<S = Size> {
     pub output: Access<S>,
     pub score: Value,
     pub zeroed: ZeroedRows,
-    /// What the operands of both products are rounded to.
+    /// What the operands of both GEMMs are rounded to.
     pub precision: Precision,
 }
 
@@ -86,41 +90,30 @@ pub enum ZeroedRows {
     Nan,
 }
 
-/// A function of a whole row.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Sweep<S = Size> {
-    /// The sum of the row up to and including each point.
-    CumSum,
-    /// The positions, as `I64`, of the `count` largest or smallest values, best first. The store's
-    /// `Inner` axis runs to `count`, which is at most the extent. Of equal values the earlier comes
-    /// first, and NaN is larger than any number.
-    TopK { count: S, largest: bool },
-}
-
-impl<S: Copy> Skeleton<S> {
-    /// A word for this kind of kernel.
+impl<S: Copy> KernelKind<S> {
+    /// What `explain` and saved programs call it.
     pub fn name(&self) -> &'static str {
         match self {
-            Self::Map => "map",
-            Self::Row => "row",
+            Self::Pointwise => "map",
+            Self::Reduction => "row",
             Self::Contract(_) => "contract",
             Self::Attention(_) => "attention",
             Self::Scatter(_) => "scatter",
-            Self::Sweep(_) => "sweep",
+            Self::CumSum | Self::TopK { .. } => "sweep",
         }
     }
 
-    pub(super) fn map_sizes<T>(&self, f: &mut impl FnMut(S) -> T) -> Skeleton<T> {
+    pub(super) fn map_sizes<T>(&self, f: &mut impl FnMut(S) -> T) -> KernelKind<T> {
         match *self {
-            Self::Map => Skeleton::Map,
-            Self::Row => Skeleton::Row,
-            Self::Contract(ref contract) => Skeleton::Contract(Contract {
+            Self::Pointwise => KernelKind::Pointwise,
+            Self::Reduction => KernelKind::Reduction,
+            Self::Contract(ref contract) => KernelKind::Contract(Contract {
                 lhs: contract.lhs.map_sizes(f),
                 rhs: contract.rhs.map_sizes(f),
                 windows: contract.windows.iter().map(|window| window.map_sizes(f)).collect(),
                 precision: contract.precision,
             }),
-            Self::Attention(ref attention) => Skeleton::Attention(Attention {
+            Self::Attention(ref attention) => KernelKind::Attention(Attention {
                 query: attention.query.map_sizes(f),
                 key: attention.key.map_sizes(f),
                 value: attention.value.map_sizes(f),
@@ -129,11 +122,9 @@ impl<S: Copy> Skeleton<S> {
                 zeroed: attention.zeroed,
                 precision: attention.precision,
             }),
-            Self::Scatter(combiner) => Skeleton::Scatter(combiner),
-            Self::Sweep(Sweep::CumSum) => Skeleton::Sweep(Sweep::CumSum),
-            Self::Sweep(Sweep::TopK { count, largest }) => {
-                Skeleton::Sweep(Sweep::TopK { count: f(count), largest })
-            }
+            Self::Scatter(combiner) => KernelKind::Scatter(combiner),
+            Self::CumSum => KernelKind::CumSum,
+            Self::TopK { count, largest } => KernelKind::TopK { count: f(count), largest },
         }
     }
 }

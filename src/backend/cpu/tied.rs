@@ -1,0 +1,114 @@
+//! Tied embeddings: a table that a gather reads, and that a GEMM reads transposed, is held only in packed form.
+//!
+//! The gather's loads are rewritten to find row `n` of the table as column `n` of the packed matrix.
+
+use fusegraph_codegen::ir::{Access, Atom, Index, Inst, Kernel, KernelKind, Op, Size, Type, Value};
+use rustc_hash::FxHashMap;
+
+use super::Machine;
+use super::contract::Layout;
+use super::weights::packing;
+use crate::fuse::{Launch, StorageClass, Work};
+use crate::tensor::{DType, DataIdentity, Tensor};
+
+/// The layout of each tied table, by its [`Tensor::data_identity`].
+pub(super) type Tables = FxHashMap<DataIdentity, Layout>;
+
+/// Has kernels read tied tables from their packed form, wherever they can. Those buffers are marked as packed.
+pub(super) fn read_packed(work: &mut Work, machine: Machine) -> Tables {
+    let Work { kernels, buffers, launches, .. } = work;
+    let constants = |launch: &Launch| -> Vec<(usize, &Tensor)> {
+        let fixed = launch.arguments.iter().enumerate().filter(|(_, argument)| argument.cursors.is_empty());
+        let classes = fixed.map(|(place, argument)| (place, &buffers[argument.buffer].class));
+        classes
+            .filter_map(
+                |(place, class)| {
+                    if let StorageClass::Constant(it) = class { Some((place, it)) } else { None }
+                },
+            )
+            .collect()
+    };
+    let mut tables = Tables::default();
+    for launch in launches.iter() {
+        for (place, tensor) in constants(launch) {
+            let layout = packing(&kernels[launch.kernel], place, machine).map(|(layout, _)| layout);
+            let layout = layout
+                .filter(|it| it.as_table().is_some_and(|(rows, width)| rows * width == tensor.elements()));
+            tables.extend(layout.map(|layout| (tensor.data_identity(), layout)));
+        }
+    }
+    for launch in launches {
+        for (place, tensor) in constants(launch) {
+            let layout = tables.get(&tensor.data_identity()).and_then(Layout::as_table);
+            if let Some(kernel) =
+                layout.and_then(|shape| rewritten(&kernels[launch.kernel], place, shape, machine))
+            {
+                launch.kernel = kernels.len();
+                kernels.push(kernel);
+            }
+        }
+    }
+    tables
+}
+
+/// `kernel` reading its `buffer`, a table of this shape, in packed form. `None` unless each load stays within a row.
+fn rewritten(
+    kernel: &Kernel,
+    buffer: usize,
+    (rows, width): (usize, usize),
+    machine: Machine,
+) -> Option<Kernel> {
+    matches!(kernel.kind, KernelKind::Pointwise | KernelKind::Reduction).then_some(())?;
+    let (rows, width, nr, lanes) =
+        (rows as i64, width as i64, machine.simd.panel() as i64, machine.simd.lanes());
+    // The rows in whole panels, and the padded columns of the last panel if that is narrower.
+    let (full, last) = (rows / nr * nr, ((rows % nr) as usize).next_multiple_of(lanes) as i64);
+    let (mut packed, mut is_readable) = (kernel.clone(), true);
+    packed.buffers[buffer].packed = true;
+    packed.rewrite_body(|body, _, Inst { op, ty }| {
+        let mut push = |op, ty| {
+            body.push(Inst { op, ty });
+            Value(body.len() - 1)
+        };
+        let (source, guard) = match op {
+            Op::Load { source, guard } if source.buffer == buffer => (source, guard),
+            op => return Some(push(op, ty)),
+        };
+        let Some((row, column)) = split(kernel, &source.index, width).filter(|_| guard.is_none()) else {
+            is_readable = false;
+            return None;
+        };
+        let row = (Atom::Value(push(Op::IndexValue(row), Type::Index)), 1);
+        let panel = Atom::Value(push(Op::Quotient(index(0, [row]), Size::Fixed(nr)), Type::Index));
+        let in_full = push(Op::InBounds(index(0, [row]), Size::Fixed(full)), Type::Data(DType::Bool));
+        let in_last = push(Op::InBounds(index(-full, [row]), Size::Fixed(nr)), Type::Data(DType::Bool));
+        let load = |offset, terms: &[(Atom, i64)], stride: i64, guard| {
+            let along = column.iter().map(|&(axis, step)| (axis, step * stride));
+            let index = index(offset, along.chain(terms.iter().copied()));
+            Op::Load { source: Access { buffer, index }, guard: Some(guard) }
+        };
+        let from_full = push(load(0, &[row, (panel, nr * width - nr)], nr, in_full), ty);
+        let from_last = push(load(full * width - full, &[row], last, in_last), ty);
+        Some(push(Op::Select(in_full, from_full, from_last), ty))
+    });
+    is_readable.then_some(packed)
+}
+
+/// An index into rows of `width` elements as the row, and the terms along axes that stay within it.
+fn split(kernel: &Kernel, flat: &Index, width: i64) -> Option<(Index, Vec<(Atom, i64)>)> {
+    let terms = flat.terms.iter().map(|&(atom, stride)| Some((atom, stride.fixed()?)));
+    let (row, column): (Vec<_>, Vec<_>) =
+        terms.collect::<Option<Vec<_>>>()?.into_iter().partition(|it| it.1 % width == 0);
+    let span = column.iter().map(|&(atom, stride)| match atom {
+        Atom::Axis(axis) if stride > 0 => (kernel.axes[axis].extent.fixed()? - 1).checked_mul(stride),
+        _ => None,
+    });
+    let offset = flat.offset.fixed().filter(|offset| offset % width == 0)?;
+    let row = index(offset / width, row.into_iter().map(|(atom, stride)| (atom, stride / width)));
+    (span.sum::<Option<i64>>()? < width).then_some((row, column))
+}
+
+fn index(offset: i64, terms: impl IntoIterator<Item = (Atom, i64)>) -> Index {
+    let terms = terms.into_iter().map(|(atom, stride)| (atom, Size::Fixed(stride)));
+    Index { offset: Size::Fixed(offset), terms: terms.collect() }
+}
