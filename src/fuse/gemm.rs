@@ -123,7 +123,7 @@ impl Builder<'_> {
         let mut image = self.body.positions(&vec![batch, in_group(&depth)]);
 
         // The image is addressed through a temporary axis for each window, to find its stride along that axis.
-        let mut probes = Vec::new();
+        let mut windows = Vec::new();
         for (axis, &Sliding { stride, dilation, padding }) in (2..).zip(&convolution.axes) {
             let (count, taps, size) = (node.shape[axis], filter[axis], input[axis]);
             let is_plain = taps == Dim::ONE
@@ -136,22 +136,22 @@ impl Builder<'_> {
                 image.push(combine(Dim::ZERO, [(&position, stride.into())]));
                 weight.push(Digits::new());
             } else {
-                let (tap, probe) = (
+                let (tap, pixel) = (
                     self.body.space.add(taps, Role::Tap, true),
                     self.body.space.add(size, Role::Outer, true),
                 );
-                image.push(if size == Dim::ONE { fixed(Dim::ZERO) } else { variable(Atom::Axis(probe)) });
+                image.push(if size == Dim::ONE { fixed(Dim::ZERO) } else { variable(Atom::Axis(pixel)) });
                 weight.push(self.body.space.digits(tap));
-                probes.push((probe, Window { row, tap, stride, dilation, padding, size, step: Dim::ZERO }));
+                windows.push((pixel, Window { row, tap, stride, dilation, padding, size, step: Dim::ZERO }));
             }
         }
         self.read(&image);
         self.read(&self.body.positions(&weight));
-        for (probe, window) in probes {
+        for (pixel, window) in windows {
             let address = &mut self.gemm.operands[0].address;
-            self.gemm.windows.push(Window { step: address.stride(probe).unwrap_or(Dim::ZERO), ..window });
-            address.terms.retain(|term| term.0 != Atom::Axis(probe));
-            self.body.space.retire(probe);
+            self.gemm.windows.push(Window { step: address.stride(pixel).unwrap_or(Dim::ZERO), ..window });
+            address.terms.retain(|term| term.0 != Atom::Axis(pixel));
+            self.body.space.retire(pixel);
         }
         output
     }

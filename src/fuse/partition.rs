@@ -166,7 +166,7 @@ impl Partitioner<'_> {
     }
 
     /// The latest group that `id` depends on, if there is room in it for `id`.
-    fn host(&self, id: NodeId) -> Result<usize, &'static str> {
+    fn fusion_target(&self, id: NodeId) -> Result<usize, &'static str> {
         let Placed { latest, budget, .. } = self.placed[id.index()];
         let is_update = |id: NodeId| self.decisions[id.index()].is_update;
         let number = latest.ok_or("its reader had already begun a kernel")?;
@@ -185,7 +185,7 @@ impl Partitioner<'_> {
     /// The group and the mapping with which an elementwise node, a gather or a view can be a member.
     fn try_join(&mut self, id: NodeId, materialize: bool) -> Result<(usize, Mapping), &'static str> {
         const ELSEWHERE: &str = "the next op reads it at other positions";
-        let (node, group) = (&self.dag[id], self.host(id)?);
+        let (node, group) = (&self.dag[id], self.fusion_target(id)?);
         let inside = |operand: &NodeId| self.placed[operand.index()].latest == Some(group);
         let operands: Vec<NodeId> = match node.op {
             Op::Map(_) => node.operands.iter().copied().filter(inside).collect(),
@@ -214,22 +214,22 @@ impl Partitioner<'_> {
     /// `mapping`, if it is plain elementwise work that nothing else has read so far.
     fn absorb(&mut self, operand: NodeId, number: usize, mapping: &Mapping, reader: Budget) {
         let Source::Member(other, _) = self.sources[operand.index()] else { return };
-        let Ok([group, host]) = self.groups.get_disjoint_mut([other, number]) else { return };
+        let Ok([group, target]) = self.groups.get_disjoint_mut([other, number]) else { return };
         let is_update = |id: &NodeId| self.decisions[id.index()].is_update;
-        let updates = host.members.first().is_some_and(|(id, _)| is_update(id));
+        let updates = target.members.first().is_some_and(|(id, _)| is_update(id));
         let is_plain = |(id, own): &(NodeId, Mapping)| {
             matches!(self.dag[*id].op, Op::Map(_)) && *own == group.members[0].1 && is_update(id) == updates
         };
         let is_free =
             matches!(group.kind, Kind::Pointwise) && !group.is_read && group.destinations.is_empty();
-        let fits = group.scope == host.scope && (group.budget + host.budget + reader).fits();
+        let fits = group.scope == target.scope && (group.budget + target.budget + reader).fits();
         if is_free && fits && group.members.iter().all(is_plain) {
-            host.budget = host.budget + group.budget;
+            target.budget = target.budget + group.budget;
             group.kind = Kind::Barrier;
             for (id, _) in std::mem::take(&mut group.members) {
-                self.sources[id.index()] = Source::Member(number, host.members.len());
+                self.sources[id.index()] = Source::Member(number, target.members.len());
                 self.placed[id.index()].latest = Some(number);
-                host.members.push((id, mapping.clone()));
+                target.members.push((id, mapping.clone()));
             }
         }
     }
@@ -263,7 +263,7 @@ impl Partitioner<'_> {
         let Placed { latest, budget, root, .. } = self.placed[id.index()];
         let key =
             root.filter(|_| self.fuse).map(|root| (root, self.dag[operand].shape.clone(), axes.clone()));
-        let joined = self.host(id).and_then(|group| {
+        let joined = self.fusion_target(id).and_then(|group| {
             let mapping =
                 self.trace(operand, id, group).and_then(|mapping| self.groups[group].meet(&[mapping]));
             let mapping = mapping.filter(|mapping| self.groups[group].reduce_along(mapping, axes));
@@ -309,8 +309,8 @@ impl Partitioner<'_> {
 
     /// Has `id` written to `region`: by the group that computes it if possible, and else by a new one.
     fn store_into(&mut self, id: NodeId, region: Region, scope: Option<ScanId>) {
-        let host = self.host(id).ok().filter(|&group| self.groups[group].scope == scope);
-        let found = host
+        let target = self.fusion_target(id).ok().filter(|&group| self.groups[group].scope == scope);
+        let found = target
             .and_then(|group| Some((group, self.trace(id, id, group).filter(|mapping| !repeats(mapping))?)));
         let (group, mapping) =
             found.unwrap_or_else(|| self.start_pointwise(id, scope, "it is copied into place"));

@@ -1,4 +1,4 @@
-//! A group's loop axes, and how a node's axes are made of them.
+//! A group's iteration domain (`Space`: its loop axes), and each node's index map (`Mapping`) from those axes.
 //!
 //! An axis can be split in two at any time. Whatever refers to it stays valid, and is resolved to
 //! the finest axes, the *leaves*, when it is compared or lowered.
@@ -41,7 +41,7 @@ pub(super) enum Factor {
 /// The digits of an index along one axis, the major one first.
 pub(super) type Digits = SmallVec<[Factor; 2]>;
 
-/// Which element of a node is at hand at a point of the space: the digits of each of its axes.
+/// An index map from a point of the iteration domain to a node's element: the digits of each of its axes.
 pub(super) type Mapping = Vec<Digits>;
 
 impl Space {

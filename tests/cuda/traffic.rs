@@ -165,7 +165,7 @@ fn a_loop_over_named_axes_does_not_divide_by_them() {
     let source = program.explain().kernels[0].source.clone().unwrap();
     let (_, loops) = source.split_once("for (").unwrap();
     assert!(
-        source.contains("Index = i32") && loops.contains("peel(point, by_p") && !loops.contains(" / "),
+        source.contains("Index = i32") && loops.contains("divmod(point, by_p") && !loops.contains(" / "),
         "{source}"
     );
 }

@@ -23,7 +23,7 @@ pub fn plant(command: &mut Command, fault: &str) -> TempDir {
             return folder;
         }
         "compile error" => ("mma/tma.cuh", "struct MBarrier {", "struct MBarrier { not C++;"),
-        "wrong numbers" => (gemm, "sums.add(Left", "if (step > first) sums.add(Left"),
+        "wrong numbers" => (gemm, "accum.add(SmemA", "if (step > first) accum.add(SmemA"),
         "hang" => {
             ("mma/tma.cuh", "arrive_expect_bytes(Target::BYTES)", "arrive_expect_bytes(Target::BYTES + 16)")
         }

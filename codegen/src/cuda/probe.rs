@@ -35,24 +35,24 @@ pub struct Probe {
     pub has_one_block: bool,
 }
 
-/// An operand is transposed if it is not contiguous along K. A problem is shallow if its K, its channels or its
+/// An operand is transposed if it is not contiguous along K. `is_small_k` says that K, the channels or the
 /// keys are few enough for a pipeline stage of half the usual size, which has the 64-byte swizzle in a GEMM.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Problem {
     Matmul {
         transposed: [bool; 2],
-        is_shallow: bool,
+        is_small_k: bool,
     },
     /// A conv that TMA loads in the im2col mode. To any other kernel, a conv is a matmul.
     Im2col {
         spatial_axes: usize,
         is_one_image: bool,
-        is_shallow: bool,
+        is_small_k: bool,
     },
     Attention {
         head_size: i64,
         transposed: [bool; 3],
-        is_shallow: bool,
+        is_small_k: bool,
     },
 }
 
@@ -71,19 +71,19 @@ impl Probe {
                 let head_size = attention::multistage::features(kernel, it);
                 let transposed = attention::multistage::operands(kernel, it).map(is_transposed);
                 (
-                    Problem::Attention { head_size, transposed, is_shallow: at_most(&[Role::Key], 64) },
+                    Problem::Attention { head_size, transposed, is_small_k: at_most(&[Role::Key], 64) },
                     it.precision,
                 )
             }
             (KernelKind::Contract(it), Some(map)) => {
                 let is_one_image = map.axes.last().is_some_and(|&[images, _]| images == Size::Fixed(1));
-                let (spatial_axes, is_shallow) = (map.windows.len(), at_most(&[Role::Depth], 32));
-                (Problem::Im2col { spatial_axes, is_one_image, is_shallow }, it.precision)
+                let (spatial_axes, is_small_k) = (map.windows.len(), at_most(&[Role::Depth], 32));
+                (Problem::Im2col { spatial_axes, is_one_image, is_small_k }, it.precision)
             }
             (KernelKind::Contract(it), None) => {
-                let is_shallow = at_most(&[Role::Tap, Role::Depth], shallow_k(it.precision));
+                let is_small_k = at_most(&[Role::Tap, Role::Depth], small_k(it.precision));
                 (
-                    Problem::Matmul { transposed: operands(kernel, it).map(is_transposed), is_shallow },
+                    Problem::Matmul { transposed: operands(kernel, it).map(is_transposed), is_small_k },
                     it.precision,
                 )
             }
@@ -100,12 +100,12 @@ impl Probe {
     /// The probe's kernel, and the elements of each of its buffers. The last buffer is the result, in `f32`.
     pub fn kernel(self) -> (Kernel, Vec<usize>) {
         match self.problem {
-            Problem::Matmul { transposed, is_shallow } => self.matmul(transposed, is_shallow),
-            Problem::Im2col { spatial_axes, is_one_image, is_shallow } => {
-                self.conv(&WINDOWS[..spatial_axes], is_one_image, is_shallow)
+            Problem::Matmul { transposed, is_small_k } => self.matmul(transposed, is_small_k),
+            Problem::Im2col { spatial_axes, is_one_image, is_small_k } => {
+                self.conv(&WINDOWS[..spatial_axes], is_one_image, is_small_k)
             }
-            Problem::Attention { head_size, transposed, is_shallow } => {
-                self.attention(head_size, transposed, is_shallow)
+            Problem::Attention { head_size, transposed, is_small_k } => {
+                self.attention(head_size, transposed, is_small_k)
             }
         }
     }
@@ -139,16 +139,16 @@ impl Probe {
         self.tile.columns - RAGGED
     }
 
-    fn matmul(self, [lhs, rhs]: [bool; 2], is_shallow: bool) -> (Kernel, Vec<usize>) {
-        let k = if is_shallow { shallow_k(self.precision) - RAGGED } else { LONG };
+    fn matmul(self, [lhs, rhs]: [bool; 2], is_small_k: bool) -> (Kernel, Vec<usize>) {
+        let k = if is_small_k { small_k(self.precision) - RAGGED } else { LONG };
         let axes = [(Role::Row, self.rows()), (Role::Column, self.columns()), (Role::Depth, k)];
         self.dense(&axes, [&layout([0, 2], lhs), &layout([1, 2], rhs), &[0, 1]], |[lhs, rhs, target]| {
             gemm(Contract { lhs, rhs, windows: Vec::new(), precision: self.precision }, target)
         })
     }
 
-    fn conv(self, windows: &[[i64; 4]], is_one_image: bool, is_shallow: bool) -> (Kernel, Vec<usize>) {
-        let (images, channels) = (if is_one_image { 1 } else { 3 }, if is_shallow { 32 } else { 64 });
+    fn conv(self, windows: &[[i64; 4]], is_one_image: bool, is_small_k: bool) -> (Kernel, Vec<usize>) {
+        let (images, channels) = (if is_one_image { 1 } else { 3 }, if is_small_k { 32 } else { 64 });
         // The outermost spatial axis takes up the rows that the others leave.
         let mut outputs = vec![5; windows.len()];
         outputs[0] = self.rows() / (images * outputs[1..].iter().product::<i64>()) + 2;
@@ -160,12 +160,13 @@ impl Probe {
         axes.extend(windows.iter().map(|&[.., taps]| (Role::Tap, taps)));
         axes.push((Role::Depth, channels));
 
-        let (mut slides, mut image) = (Vec::new(), channels);
+        let (mut conv_windows, mut image) = (Vec::new(), channels);
         for (axis, &[stride, dilation, padding, taps]) in windows.iter().enumerate().rev() {
             let size = (outputs[axis] - 1) * stride + (taps - 1) * dilation + 1 - 2 * padding;
             let (row, tap) = (first_row + axis, column + 1 + axis);
             let [padding, step] = [padding, image].map(Size::Fixed);
-            slides.insert(0, Window { row, tap, stride, dilation, padding, size: Size::Fixed(size), step });
+            conv_windows
+                .insert(0, Window { row, tap, stride, dilation, padding, size: Size::Fixed(size), step });
             image *= size;
         }
         let [weights, result] = [column..axes.len(), 0..column + 1].map(Vec::from_iter);
@@ -174,7 +175,7 @@ impl Probe {
                 if !is_one_image {
                     lhs.index.terms.insert(0, (Atom::Axis(0), Size::Fixed(image)));
                 }
-                gemm(Contract { lhs, rhs, windows: slides, precision: self.precision }, target)
+                gemm(Contract { lhs, rhs, windows: conv_windows, precision: self.precision }, target)
             });
         elements[0] = (images * image) as usize;
         (kernel, elements)
@@ -184,9 +185,9 @@ impl Probe {
         self,
         head_size: i64,
         [query, key, value]: [bool; 3],
-        is_shallow: bool,
+        is_small_k: bool,
     ) -> (Kernel, Vec<usize>) {
-        let (queries, keys) = (self.tile.rows + RAGGED, if is_shallow { 64 - RAGGED } else { LONG });
+        let (queries, keys) = (self.tile.rows + RAGGED, if is_small_k { 64 - RAGGED } else { LONG });
         let axes = [
             (Role::Row, queries),
             (Role::Column, self.columns()),
@@ -235,7 +236,7 @@ impl Probe {
 }
 
 /// The elements in 64 bytes.
-fn shallow_k(precision: Precision) -> i64 {
+fn small_k(precision: Precision) -> i64 {
     64 / precision.storage().size() as i64
 }
 
@@ -253,16 +254,16 @@ impl fmt::Display for Probe {
         let Self { problem, precision, tile, .. } = *self;
         let when = |is_so: bool, text| if is_so { text } else { "" };
         match problem {
-            Problem::Matmul { transposed, is_shallow } => {
+            Problem::Matmul { transposed, is_small_k } => {
                 let [lhs, rhs] = transposed.map(|it| when(it, "transposed "));
-                write!(f, "{precision} matmul of {lhs}A and {rhs}B{}", when(is_shallow, " with a short K"))
+                write!(f, "{precision} matmul of {lhs}A and {rhs}B{}", when(is_small_k, " with a short K"))
             }
-            Problem::Im2col { spatial_axes, is_one_image, is_shallow } => {
+            Problem::Im2col { spatial_axes, is_one_image, is_small_k } => {
                 let images = if is_one_image { "one image" } else { "several images" };
                 write!(
                     f,
                     "{precision} {spatial_axes}-D conv of {images}{}",
-                    when(is_shallow, " with few channels")
+                    when(is_small_k, " with few channels")
                 )
             }
             Problem::Attention { head_size, .. } => {

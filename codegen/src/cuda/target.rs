@@ -8,7 +8,7 @@ use crate::Precision;
 /// kind are called a family.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum MmaKind {
-    /// No tensor cores.
+    /// SIMT: FMA, with no tensor cores.
     Plain,
     /// `mma.sync`, a warp at a time.
     Mma,
@@ -58,8 +58,8 @@ impl fmt::Display for MmaKind {
 pub enum Target {
     /// sm_75: `mma.sync` on `f16` alone, and no asynchronous copies.
     Turing,
-    /// sm_80 to sm_89, and everything after Hopper: `mma.sync` and `cp.async`.
-    Portable,
+    /// Ampere-class: sm_80 to sm_89, and everything after Hopper: `mma.sync` and `cp.async`.
+    Ampere,
     /// sm_90: `wgmma` and TMA too. Its code runs on no other architecture, earlier or later.
     Hopper,
 }
@@ -70,7 +70,7 @@ impl Target {
         match architecture {
             ..80 => Self::Turing,
             90 => Self::Hopper,
-            _ => Self::Portable,
+            _ => Self::Ampere,
         }
     }
 
@@ -105,7 +105,7 @@ impl Target {
     pub fn shared_bytes(self) -> u32 {
         1024 * match self {
             Self::Turing => 64,
-            Self::Portable => 99,
+            Self::Ampere => 99,
             Self::Hopper => 227,
         }
     }

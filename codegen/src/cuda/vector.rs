@@ -20,11 +20,12 @@ impl Vector {
         Self::aligned(kernel, axis, max).find(|vector| vector.divides(kernel, kernel.axes[axis].extent))
     }
 
-    /// The vectors that some access is aligned for, widest first. The bulk of the data decides how
+    /// The vectors that some access is aligned for, widest first. The largest operands decide how
     /// wide they may be: a small operand of a larger type, such as a bias, takes several instructions.
     pub fn aligned(kernel: &Kernel, axis: usize, max: i64) -> impl Iterator<Item = Self> {
         let runs: Vec<_> = accesses(kernel).filter(|access| is_contiguous(access, axis)).collect();
-        let sizes = bulk(kernel, runs.clone()).map(|access| kernel.buffers[access.buffer].dtype.size());
+        let sizes =
+            large_accesses(kernel, runs.clone()).map(|access| kernel.buffers[access.buffer].dtype.size());
         let max = max.min(sizes.max().map_or(0, |largest| (VECTOR_BYTES / largest) as i64));
         let vectors = [16, 8, 4, 2].map(|width| Self { axis, width }).into_iter();
         vectors.filter(move |it| it.width <= max && runs.iter().any(|access| it.is_aligned(kernel, access)))
@@ -85,7 +86,10 @@ pub(crate) fn footprint(kernel: &Kernel, variation: &[AxisSet], access: &Access)
 }
 
 /// Those of `accesses` that are not much smaller than the largest. The rest are expected to stay in cache.
-pub(crate) fn bulk<'k>(kernel: &'k Kernel, accesses: Vec<&'k Access>) -> impl Iterator<Item = &'k Access> {
+pub(crate) fn large_accesses<'k>(
+    kernel: &'k Kernel,
+    accesses: Vec<&'k Access>,
+) -> impl Iterator<Item = &'k Access> {
     let variation = kernel.variation();
     let size = move |access| footprint(kernel, &variation, access);
     let largest = accesses.iter().copied().map(&size).max().unwrap_or(0);

@@ -11,7 +11,7 @@ pub enum KernelKind<S = Size> {
     /// Reductions, with work before, between and after them. Any number of `Outer` axes, which
     /// pick a row, and at least one `Inner` axis, which may be strided while an `Outer` one is not.
     Reduction,
-    /// A matmul or conv whose epilogue is the body.
+    /// A contraction: a matmul or conv whose epilogue is the body.
     Contract(Contract<S>),
     /// Softmax attention whose scores the body adjusts. It has no stores.
     Attention(Attention<S>),
@@ -56,7 +56,7 @@ pub struct Window<S = Size> {
     pub dilation: i64,
     pub padding: S,
     pub size: S,
-    /// The elements between neighbouring positions in memory.
+    /// The input's memory stride along this axis, in elements. `stride` is the conv's.
     pub step: S,
 }
 

@@ -86,6 +86,6 @@ impl Executable for WithFallback {
     }
 
     fn compilations(&self) -> usize {
-        self.current.lock().functions.rounds()
+        self.current.lock().functions.compilations()
     }
 }

@@ -14,7 +14,7 @@ pub(crate) struct KernelFeature {
     probes: Vec<Probe>,
 }
 
-const MATMUL: Problem = Problem::Matmul { transposed: [false; 2], is_shallow: false };
+const MATMUL: Problem = Problem::Matmul { transposed: [false; 2], is_small_k: false };
 
 /// The features that `gpu` has, from the most basic. Those that several families have are tried in the fastest
 /// that is not disabled.
@@ -23,13 +23,13 @@ pub(crate) fn kernel_features(gpu: Gpu) -> Result<Vec<KernelFeature>> {
     let target = gpu.hardware().target;
     let best = fastest_family(gpu)?.min(target.mma(F16));
     let precisions = |mma| [F16, BF16, TF32].map(|precision| probe(MATMUL, precision, mma, [128, 128]));
-    let conv = |spatial_axes, is_one_image, is_shallow| {
-        probe(Problem::Im2col { spatial_axes, is_one_image, is_shallow }, F16, Tma, [64, 64])
+    let conv = |spatial_axes, is_one_image, is_small_k| {
+        probe(Problem::Im2col { spatial_axes, is_one_image, is_small_k }, F16, Tma, [64, 64])
     };
-    let shallow = Problem::Matmul { transposed: [false; 2], is_shallow: true };
-    let transposed = Problem::Matmul { transposed: [true; 2], is_shallow: false };
+    let small_k = Problem::Matmul { transposed: [false; 2], is_small_k: true };
+    let transposed = Problem::Matmul { transposed: [true; 2], is_small_k: false };
     let attention = |head_size, rows| {
-        let problem = Problem::Attention { head_size, transposed: [false, false, true], is_shallow: false };
+        let problem = Problem::Attention { head_size, transposed: [false, false, true], is_small_k: false };
         Probe { has_one_block: true, ..probe(problem, F16, best, [rows, head_size]) }
     };
     let persistent = |tile| Probe { has_one_block: true, ..probe(MATMUL, F16, Tma, tile) };
@@ -41,7 +41,7 @@ pub(crate) fn kernel_features(gpu: Gpu) -> Result<Vec<KernelFeature>> {
         ("mma.sync", precisions(Mma).into()),
         ("wgmma", precisions(Wgmma).into()),
         ("tma-swizzle-128", vec![probe(MATMUL, F16, Tma, [64, 64])]),
-        ("tma-swizzle-64", vec![probe(shallow, F16, Tma, [64, 64])]),
+        ("tma-swizzle-64", vec![probe(small_k, F16, Tma, [64, 64])]),
         ("im2col-one-image", vec![conv(2, true, false)]),
         ("im2col-several-images", vec![conv(1, false, false), conv(2, false, true), conv(3, false, false)]),
         ("transposed-operands", [64, 32].map(|columns| probe(transposed, F16, best, [64, columns])).into()),

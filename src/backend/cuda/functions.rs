@@ -1,4 +1,4 @@
-//! A launch plan's functions on a GPU: loaded from binaries, or compiled in few rounds as sizes call for them.
+//! A launch plan's functions on a GPU: loaded from binaries, or compiled in a few batches as sizes call for them.
 
 use std::collections::BTreeSet;
 use std::sync::OnceLock;
@@ -20,19 +20,19 @@ pub(super) struct Functions {
     loaded: Vec<OnceLock<Function>>,
     /// A saved program has none.
     sources: Option<Sources>,
-    /// Held during a round, so that threads that miss together compile once.
+    /// Held during a compilation, so that threads that miss together compile once.
     compiling: Mutex<()>,
-    rounds: AtomicUsize,
+    compilations: AtomicUsize,
 }
 
 impl Functions {
     pub fn new(gpu: Gpu, plan: &LaunchPlan, sources: Option<Sources>) -> Self {
         let loaded = plan.functions.iter().map(|_| OnceLock::new()).collect();
-        Self { gpu, loaded, sources, compiling: Mutex::default(), rounds: AtomicUsize::new(0) }
+        Self { gpu, loaded, sources, compiling: Mutex::default(), compilations: AtomicUsize::new(0) }
     }
 
-    pub fn rounds(&self) -> usize {
-        self.rounds.load(Ordering::Relaxed)
+    pub fn compilations(&self) -> usize {
+        self.compilations.load(Ordering::Relaxed)
     }
 
     /// The family to blame if a function fails. A saved program has no other to turn to, so it blames none.
@@ -47,21 +47,21 @@ impl Functions {
 
     /// Checks and compiles those of `wanted` that are not loaded.
     ///
-    /// The first round compiles only what is asked for, as many programs see one size alone. A later
-    /// miss shows that sizes vary, so that round compiles every variant, and no third is needed until
+    /// The first compilation has only what is asked for, as many programs see one size alone. A later
+    /// miss shows that sizes vary, so that compilation has every variant, and no third is needed until
     /// a kernel outgrows 32-bit indices.
     pub fn prepare(&self, plan: &LaunchPlan, wanted: BTreeSet<usize>) -> Result<(), Fault> {
         let is_missing = |function: &usize| self.loaded[*function].get().is_none();
         let missing = || self.sources.as_ref().filter(|_| wanted.iter().any(is_missing));
-        let Some((_round, sources)) = missing().map(|_| self.compiling.lock()).zip(missing()) else {
+        let Some((_lock, sources)) = missing().map(|_| self.compiling.lock()).zip(missing()) else {
             return Ok(());
         };
-        let mut wanted = if self.rounds() == 0 { wanted } else { sources.with_siblings(&wanted) };
+        let mut wanted = if self.compilations() == 0 { wanted } else { sources.with_other_variants(&wanted) };
         wanted.retain(is_missing);
         let (nvrtc, architecture) = self.gpu.compiler()?;
         self_check(self.gpu, sources.probes(&wanted))?;
         self.load(plan, &sources.compile(plan, &wanted, nvrtc, architecture)?)?;
-        self.rounds.fetch_add(1, Ordering::Relaxed);
+        self.compilations.fetch_add(1, Ordering::Relaxed);
         Ok(())
     }
 

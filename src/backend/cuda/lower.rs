@@ -66,14 +66,14 @@ pub(crate) fn lower_with(
         candidate_sets: &candidate_sets,
         formulas,
         run,
-        forms: Vec::new(),
+        function_variants: Vec::new(),
         function_numbers: FxHashMap::default(),
         lookups: Vec::new(),
         bad_indices: None,
     };
     lowering.reserve_bad_indices();
     let variants = (0..work.launches.len()).map(|launch| lowering.variants(launch)).collect();
-    let Lowering { formulas, run, forms, lookups, .. } = lowering;
+    let Lowering { formulas, run, function_variants, lookups, .. } = lowering;
 
     let function = |&(kernel, variant): &(usize, codegen::Variant)| {
         let geometry = &candidate_sets[kernel].configs[variant.config].geometry;
@@ -87,7 +87,7 @@ pub(crate) fn lower_with(
             pdl: candidate_sets[kernel].hardware.target.supports_pdl(),
         }
     };
-    let functions = forms.iter().map(function).collect();
+    let functions = function_variants.iter().map(function).collect();
     Ok(Lowered {
         is_bounded: formulas.are_bounded(),
         plan: LaunchPlan {
@@ -97,7 +97,7 @@ pub(crate) fn lower_with(
             variants,
             lookups,
         },
-        sources: Sources::new(work, candidate_sets, forms),
+        sources: Sources::new(work, candidate_sets, function_variants),
         tensors,
     })
 }
@@ -122,7 +122,7 @@ struct Lowering<'a> {
     formulas: Formulas,
     run: RunPlan,
     /// The kernel and the variant of each function.
-    forms: Vec<(usize, codegen::Variant)>,
+    function_variants: Vec<(usize, codegen::Variant)>,
     function_numbers: FxHashMap<(usize, codegen::Variant), usize>,
     lookups: Vec<Lookup>,
     /// The buffer with an `i64` for each lookup, if there are any, and its offset in the workspace.
@@ -178,8 +178,9 @@ impl Lowering<'_> {
         let (failure, params) = (self.failure_arguments(launch), self.run.launches[launch].params.clone());
         let launch = &self.work.launches[launch];
         let candidates = &self.candidate_sets[launch.kernel];
-        let narrow = |formulas: &mut Formulas| formulas.count(&candidates.index_bound(Count::from), &params);
-        let widths = match self.formulas.at_most(narrow, MAX_INDEX32) {
+        let index_bound =
+            |formulas: &mut Formulas| formulas.count(&candidates.index_bound(Count::from), &params);
+        let widths = match self.formulas.at_most(index_bound, MAX_INDEX32) {
             Verdict::Always => vec![(false, None)],
             Verdict::Never => vec![(true, None)],
             Verdict::Depends(limit) => vec![(false, Some(limit)), (true, None)],
@@ -215,7 +216,7 @@ impl Lowering<'_> {
         Some(open)
     }
 
-    /// The calls of one form of a kernel, with the arguments that the emitter declares.
+    /// The calls of one variant of a kernel, with the arguments that the emitter declares.
     fn variant(
         &mut self,
         launch: &fuse::Launch,
@@ -223,9 +224,9 @@ impl Lowering<'_> {
         params: &[Expr],
         failure: &[Argument],
     ) -> Variant {
-        let function = *self.function_numbers.entry((launch.kernel, variant)).or_insert_with_key(|&form| {
-            self.forms.push(form);
-            self.forms.len() - 1
+        let function = *self.function_numbers.entry((launch.kernel, variant)).or_insert_with_key(|&key| {
+            self.function_variants.push(key);
+            self.function_variants.len() - 1
         });
         let geometry = &self.candidate_sets[launch.kernel].configs[variant.config].geometry;
         let blocks = self.formulas.count(&geometry.blocks, params);

@@ -10,7 +10,7 @@ use crate::tensor::DType;
 
 /// Weights and parts of the workspace start on multiples of this many bytes.
 pub(crate) const ALIGNMENT: usize = 256;
-/// Kernels take the addresses of inputs and outputs to be multiples of this.
+/// Kernels assume that the addresses of a program's ports, its inputs and outputs, are multiples of this.
 pub(crate) const PORT_ALIGNMENT: usize = 16;
 
 #[derive(Clone)]

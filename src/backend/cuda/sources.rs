@@ -20,7 +20,7 @@ pub(crate) struct Sources {
     /// For each kernel, the ops of its first launch.
     ops: Vec<Vec<Arc<str>>>,
     /// The kernel and the variant of each of the plan's functions.
-    forms: Vec<(usize, Variant)>,
+    variants: Vec<(usize, Variant)>,
 }
 
 /// A compiled translation unit.
@@ -31,20 +31,20 @@ pub(crate) struct Unit {
 }
 
 impl Sources {
-    pub(super) fn new(work: &Work, candidate_sets: Vec<Candidates>, forms: Vec<(usize, Variant)>) -> Self {
+    pub(super) fn new(work: &Work, candidate_sets: Vec<Candidates>, variants: Vec<(usize, Variant)>) -> Self {
         let mut ops = vec![Vec::new(); candidate_sets.len()];
         work.launches.iter().rev().for_each(|launch| ops[launch.kernel].clone_from(&launch.notes.ops));
-        Self { candidate_sets, ops, forms }
+        Self { candidate_sets, ops, variants }
     }
 
     /// The definition of a function under `name`, without the templates that all functions share.
     pub fn definition(&self, function: usize, name: &str) -> String {
-        let (kernel, variant) = self.forms[function];
+        let (kernel, variant) = self.variants[function];
         self.candidate_sets[kernel].source(variant, name, &self.ops[kernel])
     }
 
     fn config(&self, function: usize) -> &Config {
-        let (kernel, variant) = self.forms[function];
+        let (kernel, variant) = self.variants[function];
         &self.candidate_sets[kernel].configs[variant.config]
     }
 
@@ -54,9 +54,9 @@ impl Sources {
 
     /// The distinct probes of those of `functions` that use tensor cores.
     pub fn probes(&self, functions: &BTreeSet<usize>) -> Vec<Probe> {
-        let forms = functions.iter().map(|&function| self.forms[function]);
+        let variants = functions.iter().map(|&function| self.variants[function]);
         let mut probes = Vec::new();
-        for probe in forms.filter_map(|(kernel, variant)| self.candidate_sets[kernel].probe(variant)) {
+        for probe in variants.filter_map(|(kernel, variant)| self.candidate_sets[kernel].probe(variant)) {
             if probe.tile.mma != MmaKind::Plain && !probes.contains(&probe) {
                 probes.push(probe);
             }
@@ -73,11 +73,11 @@ impl Sources {
         Ok(Settings::get()?.translation_unit(headers.unwrap_or(Headers::MemoryBound), &definitions))
     }
 
-    /// These functions and the other forms of their kernels with the same index width.
-    pub(super) fn with_siblings(&self, functions: &BTreeSet<usize>) -> BTreeSet<usize> {
-        let form = |function: usize| (self.forms[function].0, self.forms[function].1.index64);
-        let forms: BTreeSet<_> = functions.iter().copied().map(form).collect();
-        (0..self.forms.len()).filter(|&function| forms.contains(&form(function))).collect()
+    /// These functions and the other variants of their kernels with the same index width.
+    pub(super) fn with_other_variants(&self, functions: &BTreeSet<usize>) -> BTreeSet<usize> {
+        let key = |function: usize| (self.variants[function].0, self.variants[function].1.index64);
+        let keys: BTreeSet<_> = functions.iter().copied().map(key).collect();
+        (0..self.variants.len()).filter(|&function| keys.contains(&key(function))).collect()
     }
 
     /// Units that hold all of `functions`.
@@ -89,7 +89,7 @@ impl Sources {
         architecture: u32,
     ) -> Result<Vec<Unit>, Fault> {
         let (heavy, light): (Vec<usize>, Vec<usize>) = functions.iter().partition(|&&function| {
-            let (kernel, variant) = self.forms[function];
+            let (kernel, variant) = self.variants[function];
             self.candidate_sets[kernel].is_heavy(variant)
         });
         let batches = || heavy.chunks(1).chain(light.chunks(BATCH));

@@ -73,34 +73,35 @@ template <class Scores> struct Weights {
     DEVICE Fragment wgmma_operand(u32, int step) const { return fragments[step]; }
 };
 
-// `compute(row, key, run)` gives the scores of RUN adjacent keys. The keys are a multiple of RUN.
+// `compute(row, key, vector)` gives the scores of VECTOR adjacent keys. The keys are a multiple of VECTOR.
 // A score's weight is `exp(score)` for the plain kernel, and `exp2(score * scale)` with tensor cores.
-template <int RUN_, class Compute> struct Scoring {
-    static constexpr int RUN = RUN_;
+template <int VECTOR_, class Compute> struct Scoring {
+    static constexpr int VECTOR = VECTOR_;
     f32 scale;
     Compute compute;
 };
 
-template <int RUN, class Compute> DEVICE auto make_scoring(f32 scale, Compute compute) {
-    return Scoring<RUN, Compute>{scale, compute};
+template <int VECTOR, class Compute> DEVICE auto make_scoring(f32 scale, Compute compute) {
+    return Scoring<VECTOR, Compute>{scale, compute};
 }
 
 // Replaces each raw score with its final score. Rows past the end repeat the last row. Only the
 // LAST step can have keys past the end.
 template <bool LAST, class Scores, class Index, class Score>
-DEVICE void adjust(Scores& scores, Region<Index> region, Index first_key, Index keys, Score score) {
-    constexpr int RUN = Score::RUN;
+DEVICE void adjust(Scores& scores, TileCoord<Index> coord, Index first_key, Index keys, Score score) {
+    constexpr int VECTOR = Score::VECTOR;
     scores.for_each_pair([&](int i, int j, f32* pair) {
-        const Index row = op::min<Index>(region.top + Index(scores.row(i)), region.rows - 1);
+        const Index row = op::min<Index>(coord.top + Index(scores.row(i)), coord.rows - 1);
 #pragma unroll
-        for (int start = 0; start < 2; start += RUN) {
+        for (int start = 0; start < 2; start += VECTOR) {
             const Index key = first_key + Index(scores.column_in_patch()) + (8 * j + start);
-            Pack<f32, RUN> run;
+            Pack<f32, VECTOR> vector;
 #pragma unroll
-            for (int k = 0; k < RUN; ++k) run[k] = pair[start + k];
-            run = score.compute(row, LAST ? op::min<Index>(key, keys - RUN) : key, run);
+            for (int k = 0; k < VECTOR; ++k) vector[k] = pair[start + k];
+            vector = score.compute(row, LAST ? op::min<Index>(key, keys - VECTOR) : key, vector);
 #pragma unroll
-            for (int k = 0; k < RUN; ++k) pair[start + k] = !LAST || key < keys ? run[k] : minus_infinity();
+            for (int k = 0; k < VECTOR; ++k)
+                pair[start + k] = !LAST || key < keys ? vector[k] : minus_infinity();
         }
     });
 }
@@ -113,10 +114,10 @@ struct Softmaxes {
 
     // Turns the raw scores of the keys from `first_key` on into weights.
     template <class Scores, class Index, class Score>
-    DEVICE void weigh(Scores& scores, Region<Index> region, Index first_key, Index keys, Score score) {
+    DEVICE void weigh(Scores& scores, TileCoord<Index> coord, Index first_key, Index keys, Score score) {
         const bool is_whole = keys % Scores::COLUMNS == 0 || first_key + Scores::COLUMNS <= keys;
-        if (is_whole) adjust<false>(scores, region, first_key, keys, score);
-        else adjust<true>(scores, region, first_key, keys, score);
+        if (is_whole) adjust<false>(scores, coord, first_key, keys, score);
+        else adjust<true>(scores, coord, first_key, keys, score);
         exponentiate(scores, score.scale);
     }
 
@@ -172,7 +173,7 @@ struct Softmaxes {
 // One tile of the output, through KEYS keys in each step. Queries and keys are padded to FEATURES.
 template <class Output, int KEYS, int STAGES, class BlockEpilogue, int FEATURES, ZeroedRows ZEROED,
           class Index, class Query, class Key, class Value, class Score, class EpilogueOp>
-DEVICE void multistage_attention(Region<Index> region, Index keys, Query query, Key key, Value value,
+DEVICE void multistage_attention(TileCoord<Index> coord, Index keys, Query query, Key key, Value value,
                                  Score score, EpilogueOp epilogue_op) {
     using Format = typename Output::Format;
     using Scores = typename Output::template WithColumns<KEYS>;
@@ -184,12 +185,12 @@ DEVICE void multistage_attention(Region<Index> region, Index keys, Query query, 
 
     const typename Queries::Target queries{shared_memory()};
     const Queries query_loader{query};
-    query_loader.fill(queries, query_loader.mn_coordinates(region.top), query_loader.k_coordinates(Index(0)));
+    query_loader.fill(queries, query_loader.mn_coordinates(coord.top), query_loader.k_coordinates(Index(0)));
 
     const Keys key_loader{key};
     const Values value_loader{value};
     const auto features = key_loader.k_coordinates(Index(0));
-    const auto columns = value_loader.mn_coordinates(region.left);
+    const auto columns = value_loader.mn_coordinates(coord.left);
     const auto load = [=](u32 stage, Index first_key) {
         key_loader.fill({stage}, key_loader.mn_coordinates(first_key), features);
         value_loader.fill({stage + KEY_BYTES}, columns, value_loader.k_coordinates(first_key));
@@ -213,11 +214,11 @@ DEVICE void multistage_attention(Region<Index> region, Index keys, Query query, 
             [&](u32 stage) { scores.template add<true>(queries, typename Keys::Target{stage}); });
         scores.template wait<0>();
         output.fence_registers();
-        softmaxes.weigh(scores, region, first_key, keys, score);
+        softmaxes.weigh(scores, coord, first_key, keys, score);
         softmaxes.rescale(output);
         output.add(Weights<Scores>(scores), typename Values::Target{stage + KEY_BYTES});
     }
     pipeline.finish(output);
     softmaxes.normalize(output, keys == 0, ZEROED);
-    BlockEpilogue::run(output, region, epilogue_op);
+    BlockEpilogue::run(output, coord, epilogue_op);
 }

@@ -14,7 +14,7 @@ use crate::ir::{Attention, Kernel, Role};
 /// The head dimension of the queries and keys in shared memory, padded to a multiple of 64 bytes.
 pub(crate) fn features(kernel: &Kernel, attention: &Attention) -> i64 {
     let run = 64 / element_bytes(attention.precision);
-    let runs = Count::groups(kernel, &[Role::Depth], run).fixed();
+    let runs = Count::tiles(kernel, &[Role::Depth], run).fixed();
     run * runs.expect("attention has a fixed number of features").max(1)
 }
 
@@ -25,17 +25,17 @@ fn fit(kernel: &Kernel, attention: &Attention, target: Target, mma: MmaKind, row
         let streamed = tile.pipeline_bytes(kernel, &[Role::Key], features + tile.columns, format);
         tile.config(kernel, tile.rows * features * element_bytes(format) + streamed)
     };
-    let (step, stages) = match mma {
+    let (tile_k, stages) = match mma {
         MmaKind::Wgmma => (64, if features <= 64 { 4 } else { 3 }),
         MmaKind::Mma if element_bytes(format) == 2 => (64, 2),
         _ => (32, 2),
     };
     let columns = columns_needed(kernel, 128);
     let mut tile =
-        Tile { mma, rows, columns, warps: [rows / 16, 1], step, stages, splits: 1, epilogue_columns: None };
+        Tile { mma, rows, columns, warps: [rows / 16, 1], tile_k, stages, splits: 1, epilogue_columns: None };
     while config(tile).geometry.shared_bytes > target.shared_bytes() {
-        if tile.staging_bytes() <= target.shared_bytes().into() && tile.step * element_bytes(format) > 64 {
-            tile.step /= 2;
+        if tile.staging_bytes() <= target.shared_bytes().into() && tile.tile_k * element_bytes(format) > 64 {
+            tile.tile_k /= 2;
         } else if tile.rows > 16 {
             (tile.rows, tile.warps[0]) = (tile.rows / 2, tile.warps[0] / 2);
         } else {
@@ -88,15 +88,16 @@ pub(crate) fn print_epilogue_op(
 ) {
     epilogue.print_epilogue_op(printer, |printer| {
         let (dtype, target) = (printer.kernel.buffers[output.buffer].dtype, printer.address(output));
-        emit!(printer, "return [=]({}) {{ store({target}, narrow_all<{dtype}>(sums)); }};", epilogue.sums());
+        let accum = epilogue.accum();
+        emit!(printer, "return [=]({accum}) {{ store({target}, narrow_all<{dtype}>(accum)); }};");
     });
 }
 
 pub(crate) fn print(printer: &mut Printer<'_>, attention: &Attention, tile: Tile) {
-    let (kernel, Tile { rows, columns, step, stages, .. }) = (printer.kernel, tile);
+    let (kernel, Tile { rows, columns, tile_k, stages, .. }) = (printer.kernel, tile);
     let features = features(kernel, attention);
     tile.introduce(printer, attention.precision);
-    let smem_tiles = [[rows, features], [step, features], [columns, step]];
+    let smem_tiles = [[rows, features], [tile_k, features], [columns, tile_k]];
     for (operand, [mn, tile_k]) in operands(kernel, attention).iter().zip(smem_tiles) {
         operand.print(printer, tile.mma, mn, tile_k);
     }
@@ -106,12 +107,12 @@ pub(crate) fn print(printer: &mut Printer<'_>, attention: &Attention, tile: Tile
     print_epilogue_op(printer, attention, epilogue);
     emit!(
         printer,
-        "multistage_attention<Accumulator, {step}, {stages}, BlockEpilogue, {features}, ZeroedRows::{:?}>(",
+        "multistage_attention<Accumulator, {tile_k}, {stages}, BlockEpilogue, {features}, ZeroedRows::{:?}>(",
         attention.zeroed
     );
     emit!(
         printer,
-        "    region, Index({}), query, key, value, score, epilogue_op);",
+        "    coord, Index({}), query, key, value, score, epilogue_op);",
         printer.points(&[Role::Key])
     );
 }

@@ -35,7 +35,7 @@ template <int WARPS> struct PingPong {
 
 // One tile's work. `query(smem_tile, full, step)`, `key` and `value` each start the TMA loads of a tile.
 template <class Index, class Query, class Key, class Value, class Score, class EpilogueOp> struct AttentionWork {
-    Region<Index> region;
+    TileCoord<Index> coord;
     Query query;
     Key key;
     Value value;
@@ -43,8 +43,8 @@ template <class Index, class Query, class Key, class Value, class Score, class E
     EpilogueOp epilogue_op;
 };
 
-template <class Index, class... Part> DEVICE auto make_attention_work(Region<Index> region, Part... parts) {
-    return AttentionWork<Index, Part...>{region, parts...};
+template <class Index, class... Part> DEVICE auto make_attention_work(TileCoord<Index> coord, Part... parts) {
+    return AttentionWork<Index, Part...>{coord, parts...};
 }
 
 // Each warp's epilogue stages WIDTH columns at a time. `work_of(tile)` gives an `AttentionWork`.
@@ -92,7 +92,7 @@ DEVICE void warp_specialized_attention(Index tiles, Index keys, WorkOf work_of) 
                 scores.template add<true>(Query{query.stage}, Key{key.stage});
                 scores.template wait<0>();
                 key.release.arrive();
-                softmaxes.weigh(scores, work.region, Index(0), keys, work.score);
+                softmaxes.weigh(scores, work.coord, Index(0), keys, work.score);
                 Weights<Scores> weights(scores);
                 if (KEYS < keys) key = key_stages.wait_full();
 #pragma unroll 1
@@ -105,7 +105,7 @@ DEVICE void warp_specialized_attention(Index tiles, Index keys, WorkOf work_of) 
                     scores.template wait<1>();
                     scores.fence_registers();
                     key.release.arrive();
-                    softmaxes.weigh(scores, work.region, first_key, keys, work.score);
+                    softmaxes.weigh(scores, work.coord, first_key, keys, work.score);
                     scores.fence_registers();
                     // The branch also keeps the compiler from moving the exponentials past the wait.
                     if (first_key + KEYS < keys) key = key_stages.wait_full();
@@ -121,7 +121,7 @@ DEVICE void warp_specialized_attention(Index tiles, Index keys, WorkOf work_of) 
                 value.release.arrive();
             }
             softmaxes.normalize(output, keys == 0, ZEROED);
-            PerWarp::run(output, staging + warp * PerWarp::BYTES, work.region, work.epilogue_op);
+            PerWarp::run(output, staging + warp * PerWarp::BYTES, work.coord, work.epilogue_op);
         }
         ping_pong.finish();
     };

@@ -18,7 +18,7 @@ const MAX_STAGES: i64 = 4;
 /// The M or N extent and the K extent of a shared-memory tile of queries, of keys and of values.
 fn smem_tiles(kernel: &Kernel, attention: &Attention, tile: Tile) -> [[i64; 2]; 3] {
     let features = features(kernel, attention);
-    [[tile.rows, features], [tile.step, features], [tile.columns, tile.step]]
+    [[tile.rows, features], [tile.tile_k, features], [tile.columns, tile.tile_k]]
 }
 
 /// With a second stage of queries, those of the next tile arrive while this one's are in use.
@@ -30,11 +30,11 @@ fn query_stages(kernel: &Kernel, attention: &Attention) -> i64 {
 fn config(kernel: &Kernel, attention: &Attention, hardware: Hardware, rows: i64) -> Option<Config> {
     let tma = operands(kernel, attention).map(TmaOperand::new).into_iter().collect::<Option<Vec<_>>>()?;
     let keys = Count::points(kernel, &[Role::Key]).fixed().unwrap_or(i64::MAX);
-    let step = if keys <= 64 || features(kernel, attention) > 128 { 64 } else { 128 };
+    let tile_k = if keys <= 64 || features(kernel, attention) > 128 { 64 } else { 128 };
     let (mma, columns) = (MmaKind::Tma, columns_needed(kernel, 128));
     let epilogue_columns = Some(columns.min(64));
     let tile =
-        Tile { mma, rows, columns, warps: [rows / 16, 1], step, stages: 0, splits: 1, epilogue_columns };
+        Tile { mma, rows, columns, warps: [rows / 16, 1], tile_k, stages: 0, splits: 1, epilogue_columns };
     let mut block = WarpSpecialized { tile, consumers: 1, blocks_per_sm: 1 };
 
     let smem_tiles = smem_tiles(kernel, attention, tile);
@@ -72,12 +72,12 @@ pub(crate) fn print(printer: &mut Printer<'_>, attention: &Attention, block: War
         for (map, line) in [Some(Role::Row), None, Some(Role::Column)].into_iter().enumerate() {
             tma[map].print(printer, types[map], map, |printer| {
                 line.into_iter().for_each(|role| tile_origin(printer, role));
-                emit!(printer, "const Index i{key} = step * {}, i{depth} = 0;", tile.step);
+                emit!(printer, "const Index i{key} = step * {}, i{depth} = 0;", tile.tile_k);
             });
         }
         print_score(printer, attention, tile.mma);
         multistage::print_epilogue_op(printer, attention, epilogue);
-        printer.line("return make_attention_work(region, query, key, value, score, epilogue_op);");
+        printer.line("return make_attention_work(coord, query, key, value, score, epilogue_op);");
     });
     let shape =
         format!("{}, {}, BlockEpilogue, {epilogue_columns}", query_stages(kernel, attention), tile.stages);

@@ -65,14 +65,14 @@ impl Operation {
     }
 }
 
-/// The condition `count <= max`.
+/// A dispatch predicate: the condition `count <= max`.
 #[derive(Clone, Debug)]
 pub struct Limit {
     pub count: Count,
     pub max: i64,
 }
 
-/// An integer formula of a kernel's parameters. Operations on constants are folded as it is built.
+/// A symbolic integer: a formula of a kernel's parameters. Operations on constants are folded as it is built.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Count {
     Size(Size),
@@ -82,15 +82,15 @@ pub enum Count {
 impl Count {
     /// The points in the box of the axes that have one of `roles`.
     pub(crate) fn points(kernel: &Kernel, roles: &[Role]) -> Self {
-        Self::groups(kernel, roles, 1)
+        Self::tiles(kernel, roles, 1)
     }
 
-    /// The groups of `size` that it takes to cover those points.
-    pub(crate) fn groups(kernel: &Kernel, roles: &[Role], size: i64) -> Self {
+    /// The tiles of `size` that cover those points: `ceil(points / size)`.
+    pub(crate) fn tiles(kernel: &Kernel, roles: &[Role], size: i64) -> Self {
         Self::along(kernel, &kernel.axes_among(roles), size)
     }
 
-    /// As [`Self::groups`], for any axes.
+    /// As [`Self::tiles`], for any axes.
     pub(crate) fn along(kernel: &Kernel, axes: &[usize], size: i64) -> Self {
         axes.iter().fold(Self::from(1), |points, &axis| points * kernel.axes[axis].extent).div_ceil(size)
     }

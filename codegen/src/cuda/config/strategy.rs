@@ -84,8 +84,8 @@ pub(crate) struct Tile {
     pub columns: i64,
     /// The grid of the block's warps: how many down, and how many across.
     pub warps: [i64; 2],
-    /// The K extent of each pipeline stage. In attention, its keys.
-    pub step: i64,
+    /// The K extent of each pipeline stage, and so of one step (k-iteration) of the main loop. In attention, its keys.
+    pub tile_k: i64,
     pub stages: i64,
     /// The split-K factor: the blocks that share the tile, each summing over a part of K.
     pub splits: i64,

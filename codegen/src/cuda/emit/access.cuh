@@ -61,8 +61,8 @@ template <class T, int WIDTH> DEVICE Pack<T, WIDTH> narrow_all(Pack<f32, WIDTH> 
     return pack;
 }
 
-// Takes the fastest axis off a position in a box, and leaves the position along the other axes.
-template <class Index, class Extent> DEVICE Index peel(Index& position, Extent extent) {
+// Returns `position % extent`, the index along the fastest axis, and leaves the quotient in `position`.
+template <class Index, class Extent> DEVICE Index divmod(Index& position, Extent extent) {
     const Index whole = position;
     position = Bits<Index>(whole) / Bits<Index>(extent);
     return whole - position * Index(extent);
@@ -83,7 +83,7 @@ template <class Index> struct Divisor {
     }
 };
 
-template <class Index> DEVICE Index peel(Index& position, Divisor<Index> extent) {
+template <class Index> DEVICE Index divmod(Index& position, Divisor<Index> extent) {
     const Index whole = position;
     position = extent.quotient(whole);
     return whole - position * extent.size;

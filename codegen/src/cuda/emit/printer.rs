@@ -190,12 +190,12 @@ impl<'k> Printer<'k> {
             let along = match self.kernel.axes[axis].extent {
                 _ if place == 0 => format!("{position}{scale}"),
                 // Nothing runs along an empty axis, but the compiler objects to dividing by 0.
-                Size::Fixed(extent) => format!("peel({position}, {}){scale}", (extent / width).max(1)),
+                Size::Fixed(extent) => format!("divmod({position}, {}){scale}", (extent / width).max(1)),
                 Size::Param(param) => {
                     if width > 1 {
                         emit!(self, "{position} *= {width};");
                     }
-                    format!("peel({position}, {})", self.divisor(param))
+                    format!("divmod({position}, {})", self.divisor(param))
                 }
             };
             emit!(self, "const Index i{axis} = {along};");
@@ -210,12 +210,12 @@ pub(crate) fn size(size: Size) -> String {
     }
 }
 
-/// The groups of `group` that it takes to cover `extent`, and at least one.
-pub(crate) fn groups(extent: Size, group: i64) -> String {
+/// The expression `ceil(extent / divisor)`, and at least one.
+pub(crate) fn ceil_div(extent: Size, divisor: i64) -> String {
     match extent {
-        Size::Fixed(extent) => ((extent - 1).max(0) / group + 1).to_string(),
-        _ if group == 1 => size(extent),
-        Size::Param(param) => format!("((p{param} - 1) / {group} + 1)"),
+        Size::Fixed(extent) => ((extent - 1).max(0) / divisor + 1).to_string(),
+        _ if divisor == 1 => size(extent),
+        Size::Param(param) => format!("((p{param} - 1) / {divisor} + 1)"),
     }
 }
 

@@ -52,10 +52,10 @@ pub(crate) struct Schedule {
 impl Schedule {
     /// The estimated time of the whole kernel.
     pub fn cycles(self, kernel: &Kernel, contract: &Contract, hardware: Hardware) -> Count {
-        let Tile { rows, columns, step, splits, .. } = self.tile;
+        let Tile { rows, columns, tile_k, splits, .. } = self.tile;
         let [lhs, rhs] =
             [&contract.lhs, &contract.rhs].map(|it| kernel.buffers[it.buffer].dtype.size() as i64);
-        let step_bytes = (rows * lhs + columns * rhs) * step;
+        let step_bytes = (rows * lhs + columns * rhs) * tile_k;
         let step_cycles = multiply_cycles(self.tile, contract.precision, hardware).max(step_bytes / L2_RATE);
         let epilogue = epilogue_cycles(self.tile, kernel);
         let (blocks, steps) = (self.tile.blocks(kernel), self.steps.div_ceil(splits));
@@ -79,7 +79,7 @@ impl Schedule {
 
 /// The cycles for which one step of one tile occupies an SM's multipliers and its shared memory.
 fn multiply_cycles(tile: Tile, precision: Precision, hardware: Hardware) -> i64 {
-    let Tile { rows, columns, step, warps: [down, across], .. } = tile;
+    let Tile { rows, columns, tile_k, warps: [down, across], .. } = tile;
     let (element, warp_rows, warp_columns) = (element_bytes(precision), rows / down, columns / across);
     // The rate of multiply-adds, and the elements that the block reads for each K.
     let (rate, reads) = match tile.mma {
@@ -88,7 +88,7 @@ fn multiply_cycles(tile: Tile, precision: Precision, hardware: Hardware) -> i64 
         MmaKind::Mma => (hardware.rates.mma * 2 / element, down * across * (warp_rows + warp_columns)),
         MmaKind::Wgmma | MmaKind::Tma => (WGMMA_RATE * 2 / element, rows / 64 * (64 + columns)),
     };
-    let (math, shared) = (rows * columns * step / rate, reads * step * element / SHARED_RATE);
+    let (math, shared) = (rows * columns * tile_k / rate, reads * tile_k * element / SHARED_RATE);
     // Where the same warps issue both, the two are taken to overlap by three quarters.
     math.max(shared) + if tile.mma < MmaKind::Wgmma { math.min(shared) / 4 } else { 0 }
 }

@@ -3,7 +3,7 @@
 
 use crate::cuda::config::{Config, Count, DepthwiseStrip, Strategy};
 use crate::cuda::emit::body::Part;
-use crate::cuda::emit::printer::{Printer, emit, groups, index, size};
+use crate::cuda::emit::printer::{Printer, ceil_div, emit, index, size};
 use crate::cuda::vector::{VECTOR_BYTES, Vector};
 use crate::ir::{Contract, Kernel, KernelKind, Role, Window};
 
@@ -66,13 +66,13 @@ pub(crate) fn print(printer: &mut Printer<'_>, strip: DepthwiseStrip) {
     emit!(
         printer,
         "const Index vectors = {}, strips = {};",
-        groups(kernel.axes[axis].extent, width),
-        groups(positions, length)
+        ceil_div(kernel.axes[axis].extent, width),
+        ceil_div(positions, length)
     );
     emit!(printer, "Index point = Index(blockIdx.x) * {BLOCK} + threadIdx.x;");
     emit!(printer, "if (point >= {} * strips * vectors) return;", printer.points_along(&others));
-    emit!(printer, "const Index i{axis} = peel(point, vectors) * {width};");
-    emit!(printer, "const Index first = peel(point, strips) * {length};");
+    emit!(printer, "const Index i{axis} = divmod(point, vectors) * {width};");
+    emit!(printer, "const Index first = divmod(point, strips) * {length};");
     printer.unravel_axes("point", &others, None);
 
     emit!(printer, "DepthwiseStrip<{}, {length}, {width}> strip;", contract.precision.storage());
@@ -110,11 +110,11 @@ fn fetch_input(printer: &mut Printer<'_>, contract: &Contract, strip: DepthwiseS
     let (mut terms, mut conditions) = (vec![index(&contract.lhs.index, None)], Vec::new());
     for (number, window) in contract.windows.iter().enumerate() {
         let Window { row, tap, stride, dilation, .. } = *window;
-        let slide = match *window == strip.window {
+        let input_coord = match *window == strip.window {
             true => format!("first * {stride} + offset"),
             false => format!("i{row} * {stride} + i{tap} * {dilation}"),
         };
-        emit!(printer, "const Index at{number} = {slide} - {};", size(window.padding));
+        emit!(printer, "const Index at{number} = {input_coord} - {};", size(window.padding));
         terms.push(format!("at{number} * {}", size(window.step)));
         conditions.push(format!("within<Index>(at{number}, {})", size(window.size)));
     }

@@ -1,6 +1,6 @@
 //! Rewrites a GEMM as a reduction with one row for each element of the result.
 //!
-//! That covers GEMV (a group of threads per output), convs with narrow groups (a thread per output) and long
+//! That covers GEMV (a group of threads per output), convs with small groups (a thread per output) and long
 //! dot products (many blocks), with no kernel code of their own.
 
 use std::cmp::Reverse;

@@ -21,11 +21,11 @@ use crate::ir::{Contract, Kernel, Role};
 /// Up to this M, a GEMM runs as a GEMV.
 const GEMV_ROWS: i64 = 2;
 
-/// Every tiled configuration that multiplies with `mma`. A narrow GEMM has none, as its weights may be packed
-/// for one thread per output.
+/// Every tiled configuration that multiplies with `mma`. A GEMM of small N has none, as its weights may be
+/// packed for one thread per output.
 pub(crate) fn tiles(kernel: &Kernel, contract: &Contract, hardware: Hardware, mma: MmaKind) -> Vec<Config> {
     match mma {
-        _ if problem::is_narrow(kernel) => Vec::new(),
+        _ if problem::is_small_n(kernel) => Vec::new(),
         MmaKind::Tma => warp_specialized::configs(kernel, contract, hardware),
         _ => multistage::configs(kernel, contract, hardware, mma),
     }
@@ -43,7 +43,7 @@ pub(crate) fn configs(
         return depthwise;
     }
     let reductions = reduce::configs(reduction);
-    if problem::is_narrow(kernel) {
+    if problem::is_small_n(kernel) {
         return reductions;
     }
     let rows = Count::points(kernel, &[Role::Row]);

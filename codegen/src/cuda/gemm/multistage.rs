@@ -35,7 +35,7 @@ pub(crate) fn configs(kernel: &Kernel, contract: &Contract, hardware: Hardware, 
     let mut tiles: Vec<Tile> = shapes.iter().filter_map(|&shape| gemm.tile(shape)).collect();
     tiles.dedup();
     let splits = tiles.iter().filter(|tile| tile.columns <= 128).flat_map(|&tile| {
-        let steps = Count::groups(kernel, K_ROLES, tile.step);
+        let steps = Count::tiles(kernel, K_ROLES, tile.tile_k);
         split_k(hardware, &steps, |splits| gemm.config(Tile { splits, ..tile }))
     });
     tiles.iter().map(|&tile| gemm.config(tile)).chain(splits).collect()
@@ -61,7 +61,7 @@ impl Multistage<'_> {
         if columns <= if self.async_operands() == 2 { 128 } else { 64 } { 2 } else { 1 }
     }
 
-    /// The shape, narrowed to the kernel's N and fitted to the GPU's shared memory.
+    /// The shape, clamped to the kernel's N and fitted to the GPU's shared memory.
     fn tile(&self, (rows, columns, step_bytes, max_stages): Shape) -> Option<Tile> {
         let Self { kernel, contract, mma, .. } = *self;
         let columns = columns_needed(kernel, columns);
@@ -70,8 +70,8 @@ impl Multistage<'_> {
             return None;
         }
         let element = element_bytes(contract.precision);
-        let is_shallow = Count::groups(kernel, K_ROLES, 64 / element).fixed().is_some_and(|steps| steps <= 1);
-        let step_bytes = if is_shallow { 64 } else { step_bytes };
+        let is_small_k = Count::tiles(kernel, K_ROLES, 64 / element).fixed().is_some_and(|steps| steps <= 1);
+        let step_bytes = if is_small_k { 64 } else { step_bytes };
         let (warps, min_stages) = match mma {
             MmaKind::Wgmma => ([rows / 16, 1], 3),
             _ => ([2, if columns == 128 { 4 } else { 2 }], 2),
@@ -80,8 +80,8 @@ impl Multistage<'_> {
         // Further stages serve only `cp.async`.
         let max_stages = if self.async_operands() > 0 { max_stages } else { min_stages };
         let stages = (budget / ((rows + columns) * step_bytes)).clamp(min_stages, max_stages);
-        let step = step_bytes / element;
-        let mut tile = Tile { mma, rows, columns, warps, step, stages, splits: 1, epilogue_columns: None };
+        let tile_k = step_bytes / element;
+        let mut tile = Tile { mma, rows, columns, warps, tile_k, stages, splits: 1, epilogue_columns: None };
         if tile.staging_bytes() > budget {
             tile.epilogue_columns = Some((columns / warps[1]).min(64));
         }
@@ -101,7 +101,7 @@ impl Multistage<'_> {
         let async_lookahead = tile.stages - if tile.mma == MmaKind::Wgmma { 2 } else { 1 };
         let schedule = Schedule {
             tile,
-            steps: Count::groups(kernel, K_ROLES, tile.step),
+            steps: Count::tiles(kernel, K_ROLES, tile.tile_k),
             tiles_per_sm: by_registers.max(bound).min(by_memory),
             lookahead: if self.async_operands() == 2 { async_lookahead } else { 1 },
             is_persistent: false,
@@ -114,15 +114,15 @@ pub(crate) fn print(printer: &mut Printer<'_>, contract: &Contract, tile: Tile) 
     let kernel = printer.kernel;
     tile.introduce(printer, contract.precision);
     for (operand, mn) in operands(kernel, contract).iter().zip([tile.rows, tile.columns]) {
-        operand.print(printer, tile.mma, mn, tile.step);
+        operand.print(printer, tile.mma, mn, tile.tile_k);
     }
 
     let epilogue = epilogue(kernel);
     epilogue.print_type(printer);
     print_epilogue_op(printer, epilogue);
 
-    let shape = format!("Accumulator, {}, {}", tile.step, tile.stages);
-    let arguments = format!("region, Index({}), lhs, rhs, epilogue_op", printer.points(K_ROLES));
+    let shape = format!("Accumulator, {}, {}", tile.tile_k, tile.stages);
+    let arguments = format!("coord, Index({}), lhs, rhs, epilogue_op", printer.points(K_ROLES));
     match (tile.splits, tile.epilogue_columns) {
         (1, None) => emit!(printer, "gemm<{shape}, BlockEpilogue>({arguments});"),
         (1, Some(columns)) => {

@@ -1,7 +1,7 @@
 //! Weight packing: the layout that a GEMM's constant operand is put in, once, for all of the kernel's
 //! variants.
 
-use super::problem::is_narrow;
+use super::problem::is_small_n;
 use crate::DType;
 use crate::cuda::vector::VECTOR_BYTES;
 use crate::ir::{Atom, Index, Kernel, KernelKind, Role, Size};
@@ -52,7 +52,7 @@ fn plan(kernel: &Kernel) -> Option<(Packing, Index)> {
     let lines: Vec<usize> = batch.clone().chain(kernel.axes_with(Role::Column)).collect();
     let summed: Vec<usize> = kernel.axes_with(Role::Tap).chain(kernel.axes_with(Role::Depth)).collect();
     let (outer, inner) =
-        if is_narrow(kernel) && batch.count() > 0 { (summed, lines) } else { (lines, summed) };
+        if is_small_n(kernel) && batch.count() > 0 { (summed, lines) } else { (lines, summed) };
 
     let (mut axes, mut terms, mut elements) = (Vec::new(), Vec::new(), 1_usize);
     for group in [inner, outer] {

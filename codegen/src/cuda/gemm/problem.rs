@@ -15,7 +15,7 @@ const SPLIT_FACTORS: [i64; 6] = [2, 4, 8, 16, 32, 64];
 const SPLIT_BLOCKS_PER_SM: i64 = 4;
 
 /// Whether most of any tile would be empty, as in a depthwise conv.
-pub(crate) fn is_narrow(kernel: &Kernel) -> bool {
+pub(crate) fn is_small_n(kernel: &Kernel) -> bool {
     Count::points(kernel, &[Role::Column]).fixed().is_some_and(|columns| columns < 8)
 }
 
@@ -44,7 +44,7 @@ pub(crate) fn epilogue(kernel: &Kernel) -> Epilogue {
 pub(crate) fn print_epilogue_op(printer: &mut Printer<'_>, epilogue: Epilogue) {
     epilogue.print_epilogue_op(printer, |printer| {
         let (vector, stores) = (epilogue.vector, printer.kernel.stores.iter().collect());
-        let given = printer.given_accumulator(if vector.is_some() { "sums[lane]" } else { "sums[0]" });
-        printer.evaluate_later(Part { vector, stores, given, ..Part::default() }, &epilogue.sums());
+        let given = printer.given_accumulator(if vector.is_some() { "accum[lane]" } else { "accum[0]" });
+        printer.evaluate_later(Part { vector, stores, given, ..Part::default() }, &epilogue.accum());
     });
 }

@@ -5,22 +5,22 @@
 // One tile's work. `lhs(smem_tile, full, step)` and `rhs` start the TMA loads of a tile, and
 // `prefetch_epilogue(row, column)` prefetches into L2 what `epilogue_op` will read there.
 template <class Index, class Lhs, class Rhs, class Prefetch, class EpilogueOp> struct GemmWork {
-    Region<Index> region;
+    TileCoord<Index> coord;
     Lhs lhs;
     Rhs rhs;
     Prefetch prefetch_epilogue;
     EpilogueOp epilogue_op;
 };
 
-template <class Index, class... Part> DEVICE auto make_gemm_work(Region<Index> region, Part... parts) {
-    return GemmWork<Index, Part...>{region, parts...};
+template <class Index, class... Part> DEVICE auto make_gemm_work(TileCoord<Index> coord, Part... parts) {
+    return GemmWork<Index, Part...>{coord, parts...};
 }
 
 // Each warp's epilogue stages WIDTH columns at a time. SPLITS is as in `gemm_split_k`.
-template <class Accumulator, class Left, class Right, int STAGES, int CONSUMERS, class BlockEpilogue, int WIDTH,
-          int SPLITS>
+template <class Accumulator, class SmemA, class SmemB, int STAGES, int CONSUMERS, class BlockEpilogue,
+          int WIDTH, int SPLITS>
 struct WarpSpecializedGemm {
-    using Stages = TmaPipeline<STAGES, Left::BYTES + Right::BYTES>;
+    using Stages = TmaPipeline<STAGES, SmemA::BYTES + SmemB::BYTES>;
     using PerWarp = WarpEpilogue<Accumulator, BlockEpilogue, WIDTH>;
     static constexpr int CONSUMER_WARPS = Accumulator::THREADS / 32,
                          STAGING_BYTES = SPLITS > 1 ? 0 : CONSUMERS * CONSUMER_WARPS * PerWarp::BYTES;
@@ -34,7 +34,7 @@ struct WarpSpecializedGemm {
             pdl_begin();
             const auto work = work_of(Index(blockIdx.x / SPLITS));
             if (threadIdx.x < Accumulator::THREADS)
-                reduce_partials<BlockEpilogue, SPLITS>(work.region, work.epilogue_op, partials);
+                reduce_partials<BlockEpilogue, SPLITS>(work.coord, work.epilogue_op, partials);
             return;
         }
         const Index share = (steps + SPLITS - 1) / SPLITS, first = Index(blockIdx.x % SPLITS) * share;
@@ -62,8 +62,8 @@ struct WarpSpecializedGemm {
                 const auto work = work_of(Index(tile));
 #pragma unroll 1
                 for (Index step = first; step < end; ++step) {
-                    if (producer == 0) pipeline.template fill<Left>(0, work.lhs, step);
-                    else pipeline.template fill<Right>(Left::BYTES, work.rhs, step);
+                    if (producer == 0) pipeline.template fill<SmemA>(0, work.lhs, step);
+                    else pipeline.template fill<SmemB>(SmemA::BYTES, work.rhs, step);
                 }
             }
         };
@@ -76,24 +76,24 @@ struct WarpSpecializedGemm {
             for (u32 tile = first_tile + consumer * stride; tile < tiles;
                  tile += CONSUMERS * stride, phase ^= 1) {
                 const auto work = work_of(Index(tile));
-                if (SPLITS == 1) prefetch_epilogue(work.region, work.prefetch_epilogue);
-                Accumulator sums(warp % CONSUMER_WARPS);
-                sums.clear();
+                if (SPLITS == 1) prefetch_epilogue(work.coord, work.prefetch_epilogue);
+                Accumulator accum(warp % CONSUMER_WARPS);
+                accum.clear();
                 if (CONSUMERS > 1) order(consumer).wait(phase);
                 typename Stages::FullStage held = {};
 #pragma unroll 1
                 for (Index step = first; step < end; ++step) {
                     const MBarrier last = held.release;
                     held = pipeline.wait_full();
-                    sums.add(Left{held.stage}, Right{held.stage + Left::BYTES});
-                    sums.template wait<1>();
+                    accum.add(SmemA{held.stage}, SmemB{held.stage + SmemA::BYTES});
+                    accum.template wait<1>();
                     if (step > first) last.arrive();
                 }
                 if (CONSUMERS > 1) order(consumer ^ 1).arrive(), pipeline.skip(steps);
-                sums.template wait<0>();
+                accum.template wait<0>();
                 if (end > first) held.release.arrive();
-                if (SPLITS > 1) store_partial<BlockEpilogue>(sums, partials);
-                else PerWarp::run(sums, staging + warp * PerWarp::BYTES, work.region, work.epilogue_op);
+                if (SPLITS > 1) store_partial<BlockEpilogue>(accum, partials);
+                else PerWarp::run(accum, staging + warp * PerWarp::BYTES, work.coord, work.epilogue_op);
             }
         };
         WarpRoles<CONSUMERS * CONSUMER_WARPS>::dispatch(init, produce, consume);
@@ -101,13 +101,13 @@ struct WarpSpecializedGemm {
 
     // Visits one point in each 128-byte cache line of a tile of `f32`.
     template <class Index, class Prefetch>
-    static DEVICE void prefetch_epilogue(Region<Index> region, Prefetch visit) {
+    static DEVICE void prefetch_epilogue(TileCoord<Index> coord, Prefetch visit) {
         constexpr int ACROSS = Accumulator::COLUMNS / 32;
 #pragma unroll 1
         for (u32 point = threadIdx.x % Accumulator::THREADS; point < Accumulator::ROWS * ACROSS;
              point += Accumulator::THREADS) {
-            const Index row = region.top + point / ACROSS, column = region.left + point % ACROSS * 32;
-            if (row < region.rows && column < region.columns) visit(row, column);
+            const Index row = coord.top + point / ACROSS, column = coord.left + point % ACROSS * 32;
+            if (row < coord.rows && column < coord.columns) visit(row, column);
         }
     }
 };

@@ -4,13 +4,13 @@
 use super::cost::Schedule;
 use super::problem::{self, operands, split_k};
 use crate::cuda::config::{Config, Count, Tile, WarpSpecialized};
-use crate::cuda::emit::printer::{Printer, emit, groups};
+use crate::cuda::emit::printer::{Printer, ceil_div, emit};
 use crate::cuda::hardware::Hardware;
 use crate::cuda::mma::tile::columns_needed;
 use crate::cuda::mma::tma::TmaOperand;
 use crate::cuda::mma::warp_specialized::tile_origin;
 use crate::cuda::target::MmaKind;
-use crate::cuda::vector::{accesses, bulk, is_contiguous, loads};
+use crate::cuda::vector::{accesses, is_contiguous, large_accesses, loads};
 use crate::ir::{Contract, Kernel, Op, Role};
 
 /// More stages than this are not expected to hide more latency.
@@ -39,16 +39,17 @@ pub(crate) fn configs(kernel: &Kernel, contract: &Contract, hardware: Hardware) 
     if !contract.windows.is_empty() && channels < MIN_CHANNELS {
         return Vec::new();
     }
-    let step = if channels <= 32 { 32 } else { 64 };
-    let steps = Count::points(kernel, &[Role::Tap]) * Count::groups(kernel, &[Role::Depth], step);
+    let tile_k = if channels <= 32 { 32 } else { 64 };
+    let steps = Count::points(kernel, &[Role::Tap]) * Count::tiles(kernel, &[Role::Depth], tile_k);
 
     let config = |(rows, columns, warps, consumers): Shape, splits| {
         let (mma, columns) = (MmaKind::Tma, columns_needed(kernel, columns));
         let epilogue_columns = Some(columns.min(64));
-        let tile = Tile { mma, rows, columns, warps: [warps, 1], step, stages: 0, splits, epilogue_columns };
+        let tile =
+            Tile { mma, rows, columns, warps: [warps, 1], tile_k, stages: 0, splits, epilogue_columns };
         let blocks_per_sm = if warps * consumers == 4 { 2 } else { 1 };
         let mut block = WarpSpecialized { tile, consumers, blocks_per_sm };
-        let stage_bytes = 2 * step * (rows + columns);
+        let stage_bytes = 2 * tile_k * (rows + columns);
         if block.operand_budget(hardware) / stage_bytes < 4 {
             block.tile.epilogue_columns = Some(32);
         }
@@ -61,12 +62,12 @@ pub(crate) fn configs(kernel: &Kernel, contract: &Contract, hardware: Hardware) 
             lookahead: stages - 1,
             is_persistent: splits == 1,
         };
-        let maps = vec![lhs.map(rows, step), rhs.map(columns, step)];
+        let maps = vec![lhs.map(rows, tile_k), rhs.map(columns, tile_k)];
         let cycles = Some(schedule.cycles(kernel, contract, hardware));
         Config { cycles, ..block.config(kernel, stages * stage_bytes, maps) }
     };
     let mut configs: Vec<Config> = SHAPES.iter().map(|&shape| config(shape, 1)).collect();
-    // Shapes that are narrowed to the kernel's N may come out the same.
+    // Shapes that are clamped to the kernel's N may come out the same.
     configs.dedup_by_key(|config| config.strategy);
     for &shape in SPLIT_K_SHAPES {
         configs.extend(split_k(hardware, &steps, |splits| config(shape, splits)));
@@ -79,26 +80,27 @@ pub(crate) fn print(printer: &mut Printer<'_>, contract: &Contract, block: WarpS
     let [lhs, rhs] =
         operands(kernel, contract).map(|it| TmaOperand::new(it).expect("TMA can load these operands"));
     tile.print_type(printer, contract.precision);
-    lhs.print_smem_tile(printer, "Left", tile.rows, tile.step);
-    rhs.print_smem_tile(printer, "Right", tile.columns, tile.step);
+    lhs.print_smem_tile(printer, "SmemA", tile.rows, tile.tile_k);
+    rhs.print_smem_tile(printer, "SmemB", tile.columns, tile.tile_k);
     let epilogue = problem::epilogue(kernel);
     epilogue.print_type(printer);
 
     let k_axis = kernel.axes_with(Role::Depth).start;
-    let steps_of_tap = match kernel.axes[k_axis].extent {
-        extent if extent.fixed().is_some() => groups(extent, tile.step),
-        _ => format!("(({} + {}) / {})", printer.points(&[Role::Depth]), tile.step - 1, tile.step),
+    // The tiles of K in each tap.
+    let k_tiles = match kernel.axes[k_axis].extent {
+        extent if extent.fixed().is_some() => ceil_div(extent, tile.tile_k),
+        _ => format!("(({} + {}) / {})", printer.points(&[Role::Depth]), tile.tile_k - 1, tile.tile_k),
     };
     block.print_each(printer, "work_of", |printer| {
         for (map, (tma, smem_tile, role)) in
-            [(lhs, "Left", Role::Row), (rhs, "Right", Role::Column)].iter().enumerate()
+            [(lhs, "SmemA", Role::Row), (rhs, "SmemB", Role::Column)].iter().enumerate()
         {
             tma.print(printer, smem_tile, map, |printer| {
                 tile_origin(printer, *role);
                 match contract.windows.is_empty() {
-                    true => emit!(printer, "const Index i{k_axis} = step * {};", tile.step),
+                    true => emit!(printer, "const Index i{k_axis} = step * {};", tile.tile_k),
                     false => {
-                        emit!(printer, "const Index i{k_axis} = peel(step, {steps_of_tap}) * {};", tile.step)
+                        emit!(printer, "const Index i{k_axis} = divmod(step, {k_tiles}) * {};", tile.tile_k)
                     }
                 }
                 printer.unravel("step", &[Role::Tap], None);
@@ -106,16 +108,16 @@ pub(crate) fn print(printer: &mut Printer<'_>, contract: &Contract, block: WarpS
         }
         print_prefetch(printer);
         problem::print_epilogue_op(printer, epilogue);
-        printer.line("return make_gemm_work(region, lhs, rhs, prefetch_epilogue, epilogue_op);");
+        printer.line("return make_gemm_work(coord, lhs, rhs, prefetch_epilogue, epilogue_op);");
     });
 
     let Tile { stages, splits, .. } = tile;
     let is_constant = kernel.buffers[contract.rhs.buffer].packed;
     let shape = format!("{stages}, {consumers}, BlockEpilogue, {}, {splits}", block.epilogue_columns());
-    emit!(printer, "WarpSpecializedGemm<Accumulator, Left, Right, {shape}>::run<{is_constant}>(");
+    emit!(printer, "WarpSpecializedGemm<Accumulator, SmemA, SmemB, {shape}>::run<{is_constant}>(");
     emit!(
         printer,
-        "    {}, Index({} * {steps_of_tap}), map0, map1, work_of{});",
+        "    {}, Index({} * {k_tiles}), map0, map1, work_of{});",
         block.tiles(printer),
         printer.points(&[Role::Tap]),
         if splits > 1 { ", partials, pass" } else { "" }
@@ -126,7 +128,7 @@ pub(crate) fn print(printer: &mut Printer<'_>, contract: &Contract, block: WarpS
 /// its result, such as a residual.
 fn print_prefetch(printer: &mut Printer<'_>) {
     let kernel = printer.kernel;
-    let large: Vec<_> = bulk(kernel, accesses(kernel).collect()).collect();
+    let large: Vec<_> = large_accesses(kernel, accesses(kernel).collect()).collect();
     let ahead = loads(kernel).filter(|&(value, source)| {
         matches!(kernel.body[value.0].op, Op::Load { guard: None, .. })
             && source.index.values().next().is_none()

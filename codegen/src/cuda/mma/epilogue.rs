@@ -1,4 +1,4 @@
-//! The layout of a tile's epilogue, and the function that it applies to each run of results.
+//! The layout of a tile's epilogue, and the function that it applies to each vector of results.
 
 use crate::cuda::emit::printer::{Printer, emit};
 use crate::cuda::vector::{Vector, is_contiguous, width};
@@ -36,7 +36,7 @@ impl Epilogue {
         );
     }
 
-    /// Defines the function `epilogue_op`, in which `inside` returns a function of the [`sums`](Self::sums).
+    /// Defines the function `epilogue_op`, in which `inside` returns a function of the [`accum`](Self::accum).
     pub fn print_epilogue_op(self, printer: &mut Printer<'_>, inside: impl FnOnce(&mut Printer<'_>)) {
         printer.lambda("epilogue_op", "Index row, Index column", |printer| {
             printer.unravel("row", &[Role::Row], None);
@@ -45,8 +45,8 @@ impl Epilogue {
         });
     }
 
-    /// The declaration of a run of sums.
-    pub fn sums(self) -> String {
-        format!("Pack<f32, {}> sums", width(self.vector))
+    /// The declaration of a vector of accumulator values.
+    pub fn accum(self) -> String {
+        format!("Pack<f32, {}> accum", width(self.vector))
     }
 }

@@ -1,12 +1,12 @@
 // Loads tiles of a GEMM operand into shared memory, with `cp.async` or through registers.
 
 // What an M or N index, or a K index, contributes to an element's address. The element is at the sum of the
-// two offsets, and the sums of the slides are its positions in a conv's input. If either index is out of
+// two offsets, and the sums of the `input_coords` are its position in a conv's input. If either index is out of
 // bounds, or a position is in the padding, the element is zero and is never read.
 template <class Index, int WINDOWS> struct Coordinate {
     bool exists;
     Index offset;
-    Index slides[WINDOWS ? WINDOWS : 1];
+    Index input_coords[WINDOWS ? WINDOWS : 1];
 };
 
 enum class Fetch {
@@ -18,11 +18,11 @@ enum class Fetch {
     Transposed,
 };
 
-// `along_mn` and `along_k` each give the `Coordinate` of an index. One instruction can read GRAIN elements.
-template <Fetch FETCH_, int GRAIN_, int WINDOWS_, class T, class MN, class K, class Index>
+// `along_mn` and `along_k` each give the `Coordinate` of an index. One instruction can read VECTOR elements.
+template <Fetch FETCH_, int VECTOR_, int WINDOWS_, class T, class MN, class K, class Index>
 struct Operand {
     static constexpr Fetch FETCH = FETCH_;
-    static constexpr int GRAIN = GRAIN_, WINDOWS = WINDOWS_;
+    static constexpr int VECTOR = VECTOR_, WINDOWS = WINDOWS_;
     using Element = T;
 
     const T* base;
@@ -31,9 +31,9 @@ struct Operand {
     Index window_sizes[WINDOWS ? WINDOWS : 1];
 };
 
-template <Fetch FETCH, int GRAIN, class Index, class T, class MN, class K, class... Size>
+template <Fetch FETCH, int VECTOR, class Index, class T, class MN, class K, class... Size>
 DEVICE auto make_operand(const T* base, MN along_mn, K along_k, Size... window_sizes) {
-    return Operand<FETCH, GRAIN, sizeof...(Size), T, MN, K, Index>{
+    return Operand<FETCH, VECTOR, sizeof...(Size), T, MN, K, Index>{
         base, along_mn, along_k, {Index(window_sizes)...}};
 }
 
@@ -54,19 +54,19 @@ template <class T, int COUNT> struct Array {
 template <class Format, int TILE_MN, int TILE_K, int THREADS, class Source, bool ROUNDS = false> struct Loader {
     static constexpr bool TRANSPOSED = Source::FETCH == Fetch::Transposed;
     using Target = SmemTile<Format, TILE_MN, TILE_K, TRANSPOSED>;
-    static constexpr int CHUNK = Target::CHUNK, CHUNKS = Target::CHUNKS, GRAIN = Source::GRAIN;
+    static constexpr int CHUNK = Target::CHUNK, CHUNKS = Target::CHUNKS, VECTOR = Source::VECTOR;
     static constexpr int SPACING = THREADS / CHUNKS < Target::ROWS ? THREADS / CHUNKS : Target::ROWS;
-    static constexpr int ROWS = Target::ROWS / SPACING, GRAINS = CHUNK / GRAIN;
+    static constexpr int ROWS = Target::ROWS / SPACING, VECTORS = CHUNK / VECTOR;
     static_assert(Target::ROWS % SPACING == 0);
     using Stored = typename Source::Element;
     // Whole chunks are contiguous, aligned and in the right format, which for `tf32` is `f32`, so they
     // are copied asynchronously where the GPU can.
     static constexpr bool IS_VERBATIM =
-        GRAINS == 1 && (is_same<Stored, Format> || sizeof(Stored) == 4) && !ROUNDS;
+        VECTORS == 1 && (is_same<Stored, Format> || sizeof(Stored) == 4) && !ROUNDS;
     static constexpr bool COPIES = IS_VERBATIM && HAS_CP_ASYNC;
     // A chunk on its way through registers, and all of a thread's chunks.
     static constexpr int ITEMS = ROWS * Target::PANELS;
-    using Chunk = Array<Fetched<Stored, GRAIN>, GRAINS>;
+    using Chunk = Array<Fetched<Stored, VECTOR>, VECTORS>;
     using Loaded = Array<Chunk, ITEMS>;
 
     Source source;
@@ -77,16 +77,16 @@ template <class Format, int TILE_MN, int TILE_K, int THREADS, class Source, bool
     static DEVICE u32 row() { return ACROSS ? threadIdx.x % SPACING : threadIdx.x / CHUNKS; }
     static DEVICE u32 chunk() { return ACROSS ? threadIdx.x / SPACING : threadIdx.x % CHUNKS; }
 
-    // The coordinates of this thread's rows, or of its grains along a row.
+    // The coordinates of this thread's rows, or of its vectors along a row.
     template <bool OF_ROWS, class Locate, class Index>
     static DEVICE auto coordinates(Locate locate, Index first) {
-        constexpr int COUNT = OF_ROWS ? ROWS : Target::PANELS * GRAINS;
+        constexpr int COUNT = OF_ROWS ? ROWS : Target::PANELS * VECTORS;
         first += OF_ROWS ? row() : chunk() * CHUNK;
         Array<decltype(locate(first)), COUNT> coordinates;
 #pragma unroll
         for (int i = 0; i < COUNT; ++i) {
             coordinates.items[i] =
-                locate(first + (OF_ROWS ? i * SPACING : i / GRAINS * CHUNKS * CHUNK + i % GRAINS * GRAIN));
+                locate(first + (OF_ROWS ? i * SPACING : i / VECTORS * CHUNKS * CHUNK + i % VECTORS * VECTOR));
         }
         return coordinates;
     }
@@ -109,7 +109,7 @@ template <class Format, int TILE_MN, int TILE_K, int THREADS, class Source, bool
         bool present = along_mn.exists & along_k.exists;
 #pragma unroll
         for (int i = 0; i < Source::WINDOWS; ++i) {
-            present &= within(along_mn.slides[i] + along_k.slides[i], source.window_sizes[i]);
+            present &= within(along_mn.input_coords[i] + along_k.input_coords[i], source.window_sizes[i]);
         }
         return present;
     }
@@ -144,13 +144,13 @@ template <class Format, int TILE_MN, int TILE_K, int THREADS, class Source, bool
     DEVICE Chunk load_chunk(Target smem_tile, const MN& mn, const K& k, int item) const {
         Chunk chunk = {};
 #pragma unroll
-        for (int grain = 0; grain < GRAINS; ++grain) {
-            const int i = item / Target::PANELS, j = item % Target::PANELS * GRAINS + grain;
+        for (int vector = 0; vector < VECTORS; ++vector) {
+            const int i = item / Target::PANELS, j = item % Target::PANELS * VECTORS + vector;
             const auto& along_mn = mn.items[TRANSPOSED ? j : i];
             const auto& along_k = k.items[TRANSPOSED ? i : j];
             const bool present = is_present(along_mn.coordinate, along_k);
             if constexpr (COPIES) cp_async(address(smem_tile, item), along_mn.start + along_k.offset, present);
-            else chunk[grain] = fetch<GRAIN>(along_mn.start + along_k.offset, present);
+            else chunk[vector] = fetch<VECTOR>(along_mn.start + along_k.offset, present);
         }
         return chunk;
     }
@@ -159,7 +159,7 @@ template <class Format, int TILE_MN, int TILE_K, int THREADS, class Source, bool
         if constexpr (!IS_VERBATIM) {
             Pack<Format, CHUNK> pack;
 #pragma unroll
-            for (int i = 0; i < CHUNK; ++i) pack[i] = convert(chunk[i / GRAIN][i % GRAIN]);
+            for (int i = 0; i < CHUNK; ++i) pack[i] = convert(chunk[i / VECTOR][i % VECTOR]);
             store_shared(address(smem_tile, item), pack);
         } else if constexpr (!COPIES) {
             store_shared(address(smem_tile, item), bit_cast<Pack<u32, 4>>(chunk));

@@ -31,7 +31,7 @@ impl Operand<'_> {
     fn fetch(&self, mma: MmaKind) -> (Fetch, i64) {
         let (kernel, buffer) = (self.kernel, self.kernel.buffers[self.access.buffer]);
         let max = (VECTOR_BYTES / buffer.dtype.size().max(self.format.storage().size())) as i64;
-        let grain = |roles| {
+        let width = |roles| {
             let vector =
                 self.kernel.axes_among(roles).pop().and_then(|axis| widest(kernel, self.access, axis, max));
             let fits =
@@ -40,8 +40,8 @@ impl Operand<'_> {
         };
         // Tensor cores transpose 16-bit elements as they read them.
         let may_transpose = mma != MmaKind::Plain && self.format.storage().size() == 2;
-        let along = if buffer.packed { max } else { grain(self.k) };
-        let across = if may_transpose { grain(self.mn) } else { 1 };
+        let along = if buffer.packed { max } else { width(self.k) };
+        let across = if may_transpose { width(self.mn) } else { 1 };
         if across > along {
             (Fetch::Transposed, across)
         } else if along > 1
@@ -71,28 +71,28 @@ impl Operand<'_> {
         printer.lambda(&format!("{name}_mn"), "Index position", |printer| {
             self.check(printer, self.mn, tile_mn);
             printer.unravel("position", self.mn, None);
-            let slide =
+            let input_coord =
                 |window: &Window| format!("{} - {}", term(window.row, window.stride), size(window.padding));
-            self.place(printer, self.offset(self.mn, Size::Fixed(0)), slide);
+            self.place(printer, self.offset(self.mn, Size::Fixed(0)), input_coord);
         });
         printer.lambda(&format!("{name}_k"), "Index position", |printer| {
             self.check(printer, self.k, tile_k);
-            let slide = |window: &Window| term(window.tap, window.dilation);
+            let input_coord = |window: &Window| term(window.tap, window.dilation);
             if self.kernel.buffers[self.access.buffer].packed {
                 // Packed weights are contiguous along K, and padded with zeros to a whole 16-byte chunk.
-                return self.place(printer, "position".into(), slide);
+                return self.place(printer, "position".into(), input_coord);
             }
             printer.unravel("position", self.k, None);
-            self.place(printer, self.offset(self.k, Size::Fixed(0)), slide);
+            self.place(printer, self.offset(self.k, Size::Fixed(0)), input_coord);
         });
 
-        let (fetch, grain) = self.fetch(mma);
+        let (fetch, width) = self.fetch(mma);
         let (buffer, start) =
             (printer.buffer(self.access.buffer), self.offset(&[Role::Batch], self.access.index.offset));
         let mut arguments = vec![format!("&{buffer}[{start}]"), format!("{name}_mn"), format!("{name}_k")];
         arguments.extend(self.windows.iter().map(|window| size(window.size)));
         let arguments = arguments.join(", ");
-        emit!(printer, "const auto {name} = make_operand<Fetch::{fetch:?}, {grain}, Index>({arguments});");
+        emit!(printer, "const auto {name} = make_operand<Fetch::{fetch:?}, {width}, Index>({arguments});");
     }
 
     /// Defines whether `position` is in bounds along the axes of `roles`. No test is needed if they are a
@@ -118,19 +118,19 @@ impl Operand<'_> {
         )
     }
 
-    /// Prints the return of a `Coordinate`, after adding each window's `slide` to `offset`.
-    fn place(&self, printer: &mut Printer<'_>, mut offset: String, slide: impl Fn(&Window) -> String) {
-        let mut slides = Vec::new();
+    /// Prints the return of a `Coordinate`, after adding each window's `input_coord` to `offset`.
+    fn place(&self, printer: &mut Printer<'_>, mut offset: String, input_coord: impl Fn(&Window) -> String) {
+        let mut input_coords = Vec::new();
         for (number, window) in self.windows.iter().enumerate() {
-            emit!(printer, "const Index slide{number} = {};", slide(window));
-            offset += &format!(" + slide{number} * {}", size(window.step));
-            slides.push(format!("slide{number}"));
+            emit!(printer, "const Index input_coord{number} = {};", input_coord(window));
+            offset += &format!(" + input_coord{number} * {}", size(window.step));
+            input_coords.push(format!("input_coord{number}"));
         }
         emit!(
             printer,
             "return Coordinate<Index, {}>{{exists, {offset}, {{{}}}}};",
-            slides.len(),
-            slides.join(", ")
+            input_coords.len(),
+            input_coords.join(", ")
         );
     }
 }

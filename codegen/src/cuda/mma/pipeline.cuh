@@ -45,8 +45,8 @@ struct Pipeline {
     }
 
     // Waits for the last multiplication. Shared memory is then free for other uses.
-    DEVICE void finish(Accumulator& sums) {
-        sums.template wait<0>();
+    DEVICE void finish(Accumulator& accum) {
+        accum.template wait<0>();
         cp_async_wait<0>();
         __syncthreads();
     }

@@ -9,16 +9,16 @@ use crate::ir::{Kernel, Role};
 impl Tile {
     pub fn blocks(self, kernel: &Kernel) -> Count {
         Count::points(kernel, &[Role::Batch])
-            * Count::groups(kernel, &[Role::Row], self.rows)
-            * Count::groups(kernel, &[Role::Column], self.columns)
+            * Count::tiles(kernel, &[Role::Row], self.rows)
+            * Count::tiles(kernel, &[Role::Column], self.columns)
             * self.splits
     }
 
     /// The bytes of the stages that a loop over the axes of `roles` uses, if the operands' M and N add up to
     /// `mn`.
     pub fn pipeline_bytes(self, kernel: &Kernel, roles: &[Role], mn: i64, format: Precision) -> i64 {
-        let steps = Count::groups(kernel, roles, self.step).fixed().unwrap_or(self.stages);
-        steps.min(self.stages) * self.step * mn * element_bytes(format)
+        let steps = Count::tiles(kernel, roles, self.tile_k).fixed().unwrap_or(self.stages);
+        steps.min(self.stages) * self.tile_k * mn * element_bytes(format)
     }
 
     pub fn warp_count(self) -> i64 {
@@ -45,7 +45,7 @@ impl Tile {
         config
     }
 
-    /// Defines the type `Accumulator`, and this block's `region` and `Batch` axes.
+    /// Defines the type `Accumulator`, and this block's `coord` and `Batch` axes.
     pub fn introduce(self, printer: &mut Printer<'_>, format: Precision) {
         self.print_type(printer, format);
         match self.splits {
@@ -65,10 +65,10 @@ impl Tile {
         );
     }
 
-    /// Defines the `region` and the `Batch` axes of the tile whose number is `block`.
+    /// Defines the `coord` and the `Batch` axes of the tile whose number is `block`.
     pub fn locate(self, printer: &mut Printer<'_>) {
         let [rows, columns] = [Role::Row, Role::Column].map(|role| printer.points(&[role]));
-        emit!(printer, "const auto region = take_tile<Accumulator, Index>(block, {rows}, {columns});");
+        emit!(printer, "const auto coord = schedule_tile<Accumulator, Index>(block, {rows}, {columns});");
         printer.unravel("block", &[Role::Batch], None);
     }
 }

@@ -12,7 +12,7 @@ use crate::ir::{Role, Size, Window};
 /// The maximum rank of a tensor map.
 const MAX_RANK: usize = 5;
 /// Every stride must be a multiple of this many 16-bit elements.
-const GRAIN: i64 = VECTOR_BYTES as i64 / 2;
+const STRIDE_ALIGNMENT: i64 = VECTOR_BYTES as i64 / 2;
 
 /// An operand as TMA addresses it.
 pub(crate) struct TmaOperand<'k> {
@@ -65,15 +65,15 @@ impl<'k> TmaOperand<'k> {
         }
         axes.extend(others);
 
-        let is_whole = |size: Size| kernel.divisor(size) % GRAIN == 0;
+        let is_aligned = |size: Size| kernel.divisor(size) % STRIDE_ALIGNMENT == 0;
         let is_positive = |size: Size| size.fixed().is_none_or(|size| size > 0);
         let fits = buffer.dtype == operand.format.storage()
             && buffer.alignment >= VECTOR_BYTES
-            && is_whole(access.index.offset)
+            && is_aligned(access.index.offset)
             && axes.len() <= MAX_RANK
             && axes.iter().all(|axis| is_positive(axis.extent) && is_positive(axis.stride))
             && axes[0].stride == Size::Fixed(1)
-            && axes[1..].iter().all(|axis| is_whole(axis.stride));
+            && axes[1..].iter().all(|axis| is_aligned(axis.stride));
         let tma = Self { operand, axes, is_transposed, is_im2col };
         (fits && tma.windows().is_some()).then_some(tma)
     }

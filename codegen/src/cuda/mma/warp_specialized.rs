@@ -52,7 +52,7 @@ impl WarpSpecialized {
         format!("Index({batch}) * count_tiles<Accumulator, Index>({rows}, {columns})")
     }
 
-    /// Defines `name` as a function of a tile's number. `inside` has its `region` and `Batch` axes.
+    /// Defines `name` as a function of a tile's number. `inside` has its `coord` and `Batch` axes.
     pub fn print_each(self, printer: &mut Printer<'_>, name: &str, inside: impl FnOnce(&mut Printer<'_>)) {
         printer.lambda(name, "Index block", |printer| {
             self.tile.locate(printer);
@@ -63,6 +63,6 @@ impl WarpSpecialized {
 
 /// Defines the axes of `role` at a tile's first row or column.
 pub(crate) fn tile_origin(printer: &mut Printer<'_>, role: Role) {
-    emit!(printer, "Index line = region.{};", if role == Role::Row { "top" } else { "left" });
+    emit!(printer, "Index line = coord.{};", if role == Role::Row { "top" } else { "left" });
     printer.unravel("line", &[role], None);
 }

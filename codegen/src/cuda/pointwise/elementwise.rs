@@ -6,7 +6,7 @@ use crate::cuda::config::{BLOCK, Config, Count, Elementwise, Strategy};
 use crate::cuda::emit::body::Part;
 use crate::cuda::emit::printer::{Printer, emit};
 use crate::cuda::emit::unroll::can_unroll;
-use crate::cuda::vector::{Vector, bulk, loads, width};
+use crate::cuda::vector::{Vector, large_accesses, loads, width};
 use crate::ir::{Kernel, Role};
 
 /// The bytes that each thread should have in flight to saturate memory.
@@ -23,11 +23,11 @@ impl Elementwise {
             1 => Vector::aligned(kernel, 0, i64::MAX).next(),
             axes => Vector::along(kernel, axes - 1, i64::MAX),
         };
-        let sources = bulk(kernel, loads(kernel).map(|(_, source)| source).collect());
+        let sources = large_accesses(kernel, loads(kernel).map(|(_, source)| source).collect());
         let bytes: usize = sources.map(|source| kernel.buffers[source.buffer].dtype.size()).sum();
         let unroll = (BYTES_IN_FLIGHT / (bytes.max(1) as i64 * width(vector))).clamp(1, MAX_UNROLL);
         let is_small =
-            Count::groups(kernel, &[Role::Outer], width(vector)).fixed().is_some_and(|it| it <= FEW_VECTORS);
+            Count::tiles(kernel, &[Role::Outer], width(vector)).fixed().is_some_and(|it| it <= FEW_VECTORS);
         Self {
             vector,
             unroll: if is_small || !can_unroll(kernel, unroll * width(vector)) { 1 } else { unroll },
@@ -37,8 +37,7 @@ impl Elementwise {
 
 pub(crate) fn configs(kernel: &Kernel) -> Vec<Config> {
     let elementwise = Elementwise::of(kernel);
-    let blocks =
-        Count::groups(kernel, &[Role::Outer], BLOCK * elementwise.unroll * width(elementwise.vector));
+    let blocks = Count::tiles(kernel, &[Role::Outer], BLOCK * elementwise.unroll * width(elementwise.vector));
     let plain = Config::new(Strategy::Elementwise(elementwise), blocks, BLOCK);
     transpose::configs(kernel, &plain).unwrap_or_else(|| vec![plain])
 }

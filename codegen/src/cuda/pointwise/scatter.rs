@@ -3,7 +3,7 @@
 
 use crate::cuda::config::{BLOCK, Config, Count, Scatter, Strategy};
 use crate::cuda::emit::body::{binary, name};
-use crate::cuda::emit::printer::{Printer, emit, groups, index, size};
+use crate::cuda::emit::printer::{Printer, ceil_div, emit, index, size};
 use crate::cuda::hardware::Hardware;
 use crate::ir::{Atom, BinaryOp, Index, Kernel, Role, Size, Value};
 
@@ -18,7 +18,7 @@ const MIN_SLICE: i64 = 8;
 pub(crate) fn configs(kernel: &Kernel, hardware: Hardware) -> Vec<Config> {
     let updates = Count::points(kernel, &[Role::Inner]);
     let serial =
-        Config::new(Strategy::Scatter(Scatter::Serial), Count::groups(kernel, &[Role::Outer], BLOCK), BLOCK);
+        Config::new(Strategy::Scatter(Scatter::Serial), Count::tiles(kernel, &[Role::Outer], BLOCK), BLOCK);
 
     let (variation, target) = (kernel.variation(), &kernel.stores[0].target.index);
     let slice = kernel.axes_with(Role::Outer).last().filter(|&axis| {
@@ -60,15 +60,15 @@ pub(crate) fn print(printer: &mut Printer<'_>, scatter: Scatter, combiner: Optio
 fn print_bucketed(printer: &mut Printer<'_>, slice: Option<usize>, combiner: Option<BinaryOp>) {
     let (kernel, warps) = (printer.kernel, BLOCK / WARP);
     let others = other_axes(kernel, slice);
-    let slices = slice.map_or("1".into(), |axis| groups(kernel.axes[axis].extent, WARP));
+    let slices = slice.map_or("1".into(), |axis| ceil_div(kernel.axes[axis].extent, WARP));
     // A launch that is empty is skipped, but the compiler objects to dividing by 0.
     emit!(printer, "const Index sets = op::max<Index>({} * {slices}, 1);", printer.points_along(&others));
     emit!(printer, "const Index buckets = Index(gridDim.x) * {warps} / sets;");
     emit!(printer, "Index set = Index(blockIdx.x) * {warps} + threadIdx.x / {WARP};");
-    printer.line("const Index bucket = peel(set, buckets);");
+    printer.line("const Index bucket = divmod(set, buckets);");
     printer.line("if (set >= sets) return;");
     if let Some(axis) = slice {
-        emit!(printer, "const Index i{axis} = peel(set, {slices}) * {WARP} + threadIdx.x % {WARP};");
+        emit!(printer, "const Index i{axis} = divmod(set, {slices}) * {WARP} + threadIdx.x % {WARP};");
     }
     printer.unravel_axes("set", &others, None);
 

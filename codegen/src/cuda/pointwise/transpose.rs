@@ -3,9 +3,9 @@
 
 use crate::cuda::config::{BLOCK, Config, Count, Strategy, Transpose};
 use crate::cuda::emit::body::{Part, name};
-use crate::cuda::emit::printer::{Printer, emit, groups, size};
+use crate::cuda::emit::printer::{Printer, ceil_div, emit, size};
 use crate::cuda::emit::unroll::can_unroll;
-use crate::cuda::vector::{Vector, accesses, bulk, is_contiguous, loads, width};
+use crate::cuda::vector::{Vector, accesses, is_contiguous, large_accesses, loads, width};
 use crate::ir::{Access, Kernel, Value};
 
 const SIDE: i64 = 64;
@@ -21,7 +21,7 @@ impl Transpose {
     fn of(kernel: &Kernel) -> Option<Self> {
         let runs_along = |access| (0..kernel.axes.len()).rfind(|&axis| is_contiguous(access, axis));
         let stored = runs_along(&kernel.stores.first()?.target)?;
-        let squares = bulk(kernel, accesses(kernel).collect()).filter_map(runs_along);
+        let squares = large_accesses(kernel, accesses(kernel).collect()).filter_map(runs_along);
         squares.map(|loaded| Self { loaded, stored }).find(|square| !square.staged(kernel).is_empty())
     }
 
@@ -62,8 +62,8 @@ pub(crate) fn print(printer: &mut Printer<'_>, square: Transpose) {
     let (kernel, Transpose { loaded, stored }) = (printer.kernel, square);
     printer.line("Index block = blockIdx.x;");
     for axis in [stored, loaded] {
-        let squares = groups(kernel.axes[axis].extent, SIDE);
-        emit!(printer, "const Index corner{axis} = peel(block, {squares}) * {SIDE};");
+        let squares = ceil_div(kernel.axes[axis].extent, SIDE);
+        emit!(printer, "const Index corner{axis} = divmod(block, {squares}) * {SIDE};");
     }
     printer.unravel_axes("block", &square.other_axes(kernel), None);
     let staged = square.staged(kernel);

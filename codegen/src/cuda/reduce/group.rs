@@ -62,7 +62,7 @@ impl RowGroup {
                 && can_unroll(kernel, points)
         });
         let rows_per_block = BLOCK / self.threads * width(self.across());
-        let blocks = Count::groups(kernel, &[Role::Outer], rows_per_block) * self.splits;
+        let blocks = Count::tiles(kernel, &[Role::Outer], rows_per_block) * self.splits;
         let mut config = Config::new(Strategy::Reduction(Self { unroll, ..self }), blocks, BLOCK);
         if self.splits > 1 {
             let reductions = kernel.body.iter().filter(|inst| matches!(inst.op, Op::Reduce(..))).count();
@@ -124,7 +124,7 @@ fn across_rows(kernel: &Kernel) -> Vec<Config> {
     let group = |threads| RowGroup { strided: true, vector, ..RowGroup::of(threads) };
     // Enough neighbouring rows for a warp's request to fill lines of the cache, if there are so many.
     let wanted = (WARP / width(vector)).max(8);
-    let rows = Count::groups(kernel, &[Role::Outer], width(vector)).fixed().unwrap_or(wanted);
+    let rows = Count::tiles(kernel, &[Role::Outer], width(vector)).fixed().unwrap_or(wanted);
     let shared = group(BLOCK / power_of_two(rows, 1, wanted)).long(kernel, 128);
 
     let alone = group(1).config(kernel);

@@ -3,7 +3,7 @@
 
 use super::row::print_accessors;
 use crate::cuda::config::{BLOCK, Config, Count, RowGroup, Strategy};
-use crate::cuda::emit::printer::{Printer, emit, groups, size};
+use crate::cuda::emit::printer::{Printer, ceil_div, emit, size};
 use crate::cuda::reduce::{WARP, is_strided};
 use crate::ir::{Kernel, Role, Size, Type};
 
@@ -46,7 +46,7 @@ pub(crate) fn print_chunked(printer: &mut Printer<'_>, count: Size, largest: boo
     let length = printer.kernel.axes[printer.kernel.axes_with(Role::Inner).start].extent;
     emit!(printer, "using Threads = RowGroup<{BLOCK}, {BLOCK}, false, 1>;");
     printer.line("Index row = blockIdx.x;");
-    emit!(printer, "const Index chunk = peel(row, {});", groups(length, CHUNK));
+    emit!(printer, "const Index chunk = divmod(row, {});", ceil_div(length, CHUNK));
     printer.unravel("row", &[Role::Outer], None);
     print_accessors(printer);
     let arguments = format!("chunk, {}, {}, read, write, partials, pass", size(length), size(count));
