@@ -626,3 +626,58 @@ mod small {
         .check();
     }
 }
+
+#[test]
+fn interiors_and_borders() {
+    for shape in [[1, 3, 67, 45], [2, 40, 9, 130]] {
+        Case::new([noise(shape, 1)], |[x]| {
+            let pools = [Pool::new(3).pad(1), Pool::new(5).stride(2).pad(2)];
+            let padded = x.pad(2, 3, 1, -2).pad(3, 0, 4, 7).flip(3).step_by(2, 3);
+            let stencil = x.pad(3, 1, -1, 0) + x.pad(3, -2, 2, 1) * x.pad(2, -1, 1, 0);
+            pools
+                .into_iter()
+                .flat_map(|it| [x.max_pool(it.clone()), x.avg_pool(it)])
+                .chain([padded, stencil])
+                .collect()
+        })
+        .check_with(Options::new(), 1e-6);
+    }
+}
+
+#[test]
+fn long_rows_with_ties_are_ranked_and_columns_summed() {
+    Case::new([noise([37, 700], 1)], |[x]| {
+        let coarse = (x * 9.0).floor();
+        let rows = [x, coarse, coarse.cast(DType::F64), coarse.cast(DType::I32), coarse.sqrt()];
+        let ranks = rows.into_iter().flat_map(|row| [1, 50, 700].map(|count| row.top_k(1, count).1));
+        ranks.chain([coarse.cumsum(0), coarse.cast(DType::I64).cumsum(0)]).collect()
+    })
+    .check_with(Options::new(), 0.0);
+}
+
+#[test]
+fn one_row_by_a_matrix_that_is_an_input() {
+    Case::new([noise([3, 1, 300], 1), noise([3, 300, 300], 2)], |[x, w]| {
+        vec![x.matmul(w).relu() + x, x.matmul(w.transpose(1, 2))]
+    })
+    .check_with(Options::new(), 1e-5);
+}
+
+#[test]
+fn transposed_convs_whose_phases_differ() {
+    for (taps, stride, pad) in [(3, 2, 1), (5, 3, 0), (5, 2, 3), (7, 4, 2)] {
+        let outputs = Case::new([noise([2, 6, 5, 7], 1), noise([6, 5, taps, taps + 1], 2)], |[x, w]| {
+            let options = Conv::new().stride(stride).pad(pad).groups(2);
+            // The last is a matmul and col2im, on an axis of dilated taps.
+            let dilated = w.unsqueeze(2);
+            let other =
+                Conv::new().stride([2, stride, stride]).dilation([2, 1, 1]).pad([0, pad, pad]).groups(2);
+            let (by_phases, by_matmul) =
+                (x.conv_transpose(w, options), x.unsqueeze(2).conv_transpose(dilated, other));
+            vec![by_phases, by_matmul]
+        })
+        .run(Device::cpu(), Options::new());
+        let [a, b] = [0, 1].map(|output| doubles(&outputs[output]));
+        assert!(a.len() == b.len() && a.iter().zip(b).all(|(a, b)| (a - b).abs() < 1e-4), "{taps} taps");
+    }
+}

@@ -13,7 +13,7 @@ use super::attention::Attention;
 use super::context::{Failure, Fault};
 use super::contract::{self, Prepacked};
 use super::nest::{self, Nest};
-use super::{Context, CpuProgram, Machine, Needs, Runnable, Scratch};
+use super::{Context, CpuProgram, Machine, Needs, Runnable, Scratch, peel};
 use crate::backend::Stopwatch;
 use crate::backend::binding::Binding;
 use crate::backend::formula::Values;
@@ -181,11 +181,26 @@ fn independent_loops(tasks: &[Task], first: usize) -> usize {
     (first..tasks.len()).take_while(joins).count()
 }
 
-fn runnable(mut kernel: Kernel<i64>, packed: Option<&Prepacked>, machine: Machine) -> BoundKernel {
+fn runnable(kernel: Kernel<i64>, packed: Option<&Prepacked>, machine: Machine) -> BoundKernel {
     if nest::is_idle(&kernel) {
         return None;
     }
-    // Terms that turn out to be 0 would hide that a value is uniform.
+    let gemv = match &kernel.kind {
+        KernelKind::Contract(gemm) if packed.is_none() => contract::gemv::as_reduction(&kernel, gemm),
+        _ => None,
+    };
+    let kernel = pruned(gemv.unwrap_or(kernel));
+    Some(match &kernel.kind {
+        KernelKind::Contract(gemm) => contract::bind(&kernel, gemm, packed, machine),
+        KernelKind::Attention(attention) => Box::new(Attention::new(&kernel, attention, machine)),
+        _ => Box::new(Vec::from_iter(
+            peel::pieces(kernel).into_iter().map(|it| Nest::new(&pruned(it), machine)),
+        )),
+    })
+}
+
+/// Drops the terms that turn out to be 0, which would hide that a value is uniform.
+fn pruned(mut kernel: Kernel<i64>) -> Kernel<i64> {
     let prune = |index: &mut Index<i64>| {
         let is_single = |atom| matches!(atom, Atom::Axis(axis) if kernel.axes[axis].extent == 1);
         index
@@ -194,9 +209,5 @@ fn runnable(mut kernel: Kernel<i64>, packed: Option<&Prepacked>, machine: Machin
     };
     kernel.stores.iter_mut().for_each(|store| prune(&mut store.target.index));
     kernel.body.iter_mut().filter_map(|inst| inst.op.index_mut()).for_each(prune);
-    Some(match &kernel.kind {
-        KernelKind::Contract(gemm) => contract::bind(&kernel, gemm, packed, machine),
-        KernelKind::Attention(attention) => Box::new(Attention::new(&kernel, attention, machine)),
-        _ => Box::new(Nest::new(&kernel, machine)),
-    })
+    kernel
 }

@@ -20,6 +20,18 @@ pub(super) trait Runnable: Send + Sync {
     unsafe fn run(&self, context: &Context<'_>);
 }
 
+/// Kernels that run one after another.
+impl<R: Runnable> Runnable for Vec<R> {
+    fn needs(&self) -> Needs {
+        self.iter().map(R::needs).fold(Needs::default(), Needs::then)
+    }
+
+    unsafe fn run(&self, context: &Context<'_>) {
+        // SAFETY: the caller's promise.
+        self.iter().for_each(|kernel| unsafe { kernel.run(context) });
+    }
+}
+
 /// The memory that a kernel works in, in bytes, and how long it takes.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Needs {

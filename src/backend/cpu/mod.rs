@@ -9,9 +9,11 @@ mod caches;
 mod context;
 mod contract;
 mod nest;
+mod peel;
 mod simd;
 mod tied;
 mod tile;
+mod tiling;
 mod weights;
 
 use std::sync::Arc;

@@ -8,18 +8,11 @@ use smallvec::SmallVec;
 
 use super::simd::{self, MAX_LANES};
 use super::tile::{Builder, Frame, Program, Sequence, Tiling};
+use super::tiling::{accesses, choose_tiling};
 use super::{Context, Machine, Needs, Runnable};
 
-/// The points of a tile: with a few registers of `f32`, it fits the first-level cache.
-const TILE: usize = 1024;
-/// The longest row that is reduced in one piece, so that nothing is computed twice.
-const WHOLE_ROW: usize = 8192;
-/// The maximum rows and lanes of a tile that is reduced down its columns.
-const COLUMNS: (usize, usize) = (64, 128);
 /// A kernel with this many points streams from memory, so it prefetches each tile while it works on the one before.
 const STREAMING: usize = 256 << 10;
-/// An axis shorter than this leaves most of a vector empty.
-const SHORT: usize = 8;
 /// The operations on a point that make a task worth handing to another thread.
 const TASK_WORK: usize = 48 << 10;
 
@@ -67,15 +60,6 @@ fn roots(store: &Store<i64>) -> impl Iterator<Item = Value> {
     store.target.index.values().chain([store.value])
 }
 
-/// The loads, and the stores that are done at each point.
-fn accesses(kernel: &Kernel<i64>) -> impl Iterator<Item = &Access<i64>> {
-    let loads = kernel.body.iter().filter_map(|inst| match &inst.op {
-        Op::Load { source, .. } => Some(source),
-        _ => None,
-    });
-    loads.chain(kernel.stores.iter().filter(|store| !store.per_row).map(|store| &store.target))
-}
-
 /// Roughly the bytes that an access touches.
 fn footprint(kernel: &Kernel<i64>, access: &Access<i64>) -> usize {
     let axes = kernel.axes.iter().enumerate().filter(|&(axis, _)| access.index.stride(axis).is_some());
@@ -86,6 +70,11 @@ fn footprint(kernel: &Kernel<i64>, access: &Access<i64>) -> usize {
 impl Nest {
     pub fn new(kernel: &Kernel<i64>, machine: Machine) -> Self {
         let tiling = choose_tiling(kernel, machine.threads);
+        let gathers = kernel.kind == KernelKind::Pointwise
+            && accesses(kernel).any(|it| {
+                it.index.values().next().is_some()
+                    && tiling.lane_axis.is_some_and(|axis| it.index.stride(axis).is_none())
+            });
         let levels = |role| -> Vec<Level> {
             let level = |axis: usize| {
                 let step = match Some(axis) {
@@ -97,7 +86,9 @@ impl Nest {
             };
             let mut levels: Vec<Level> = kernel.axes_with(role).map(level).collect();
             // Loops that make a single trip go outermost, where they cost least.
-            levels.sort_by_key(|level| level.tiles() > 1);
+            // What computes indices along the lanes is hoisted out of the rows, so those go innermost.
+            let is_row = |level: &Level| gathers && Some(level.axis) == tiling.row_axis;
+            levels.sort_by_key(|level| (level.tiles() > 1, is_row(level)));
             levels
         };
         let (outer, inner) = (levels(Role::Outer), levels(Role::Inner));
@@ -268,58 +259,4 @@ fn compile_passes(
     }
     kernel.stores.iter().filter(|store| store.per_row).for_each(|store| builder.store(store));
     (passes, before)
-}
-
-/// Picks the axes that a tile spans, so that most accesses are contiguous along long lanes.
-fn choose_tiling(kernel: &Kernel<i64>, threads: usize) -> Tiling {
-    let extent = |axis: Option<usize>| axis.map_or(1, |axis| kernel.axes[axis].extent.max(1) as usize);
-    let last_two = |role| {
-        let mut axes = kernel.axes_with(role).rev().filter(|&axis| kernel.axes[axis].extent > 1);
-        (axes.next(), axes.next())
-    };
-    let ((outer, next_outer), (inner, next_inner)) = (last_two(Role::Outer), last_two(Role::Inner));
-    // The accesses that would go element by element with the lanes along an axis.
-    let strided = |axis: Option<usize>| {
-        let stride = |access: &Access<i64>| axis.and_then(|axis| access.index.stride(axis));
-        accesses(kernel).filter_map(stride).filter(|&stride| stride != 1).count()
-    };
-    let along_outer = match extent(outer) < SHORT && extent(next_outer) > extent(outer) {
-        true => (next_outer, outer),
-        false => (outer, next_outer),
-    };
-    let ((lane_axis, row_axis), widest) = match kernel.kind {
-        KernelKind::CumSum | KernelKind::TopK { .. } => ((inner, outer), usize::MAX),
-        KernelKind::Scatter(None) if extent(outer) < SHORT && inner.is_some() => ((inner, None), TILE),
-        KernelKind::Reduction if inner.is_some() => {
-            let is_awkward = extent(inner) < SHORT || strided(inner) > strided(outer);
-            if is_awkward && extent(outer) >= SHORT.min(extent(inner)) {
-                if extent(inner) >= SHORT {
-                    // Long columns. The threads share the lanes, which leaves the order of each sum as it is.
-                    let parts = extent(outer)
-                        .div_ceil(COLUMNS.1)
-                        .next_multiple_of(threads.div_ceil(extent(next_outer)));
-                    let width = extent(outer).div_ceil(parts).next_multiple_of(MAX_LANES).min(extent(outer));
-                    return Tiling {
-                        row_axis: inner,
-                        lane_axis: outer,
-                        rows: extent(inner).min(COLUMNS.0),
-                        width,
-                    };
-                }
-                if next_outer.is_none() { ((outer, inner), TILE / 4) } else { ((outer, next_outer), TILE) }
-            } else if next_inner.is_some() {
-                ((inner, next_inner), TILE)
-            } else {
-                ((inner, outer), if extent(inner) <= WHOLE_ROW { WHOLE_ROW } else { TILE })
-            }
-        }
-        // A transpose goes in tiles that use whole cache lines both ways.
-        _ if strided(along_outer.0) > 0 && extent(along_outer.1) >= 16 => (along_outer, TILE / 16),
-        _ => (along_outer, TILE),
-    };
-    let width = extent(lane_axis).min(widest);
-    // A tile of windows, as in pooling, needs few registers but evaluates its guards at every tap.
-    let points =
-        if inner.is_some() && (lane_axis, row_axis) == (outer, next_outer) { 4 * TILE } else { TILE };
-    Tiling { row_axis, lane_axis, rows: extent(row_axis).min((points / width).clamp(1, 64)), width }
 }

@@ -1,10 +1,26 @@
 //! Transposed convolution, as plain convs or as a matmul.
+//!
+//! Outputs that lie a stride apart, a *phase*, are a plain conv with every `stride`th tap reversed.
 
 use super::last_axes;
 use crate::error::{Result, ensure};
 use crate::graph::views::positive;
 use crate::graph::{Conv, Node, Operand, Sliding};
 use crate::tensor::{Dim, Shape};
+
+/// The maximum number of phases that get a conv each.
+const MAX_PHASES: i64 = 16;
+
+/// An axis of the conv of a phase that has `taps`, where the first phase has `most`. Whole strides of the crop are
+/// never computed.
+fn phase_axis(
+    (Sliding { stride, dilation, padding }, after): (Sliding, Dim),
+    taps: Dim,
+    most: Dim,
+) -> (Sliding, Dim) {
+    let before = (taps - 1) * dilation - padding / stride;
+    (Sliding { stride: 1, dilation, padding: before }, (most - 1) * dilation - after / stride)
+}
 
 impl<'g> Node<'g> {
     /// The adjoint of [`conv`](Self::conv) with the same options: each element of
@@ -33,52 +49,91 @@ impl<'g> Node<'g> {
         for channels in [input[1], filter[0]] {
             self.graph.require_equal(channels, filter[0] / groups * groups, message)?;
         }
-        let has_whole_phases = |((sliding, _), &taps): (&(Sliding, Dim), &Dim)| {
-            sliding.stride == 1 || (sliding.dilation == 1 && taps % sliding.stride == Dim::ZERO)
+        let sliding = || axes.iter().map(|axis| axis.0).zip(&filter[2..]);
+        let is_even = sliding().all(|(it, &taps)| taps % it.stride == Dim::ZERO);
+        let phases = sliding().fold(1, |phases, (it, _)| it.stride.saturating_mul(phases));
+        let has_taps = sliding().all(|(it, taps)| taps.known().is_some_and(|taps| taps >= it.stride));
+        let size = |((&(it, after), &places), &taps): ((&(Sliding, Dim), &Dim), &Dim)| {
+            (places - 1) * it.stride + (taps - 1) * it.dilation + 1 - it.padding - after
         };
-        match axes.iter().zip(&filter[2..]).all(has_whole_phases) {
-            true => self.interleaved_convs(weight, axes, groups),
-            false => self.matmul_col2im(weight, axes, groups),
+        let sizes: Vec<_> = axes.iter().zip(&input[2..]).zip(&filter[2..]).map(size).collect();
+        if sliding().any(|(it, _)| it.stride > 1 && it.dilation > 1) {
+            self.matmul_col2im(weight, axes, groups)
+        } else if is_even {
+            Ok(self.joint_phases(weight, axes, groups)?.interleaved(axes, &sizes))
+        } else if has_taps && phases <= MAX_PHASES {
+            Ok(self.separate_phases(weight, axes, groups)?.interleaved(axes, &sizes))
+        } else {
+            self.matmul_col2im(weight, axes, groups)
         }
     }
 
-    /// Outputs that lie a stride apart, a phase, are a plain conv with every `stride`th tap reversed.
-    /// One conv computes all the phases as filters of their own, and a view interleaves them.
-    fn interleaved_convs(self, weight: Self, axes: &[(Sliding, Dim)], groups: i64) -> Result<Self> {
+    /// Where the phases have equally many taps, one conv computes them all, as filters of their own.
+    fn joint_phases(self, weight: Self, axes: &[(Sliding, Dim)], groups: i64) -> Result<Self> {
         let (filter, count) = (weight.shape(), axes.len() as isize);
-        let (batch, depth, columns) = (self.dim(0), filter[0] / groups, filter[1]);
+        let (depth, columns) = (filter[0] / groups, filter[1]);
         let phases: Vec<Dim> = axes.iter().map(|axis| axis.0.stride.into()).collect();
         let taps: Vec<Dim> = filter[2..].iter().zip(&phases).map(|(&taps, &phases)| taps / phases).collect();
-        let pairs = |outer: &[Dim]| outer.iter().zip(&phases).flat_map(|(&a, &b)| [a, b]).collect::<Vec<_>>();
+        let pairs: Vec<_> = taps.iter().zip(&phases).flat_map(|(&a, &b)| [a, b]).collect();
 
         // From `[group, depth, column, (tap, phase)..]` to `[(group, phase.., column), depth, tap..]`.
-        let weight = weight.reshape([&[groups.into(), depth, columns], &pairs(&taps)[..]].concat());
+        let weight = weight.reshape([&[groups.into(), depth, columns], &pairs[..]].concat());
         let every_other = |first: isize| (0..count).map(move |axis| first + 2 * axis);
         let order: Vec<isize> =
             [0].into_iter().chain(every_other(4)).chain([2, 1]).chain(every_other(3)).collect();
-        let filters = phases.iter().copied().product::<Dim>() * columns * groups;
+        let phases = phases.iter().copied().product::<Dim>();
         let weight = every_other(3).fold(weight, |weight, axis| weight.flip(axis)).permute(order);
-        let weight = weight.reshape([&[filters, depth], &taps[..]].concat());
-
-        // Whole strides of the crop are never computed.
-        let plain = axes.iter().zip(&taps).map(|(&(Sliding { stride, dilation, padding }, after), &taps)| {
-            let full = (taps - 1) * dilation;
-            (Sliding { stride: 1, dilation, padding: full - padding / stride }, full - after / stride)
-        });
+        let weight = weight.reshape([&[phases * columns * groups, depth], &taps[..]].concat());
+        let plain = axes.iter().zip(&taps).map(|(&axis, &taps)| phase_axis(axis, taps, taps));
         let convolved = self.convolve(weight, &plain.collect::<Vec<_>>(), groups)?;
+        Ok(convolved
+            .reshape([&[self.dim(0), groups.into(), phases, columns], &convolved.spatial()?[..]].concat()))
+    }
 
-        // From `[batch, group, phase.., column, place..]` to `[batch, (group, column), (place, phase)..]`.
-        let places = convolved.spatial()?;
-        let convolved =
-            convolved.reshape([&[batch, groups.into()], &phases[..], &[columns], &places].concat());
+    /// A conv for each phase, with just the taps that it has, so that no product is of a zero.
+    fn separate_phases(self, weight: Self, axes: &[(Sliding, Dim)], groups: i64) -> Result<Self> {
+        let (filter, taps) = (weight.shape(), weight.spatial()?);
+        let (depth, columns) = (filter[0] / groups, filter[1]);
+        let weight = weight.reshape([&[groups.into(), depth, columns], &taps[..]].concat()).transpose(1, 2);
+        let mut weights = vec![weight.reshape([&[columns * groups, depth], &taps[..]].concat())];
+        for (axis, (Sliding { stride, .. }, _)) in (2..).zip(axes) {
+            let phase = |weight: Self, first: i64| {
+                weight.slice(axis, first..).step_by(axis, *stride as usize).flip(axis)
+            };
+            weights =
+                weights.into_iter().flat_map(|it| (0..*stride).map(move |first| phase(it, first))).collect();
+        }
+        let convolved = weights.into_iter().map(|weight| {
+            let most = axes.iter().zip(&taps).map(|(axis, &taps)| (taps - 1) / axis.0.stride + 1);
+            let plain = axes
+                .iter()
+                .zip(weight.spatial()?)
+                .zip(most)
+                .map(|((&axis, own), most)| phase_axis(axis, own, most));
+            let phase = self.convolve(weight, &plain.collect::<Vec<_>>(), groups)?;
+            Ok(phase.reshape([&[self.dim(0), groups.into(), columns], &phase.spatial()?[..]].concat()))
+        });
+        Ok(self.graph.stack(2, convolved.collect::<Result<Vec<_>>>()?))
+    }
+
+    /// From `[batch, group, phase, column, place..]` to `[batch, (group, column), (place, phase)..]`, cropped to `sizes`.
+    fn interleaved(self, axes: &[(Sliding, Dim)], sizes: &[Dim]) -> Self {
+        let (shape, count) = (self.shape(), axes.len() as isize);
+        let (phases, places) =
+            (Vec::from_iter(axes.iter().map(|axis| Dim::from(axis.0.stride))), &shape[4..]);
         let order =
             [0, 1, count + 2].into_iter().chain((0..count).flat_map(|axis| [count + 3 + axis, 2 + axis]));
-        let sizes = places.iter().zip(&phases).map(|(&places, &phases)| places * phases);
-        let shape: Shape = [batch, columns * groups].into_iter().chain(sizes).collect();
-        let whole = convolved.permute(order.collect::<Vec<_>>()).reshape(shape);
-        Ok((2..).zip(axes).fold(whole, |node, (axis, &(Sliding { stride, padding, .. }, after))| {
-            node.pad(axis, -(padding % stride), -(after % stride), 0)
-        }))
+        let whole = places.iter().zip(&phases).map(|(&places, &phases)| places * phases);
+        let whole = self
+            .reshape([&shape[..2], &phases, &shape[3..]].concat())
+            .permute(order.collect::<Vec<_>>())
+            .reshape([shape[0], shape[1] * shape[3]].into_iter().chain(whole).collect::<Shape>());
+        (2..).zip(axes).zip(sizes).fold(
+            whole,
+            |node, ((axis, &(Sliding { stride, padding, .. }, _)), &size)| {
+                node.pad(axis, -(padding % stride), size + padding % stride - node.dim(axis), 0)
+            },
+        )
     }
 
     /// One matmul multiplies each input by each tap, and col2im adds up the results that land on one output.

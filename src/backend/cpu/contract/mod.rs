@@ -9,6 +9,7 @@
 mod depthwise;
 mod epilogue;
 mod gemm;
+pub(super) mod gemv;
 mod indirection;
 pub(super) mod micro;
 pub(super) mod pack;

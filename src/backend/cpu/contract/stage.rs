@@ -18,7 +18,7 @@ use crate::backend::cpu::{Context, Needs, Runnable, Scratch};
 /// Runs of the depth shorter than this cost more to point at than to copy together.
 const SHORT_DEPTH: usize = 12;
 
-/// pointwise kernels from the operand's buffer to the copy.
+/// Pointwise kernels from the operand's buffer to the copy.
 pub(super) struct Stage {
     nests: Vec<Nest>,
     elements: usize,
@@ -113,14 +113,11 @@ impl Stage {
 impl Runnable for Stage {
     /// The shared memory is the copy.
     fn needs(&self) -> Needs {
-        Needs {
-            shared: Scratch::bytes::<f32>(self.elements),
-            ..self.nests.iter().map(Nest::needs).fold(Needs::default(), Needs::then)
-        }
+        Needs { shared: Scratch::bytes::<f32>(self.elements), ..self.nests.needs() }
     }
 
     unsafe fn run(&self, context: &Context<'_>) {
         // SAFETY: the caller's promise.
-        self.nests.iter().for_each(|nest| unsafe { nest.run(context) });
+        unsafe { self.nests.run(context) }
     }
 }

@@ -7,6 +7,7 @@ pub(super) mod math;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod portable;
+pub(super) mod scalar;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
@@ -112,6 +113,31 @@ pub(super) trait Vector:
     unsafe fn stream(self, target: *mut f32) {
         // SAFETY: the caller's promise.
         unsafe { self.store(target) }
+    }
+
+    /// Reads `LANES` of `f16`.
+    ///
+    /// # Safety
+    /// As `load`.
+    #[inline(always)]
+    unsafe fn load_half(source: *const u16) -> Self {
+        let mut lanes = [0.0; MAX_LANES];
+        // SAFETY: the caller's promise, and `lanes` is as wide as any vector.
+        unsafe {
+            (0..Self::LANES).for_each(|lane| lanes[lane] = scalar::from_half(*source.add(lane)));
+            Self::load(lanes.as_ptr())
+        }
+    }
+
+    /// Writes the lanes as the nearest `f16`.
+    ///
+    /// # Safety
+    /// As `store`.
+    #[inline(always)]
+    unsafe fn store_half(self, target: *mut u16) {
+        let lanes = self.lanes();
+        // SAFETY: the caller's promise.
+        (0..Self::LANES).for_each(|lane| unsafe { *target.add(lane) = scalar::to_half(lanes[lane]) });
     }
 
     /// `scale` for an exponent from that of `MIN_LOGARITHM` to 128, where the result may be infinite.

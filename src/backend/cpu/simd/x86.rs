@@ -8,16 +8,20 @@ const TO_NEAREST: i32 = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
 const DOWN: i32 = _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC;
 
 pub fn has_avx2() -> bool {
-    is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")
+    is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c")
 }
 
 pub fn has_avx512() -> bool {
-    has_avx2() && is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512dq")
+    has_avx2()
+        && is_x86_feature_detected!("avx512f")
+        && is_x86_feature_detected!("avx512dq")
+        && is_x86_feature_detected!("avx512bw")
+        && is_x86_feature_detected!("avx512vl")
 }
 
 /// # Safety
 /// The processor must have these features, and `arguments` must be valid for the routine.
-#[target_feature(enable = "avx2,fma")]
+#[target_feature(enable = "avx2,fma,f16c")]
 pub unsafe fn with_avx2<R: Routine>(arguments: &R::Arguments) {
     // SAFETY: the caller's promise.
     unsafe { R::run::<Avx2>(arguments) }
@@ -25,7 +29,7 @@ pub unsafe fn with_avx2<R: Routine>(arguments: &R::Arguments) {
 
 /// # Safety
 /// As for [`with_avx2`].
-#[target_feature(enable = "avx2,fma,avx512f,avx512dq")]
+#[target_feature(enable = "avx2,fma,f16c,avx512f,avx512dq,avx512bw,avx512vl")]
 pub unsafe fn with_avx512<R: Routine>(arguments: &R::Arguments) {
     // SAFETY: the caller's promise.
     unsafe { R::run::<Avx512>(arguments) }
@@ -52,6 +56,9 @@ impl Vector for Avx512 {
         fn splat(value: f32) -> Self => Self(_mm512_set1_ps(value));
         fn load(source: *const f32) -> Self => Self(_mm512_loadu_ps(source));
         fn store(self, target: *mut f32) => _mm512_storeu_ps(target, self.0);
+        fn load_half(source: *const u16) -> Self => Self(_mm512_cvtph_ps(_mm256_loadu_si256(source.cast())));
+        fn store_half(self, target: *mut u16) =>
+            _mm256_storeu_si256(target.cast(), _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(self.0));
         fn stream(self, target: *mut f32) => _mm512_stream_ps(target, self.0);
         fn load_first(source: *const f32, count: usize) -> Self =>
             Self(_mm512_maskz_loadu_ps(!(!0_u32 << count) as u16, source));
@@ -124,6 +131,9 @@ impl Vector for Avx2 {
         fn splat(value: f32) -> Self => Self(_mm256_set1_ps(value));
         fn load(source: *const f32) -> Self => Self(_mm256_loadu_ps(source));
         fn store(self, target: *mut f32) => _mm256_storeu_ps(target, self.0);
+        fn load_half(source: *const u16) -> Self => Self(_mm256_cvtph_ps(_mm_loadu_si128(source.cast())));
+        fn store_half(self, target: *mut u16) =>
+            _mm_storeu_si128(target.cast(), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(self.0));
         fn stream(self, target: *mut f32) => _mm256_stream_ps(target, self.0);
         fn load_first(source: *const f32, count: usize) -> Self =>
             if count == Self::LANES { Self::load(source) } else { Self(_mm256_maskload_ps(source, mask(count))) };

@@ -4,9 +4,9 @@ use fusegraph_codegen::ir::{Access, Atom, BinaryOp, Index, KernelKind, Scalar, S
 
 use super::builder::{Instruction, SlotInfo};
 use super::copy::MaskRows;
+use super::lanewise::lanewise;
 use super::program::{Affine, Slot, SlotLayout, Span, Step, Storage};
-use super::scalar::pointwise;
-use super::{Builder, Loop, Operands, memory, scalar};
+use super::{Builder, memory, scalar};
 use crate::DType;
 
 impl Builder<'_> {
@@ -46,7 +46,7 @@ impl Builder<'_> {
         self.push(Step::Evaluate { out: position, origin });
         if span != Span::POINT {
             let [row, lane] = strides.map(|stride| self.integer(stride));
-            position = self.apply_over(span, scalar::count, DType::I64, &[position, row, lane]);
+            position = self.apply_over(span, scalar::count(self.simd), DType::I64, &[position, row, lane]);
         }
         match self.displacement(index) {
             Self::ZERO => position,
@@ -56,7 +56,7 @@ impl Builder<'_> {
 
     pub(super) fn within(&mut self, position: Slot, size: i64) -> Slot {
         let size = self.integer(size.max(0));
-        self.apply(scalar::binary(BinaryOp::Less, DType::U64), DType::Bool, &[position, size])
+        self.apply(scalar::binary(self.simd, BinaryOp::Less, DType::U64), DType::Bool, &[position, size])
     }
 
     fn guard(&mut self, guard: Option<Value>) -> Slot {
@@ -69,17 +69,16 @@ impl Builder<'_> {
     pub(super) fn lookup(&mut self, position: Value, size: i64, guard: Option<Value>, site: usize) -> Slot {
         let (position, count, guard) = (self.value(position), self.integer(size), self.guard(guard));
         // Where the guard holds the size is not 0, so 0 is in range and can stand for no fault.
-        let fault = pointwise!(|x: i64, size: i64, guard: u32| if guard == 0 || (-size..size).contains(&x) {
-            0
-        } else {
-            x
+        let fault = lanewise!(self.simd, |x: i64, size: i64, guard: u32| {
+            if (guard == 0) | ((x >= -size) & (x < size)) { 0 } else { x }
         });
         let faults = self.apply(fault, DType::I64, &[position, count, guard]);
         self.push(Step::Check { faults, site, span: self.info[faults.0].span });
-        let from_start = pointwise!(|x: i64, size: i64| if x < 0 { x + size } else { x });
-        let position = self.apply(from_start, DType::I64, &[position, count]);
-        let valid = self.within(position, size);
-        self.select([valid, position, Self::ZERO])
+        let from_start = lanewise!(self.simd, |x: i64, size: i64| {
+            let position = x.wrapping_add(x >> 63 & size);
+            if (position as u64) < size as u64 { position } else { 0 }
+        });
+        self.apply(from_start, DType::I64, &[position, count])
     }
 
     /// A view of a buffer, and the elements that each point is yet to be displaced by.
@@ -112,7 +111,7 @@ impl Builder<'_> {
             let masked =
                 if displacement == Self::ZERO { self.masked_load([guard, view, zero]) } else { None };
             masked.unwrap_or_else(|| {
-                self.apply(memory::gather(dtype), dtype.widened(), &[view, displacement, guard])
+                self.apply(memory::gather(self.simd, dtype), dtype.widened(), &[view, displacement, guard])
             })
         } else if self.is_like_register(view) {
             view
@@ -171,7 +170,11 @@ impl Builder<'_> {
         if let KernelKind::Scatter(combiner) = self.kernel.kind {
             if let Some(op) = combiner {
                 let always = self.guard(None);
-                let old = self.apply(memory::gather(dtype), dtype.widened(), &[target, displacement, always]);
+                let old = self.apply(
+                    memory::gather(self.simd, dtype),
+                    dtype.widened(),
+                    &[target, displacement, always],
+                );
                 value = self.binary(op, old, value);
             }
             self.emit(memory::scatter(dtype), target, &[value, displacement], span);

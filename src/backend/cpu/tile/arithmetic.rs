@@ -4,9 +4,10 @@ use fusegraph_codegen::ir::{BinaryOp, ReduceOp, Scalar, UnaryOp};
 
 use super::builder::SlotInfo;
 use super::chain::Operation;
+use super::lanewise::lanewise;
 use super::program::{Slot, SlotLayout, Span, Storage};
-use super::scalar::{mask, pointwise};
-use super::{Builder, Class, Loop, Operands, memory, scalar};
+use super::scalar::mask;
+use super::{Builder, Class, memory, scalar};
 use crate::DType;
 
 impl Builder<'_> {
@@ -30,7 +31,7 @@ impl Builder<'_> {
     /// An integer brought back into its type's range.
     pub(super) fn wrap(&mut self, x: Slot) -> Slot {
         let dtype = self.info[x.0].dtype;
-        scalar::wrap(dtype).map_or(x, |run| self.apply(run, dtype, &[x]))
+        scalar::wrap(self.simd, dtype).map_or(x, |run| self.apply(run, dtype, &[x]))
     }
 
     pub(super) fn unary(&mut self, op: UnaryOp, x: Slot) -> Slot {
@@ -39,7 +40,7 @@ impl Builder<'_> {
             (Class::Mask, _) if op != UnaryOp::Not => x,
             (Class::Mask | Class::Single, Some(operation)) => self.operate(operation, dtype, x, None),
             _ => {
-                let result = self.apply(scalar::unary(op, dtype), dtype, &[x]);
+                let result = self.apply(scalar::unary(self.simd, op, dtype), dtype, &[x]);
                 self.wrap(result)
             }
         }
@@ -75,7 +76,7 @@ impl Builder<'_> {
             }
             (Some(operation), _) => operation,
             (None, _) => {
-                let result = self.apply(scalar::binary(op, dtype), result, &[a, b]);
+                let result = self.apply(scalar::binary(self.simd, op, dtype), result, &[a, b]);
                 return self.wrap(result);
             }
         };
@@ -85,7 +86,8 @@ impl Builder<'_> {
     pub(super) fn select(&mut self, operands @ [mask, set, clear]: [Slot; 3]) -> Slot {
         let dtype = self.info[set.0].dtype;
         if Class::of(dtype).size() == 8 {
-            let select = pointwise!(|mask: u32, set: u64, clear: u64| if mask != 0 { set } else { clear });
+            let select =
+                lanewise!(self.simd, |mask: u32, set: u64, clear: u64| if mask != 0 { set } else { clear });
             return self.apply(select, dtype, &operands);
         }
         if let Some(masked) = self.masked_load(operands) {
@@ -112,15 +114,15 @@ impl Builder<'_> {
                 let operands = [x, self.constant(one), self.constant(Scalar { dtype, bits: 0 })];
                 return self.select(operands);
             }
-            (Class::Double, _) => scalar::from_double(to),
+            (Class::Double, _) => scalar::from_double(self.simd, to),
             (Class::Single, DType::F16 | DType::BF16) => memory::read(self.simd, from, to),
-            (Class::Single, DType::F64) => pointwise!(|x: f32| f64::from(x)),
-            (Class::Integer, DType::F32) if from.is_signed() => pointwise!(|x: i64| x as f32),
-            (Class::Integer, DType::F32) => pointwise!(|x: u64| x as f32),
-            (Class::Integer, DType::F64) if from.is_signed() => pointwise!(|x: i64| x as f64),
-            (Class::Integer, DType::F64) => pointwise!(|x: u64| x as f64),
+            (Class::Single, DType::F64) => lanewise!(self.simd, |x: f32| f64::from(x)),
+            (Class::Integer, DType::F32) if from.is_signed() => lanewise!(self.simd, |x: i64| x as f32),
+            (Class::Integer, DType::F32) => lanewise!(self.simd, |x: u64| x as f32),
+            (Class::Integer, DType::F64) if from.is_signed() => lanewise!(self.simd, |x: i64| x as f64),
+            (Class::Integer, DType::F64) => lanewise!(self.simd, |x: u64| x as f64),
             (Class::Integer, _) if to.is_integer() => {
-                scalar::wrap(to).unwrap_or(memory::write(self.simd, DType::U64))
+                scalar::wrap(self.simd, to).unwrap_or(memory::write(self.simd, DType::U64))
             }
             (Class::Single | Class::Integer, _) => {
                 let double = self.cast(x, DType::F64);

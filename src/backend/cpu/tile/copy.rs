@@ -1,6 +1,7 @@
-//! SIMD loops that copy tiles of `f32`.
+//! SIMD loops that copy tiles of `f32` and `f16`.
 
 use super::{Operands, View};
+use crate::backend::cpu::simd::scalar::{from_half, to_half};
 use crate::backend::cpu::simd::{MAX_LANES, Routine, Vector};
 
 /// The loop that copies between views with any strides, transposing in registers where it can.
@@ -30,6 +31,14 @@ impl Routine for CopyFloats {
                     for row in (0..rows).step_by(V::LANES) {
                         let (height, count) = (V::LANES.min(rows - row), V::LANES.min(width - lane));
                         transpose::<V>(out.from(row, lane), input.from(row, lane), height, count);
+                    }
+                }
+            } else if out.lane == 4 && input.lane == 8 {
+                // The compiler vectorises a stride that it knows.
+                for row in 0..rows {
+                    let (target, source) = (out.at::<f32>(row, 0), input.at::<f32>(row, 0));
+                    for lane in 0..width {
+                        *target.add(lane) = *source.add(2 * lane);
                     }
                 }
             } else {
@@ -109,6 +118,41 @@ impl Routine for MaskRows {
                     let count = V::LANES.min(width - lane);
                     let values = if is_open { V::load_first(source.at(row, lane), count) } else { fill };
                     values.store_first(out.at(row, lane), count);
+                }
+            }
+        }
+    }
+}
+
+/// The loop that rounds to `f16`. Its input and its output are each `f16` if so marked, and else `f32`.
+pub(super) struct Halves<const INPUT: bool, const OUTPUT: bool>;
+
+impl<const INPUT: bool, const OUTPUT: bool> Routine for Halves<INPUT, OUTPUT> {
+    type Arguments = Operands;
+
+    #[inline(always)]
+    unsafe fn run<V: Vector>(&Operands { out, inputs: [input, ..], rows, width }: &Operands) {
+        let is_dense = [input.lane, out.lane] == [INPUT, OUTPUT].map(|is_half| if is_half { 2 } else { 4 });
+        let (whole, mut spare) = (if is_dense { width - width % V::LANES } else { 0 }, [0; MAX_LANES]);
+        for row in 0..rows {
+            // SAFETY: the caller's promise covers every point of the tile, and `spare` is as wide as any vector.
+            unsafe {
+                for lane in (0..whole).step_by(V::LANES) {
+                    let halves = match (INPUT, OUTPUT) {
+                        (true, _) => input.at(row, lane),
+                        (_, true) => out.at(row, lane),
+                        _ => spare.as_mut_ptr(),
+                    };
+                    if !INPUT {
+                        V::load(input.at(row, lane)).store_half(halves);
+                    }
+                    if !OUTPUT {
+                        V::load_half(halves).store(out.at(row, lane));
+                    }
+                }
+                for lane in whole..width {
+                    let half = if INPUT { *input.at(row, lane) } else { to_half(*input.at(row, lane)) };
+                    if OUTPUT { *out.at(row, lane) = half } else { *out.at(row, lane) = from_half(half) }
                 }
             }
         }

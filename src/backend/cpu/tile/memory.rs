@@ -2,14 +2,16 @@
 
 use half::{bf16, f16};
 
-use super::copy::CopyFloats;
-use super::scalar::{mask, pointwise};
+use super::copy::{CopyFloats, Halves};
+use super::lanewise::{lanewise, routine};
+use super::scalar::mask;
 use super::{Loop, Operands};
 use crate::DType;
 use crate::backend::cpu::simd::Simd;
+use crate::backend::cpu::simd::scalar::{from_half, to_half};
 
 /// An element as it is in memory.
-trait Stored: Copy {
+trait Stored: Copy + Default {
     /// As it is in a register.
     type Wide: Copy + Default;
 
@@ -18,7 +20,7 @@ trait Stored: Copy {
 }
 
 /// A `bool` in memory, of which any byte is a valid value.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default, PartialEq)]
 #[repr(transparent)]
 struct Flag(u8);
 
@@ -43,7 +45,8 @@ macro_rules! stored {
 
 stored!(Flag => u32, |x| mask(x.0 != 0), Self(x as u8 & 1));
 stored!(u8, u16, u32, i8, i16, i32 => i64, |x| x.into(), x as Self);
-stored!(f16, bf16 => f32, |x| x.to_f32(), Self::from_f32(x));
+stored!(f16 => f32, |x| from_half(x.to_bits()), Self::from_bits(to_half(x)));
+stored!(bf16 => f32, |x| f32::from_bits(u32::from(x.to_bits()) << 16), Self::from_f32(x));
 stored!(f32, u64 => Self, |x| x, x);
 
 /// Evaluates `$body` with `$T` standing for a [`Stored`] type that can move elements of `$dtype`.
@@ -65,16 +68,19 @@ macro_rules! with_stored {
 
 /// The loop that reads elements of `dtype` into a register. Floats are rounded to `rounding` if that has 16 bits.
 pub(in crate::backend::cpu) fn read(simd: Simd, dtype: DType, rounding: DType) -> Loop {
-    fn rounded<T: Stored<Wide = f32>, R: Stored<Wide = f32>>() -> Loop {
-        pointwise!(|x: T| R::from_wide(x.into_wide()).into_wide())
+    macro_rules! rounded {
+        ($from:ty, $to:ty) => {
+            lanewise!(simd, |x: $from| <$to>::from_wide(x.into_wide()).into_wide())
+        };
     }
     match (dtype, rounding) {
-        (DType::F32, DType::F16) => rounded::<f32, f16>(),
-        (DType::F32, DType::BF16) => rounded::<f32, bf16>(),
+        (DType::F32, DType::F16) => simd.compiled::<Halves<false, false>>(),
+        (DType::F32, DType::BF16) => rounded!(f32, bf16),
         (DType::F32, _) => simd.compiled::<CopyFloats>(),
-        (DType::BF16, DType::F16) => rounded::<bf16, f16>(),
-        (DType::F16, DType::BF16) => rounded::<f16, bf16>(),
-        _ => with_stored!(dtype, T => pointwise!(|x: T| x.into_wide())),
+        (DType::BF16, DType::F16) => rounded!(bf16, f16),
+        (DType::F16, DType::BF16) => rounded!(f16, bf16),
+        (DType::F16, _) => simd.compiled::<Halves<true, false>>(),
+        _ => with_stored!(dtype, T => lanewise!(simd, |x: T| x.into_wide())),
     }
 }
 
@@ -82,38 +88,55 @@ pub(in crate::backend::cpu) fn read(simd: Simd, dtype: DType, rounding: DType) -
 pub(in crate::backend::cpu) fn write(simd: Simd, dtype: DType) -> Loop {
     match dtype {
         DType::F32 => simd.compiled::<CopyFloats>(),
-        _ => with_stored!(dtype, T => pointwise!(|x: <T as Stored>::Wide| T::from_wide(x))),
+        DType::F16 => simd.compiled::<Halves<false, true>>(),
+        _ => with_stored!(dtype, T => lanewise!(simd, |x: <T as Stored>::Wide| T::from_wide(x))),
     }
 }
 
 /// The loop that reads its first input, displaced by the second's elements, where the third is set.
-pub(super) fn gather(dtype: DType) -> Loop {
+pub(super) fn gather(simd: Simd, dtype: DType) -> Loop {
+    #[inline(always)]
     unsafe fn run<T: Stored>(operands: &Operands) {
         let Operands { out, inputs: [source, offsets, guard], rows, width } = *operands;
-        let whole_rows = offsets.lane == 0 && guard.lane == 0 && source.lane == size_of::<T>() as isize;
+        let (size, zero) = (size_of::<T>() as isize, T::default());
         for row in 0..rows {
             // SAFETY: the caller's promise, which covers the displaced source only where the guard is set.
             unsafe {
-                let layout = |lane| {
-                    let element =
-                        source.at::<T>(row, lane).wrapping_offset(*offsets.at::<i64>(row, lane) as isize);
-                    (*guard.at::<u32>(row, lane) != 0).then_some(element)
-                };
+                let (start, offset, is_open) =
+                    (source.at::<T>(row, 0), offsets.at::<i64>(row, 0), guard.at::<u32>(row, 0));
                 let target = std::slice::from_raw_parts_mut(out.at::<T::Wide>(row, 0), width);
-                if !whole_rows {
-                    for (lane, target) in target.iter_mut().enumerate() {
-                        *target = layout(lane).map(|element| (*element).into_wide()).unwrap_or_default();
-                    }
-                } else if let Some(first) = layout(0) {
-                    let source = std::slice::from_raw_parts(first, width);
-                    target.iter_mut().zip(source).for_each(|(target, element)| *target = element.into_wide());
-                } else {
+                let first = start.wrapping_offset(*offset as isize);
+                if guard.lane == 0 && *is_open == 0 {
                     target.fill(T::Wide::default());
+                } else if offsets.lane == 0 && source.lane == size {
+                    // The compiler makes masked loads of these.
+                    let is_open = |lane: usize| guard.lane == 0 || *is_open.add(lane) != 0;
+                    for (lane, target) in target.iter_mut().enumerate() {
+                        *target = if is_open(lane) { *first.wrapping_add(lane) } else { zero }.into_wide();
+                    }
+                } else if guard.lane == 0 && offsets.lane != 0 && source.lane == 0 {
+                    // And gathers of these.
+                    for (lane, target) in target.iter_mut().enumerate() {
+                        *target = (*start.wrapping_offset(*offset.add(lane) as isize)).into_wide();
+                    }
+                } else if guard.lane == 0 && offsets.lane != 0 {
+                    for (lane, target) in target.iter_mut().enumerate() {
+                        *target = (*source.at::<T>(row, lane).wrapping_offset(*offset.add(lane) as isize))
+                            .into_wide();
+                    }
+                } else {
+                    for (lane, target) in target.iter_mut().enumerate() {
+                        let element =
+                            source.at::<T>(row, lane).wrapping_offset(*offsets.at::<i64>(row, lane) as isize);
+                        let is_open = *guard.at::<u32>(row, lane) != 0;
+                        *target = (*std::hint::select_unpredictable(is_open, element.cast_const(), &zero))
+                            .into_wide();
+                    }
                 }
             }
         }
     }
-    with_stored!(dtype, T => run::<T>)
+    with_stored!(dtype, T => routine!(simd, |operands| run::<T>(operands)))
 }
 
 /// The loop that writes its first input to the output, displaced by the second's elements, in order.

@@ -13,9 +13,11 @@ mod builder;
 mod chain;
 mod copy;
 mod fold;
+mod lanewise;
 mod memory;
 mod program;
 mod reduce;
+mod rows;
 mod scalar;
 
 pub(super) use builder::{Builder, Tiling};

@@ -249,9 +249,12 @@ impl<'a> Frame<'a> {
                 }
                 Step::Check { faults, site, span } => {
                     let (rows, width) = (self.rows.min(span.rows), self.width.min(span.width));
-                    // SAFETY: the builder made `faults` an integer with this span.
-                    let fault = |row, lane| unsafe { *views[faults.0].at::<i64>(row, lane) };
-                    let all = (0..rows).flat_map(|row| (0..width).map(move |lane| fault(row, lane)));
+                    // SAFETY: the builder made `faults` a register of integers with this span.
+                    let row =
+                        |row| unsafe { std::slice::from_raw_parts(views[faults.0].at::<i64>(row, 0), width) };
+                    let failed =
+                        (0..rows).map(row).filter(|row| row.iter().fold(0, |any, index| any | index) != 0);
+                    let all = failed.flatten().copied();
                     if let Some(index) = all.filter(|&index| index != 0).min() {
                         self.context.failure.report(Fault { launch: self.context.launch, site, index });
                     }

@@ -6,7 +6,7 @@ use super::assemble::Simple;
 use super::builder::Instruction;
 use super::chain::Operation;
 use super::program::{Slot, Span};
-use super::{Builder, Class, fold, scalar};
+use super::{Builder, Class, fold, rows, scalar};
 use crate::DType;
 
 /// A sum of more tiles than this is kept in `f64`.
@@ -23,25 +23,29 @@ pub(in crate::backend::cpu) struct Total {
 impl Builder<'_> {
     pub(super) fn whole_row(&mut self, row: Slot) -> (Slot, Span) {
         let (dtype, tile) = (self.info[row.0].dtype, self.tile());
-        let wide = match dtype {
-            DType::F32 | DType::F64 => DType::F64,
-            DType::U64 => DType::U64,
-            _ => DType::I64,
-        };
-        let row = self.cast(row, wide);
         match self.kernel.kind {
             KernelKind::CumSum => {
-                let sums = self.apply_over(tile, scalar::cumulative_sum(Class::of(wide)), wide, &[row]);
+                let wide = if dtype.is_float() { DType::F64 } else { DType::I64 };
+                let (row, down) = (self.cast(row, wide), self.outer().rows < tile.rows);
+                let inputs = [self.spread(row, tile)];
+                let sums = self.apply_over(
+                    tile,
+                    rows::cumulative_sum(self.simd, Class::of(wide), down),
+                    wide,
+                    &inputs,
+                );
                 (self.cast(sums, dtype), tile)
             }
             KernelKind::TopK { count, largest } => {
-                let inputs = [
-                    row,
-                    self.integer(count),
-                    self.constant(Scalar { dtype: DType::Bool, bits: largest.into() }),
-                ];
-                let ranks = self.apply_over(tile, scalar::rank(wide), DType::I64, &inputs);
-                (ranks, Span { width: count as usize, ..tile })
+                let row = if dtype == DType::Bool { self.cast(row, DType::I64) } else { row };
+                let flip = self.integer(-i64::from(largest));
+                let keys = self.apply_over(tile, rows::keys(self.simd, dtype), DType::U64, &[row, flip]);
+                let (packed, inputs) =
+                    (dtype == DType::F32 && u32::try_from(tile.width).is_ok(), [keys, self.integer(count)]);
+                (
+                    self.apply_over(tile, rows::rank(packed), DType::I64, &inputs),
+                    Span { width: count as usize, ..tile },
+                )
             }
             _ => unreachable!("no other kernel stores a function of the whole row"),
         }
@@ -71,8 +75,10 @@ impl Builder<'_> {
         } else if dtype == DType::F32 {
             let (x, identity) = (self.spread(x, tile), self.constant(op.identity(dtype)));
             self.emit(fold::fold(self.simd, op), total, &[total, x, identity], tile);
+        } else if self.outer().width < tile.width {
+            self.emit(scalar::fold(self.simd, op, dtype), total, &[total, x], tile);
         } else {
-            self.emit(scalar::binary(op.combiner(), dtype), total, &[total, x], tile);
+            self.emit(scalar::binary(self.simd, op.combiner(), dtype), total, &[total, x], tile);
         }
     }
 
@@ -112,7 +118,7 @@ impl Builder<'_> {
             let part = self.collapse(total.op, x);
             let part = self.cast(part, DType::F64);
             self.emit(
-                scalar::binary(BinaryOp::Add, DType::F64),
+                scalar::binary(self.simd, BinaryOp::Add, DType::F64),
                 total.slot,
                 &[total.slot, part],
                 self.outer(),

@@ -1,15 +1,13 @@
-//! Plain loops over a tile, for what has no SIMD loop: integers, `f64` and the rarer functions.
-//!
-//! They visit the points in order, so an output that is also an input, and has a stride of 0, accumulates.
+//! Which loop computes each op that no [chain](super::chain) has: those on integers and `f64`, and the rarer functions.
 
-use std::cmp::Ordering;
+use fusegraph_codegen::ir::{BinaryOp, ReduceOp, UnaryOp};
 
-use fusegraph_codegen::ir::{BinaryOp, UnaryOp};
-
+use super::lanewise::{fold_lanes, lanewise, routine};
 use super::{Class, Loop, Operands};
 use crate::DType;
+use crate::backend::cpu::simd::{Simd, scalar as functions};
 
-/// The [`Loop`] that evaluates a closure at each point, its parameters being the inputs in order.
+/// The [`Loop`] that evaluates a closure one point at a time, for what cannot be vectorised.
 macro_rules! pointwise {
     (|$($input:ident: $type:ty),*| $body:expr) => {
         (|operands: &Operands| {
@@ -26,7 +24,6 @@ macro_rules! pointwise {
         }) as Loop
     };
 }
-pub(super) use pointwise;
 
 #[inline(always)]
 pub(super) fn mask(set: bool) -> u32 {
@@ -35,17 +32,17 @@ pub(super) fn mask(set: bool) -> u32 {
 
 macro_rules! float_functions {
     ($unary:ident, $binary:ident, $float:ty) => {
-        fn $unary(op: UnaryOp) -> Loop {
+        fn $unary(simd: Simd, op: UnaryOp) -> Loop {
             type Math = libm::Libm<$float>;
             match op {
                 UnaryOp::Not => unreachable!("floats have no bitwise ops"),
-                UnaryOp::Neg => pointwise!(|x: $float| -x),
-                UnaryOp::Abs => pointwise!(|x: $float| x.abs()),
-                UnaryOp::Sign => pointwise!(|x: $float| if x == 0.0 { x } else { x.signum() }),
-                UnaryOp::Floor => pointwise!(|x: $float| x.floor()),
-                UnaryOp::Ceil => pointwise!(|x: $float| x.ceil()),
-                UnaryOp::Round => pointwise!(|x: $float| x.round_ties_even()),
-                UnaryOp::Sqrt => pointwise!(|x: $float| x.sqrt()),
+                UnaryOp::Neg => lanewise!(simd, |x: $float| -x),
+                UnaryOp::Abs => lanewise!(simd, |x: $float| x.abs()),
+                UnaryOp::Sign => lanewise!(simd, |x: $float| if x == 0.0 { x } else { x.signum() }),
+                UnaryOp::Floor => lanewise!(simd, |x: $float| x.floor()),
+                UnaryOp::Ceil => lanewise!(simd, |x: $float| x.ceil()),
+                UnaryOp::Round => lanewise!(simd, |x: $float| x.round_ties_even()),
+                UnaryOp::Sqrt => lanewise!(simd, |x: $float| x.sqrt()),
                 UnaryOp::Exp => pointwise!(|x: $float| x.exp()),
                 UnaryOp::Expm1 => pointwise!(|x: $float| x.exp_m1()),
                 UnaryOp::Log => pointwise!(|x: $float| x.ln()),
@@ -67,20 +64,24 @@ macro_rules! float_functions {
             }
         }
 
-        fn $binary(op: BinaryOp) -> Loop {
+        fn $binary(simd: Simd, op: BinaryOp) -> Loop {
             match op {
-                BinaryOp::Add => pointwise!(|a: $float, b: $float| a + b),
-                BinaryOp::Sub => pointwise!(|a: $float, b: $float| a - b),
-                BinaryOp::Mul => pointwise!(|a: $float, b: $float| a * b),
-                BinaryOp::Div => pointwise!(|a: $float, b: $float| a / b),
+                BinaryOp::Add => lanewise!(simd, |a: $float, b: $float| a + b),
+                BinaryOp::Sub => lanewise!(simd, |a: $float, b: $float| a - b),
+                BinaryOp::Mul => lanewise!(simd, |a: $float, b: $float| a * b),
+                BinaryOp::Div => lanewise!(simd, |a: $float, b: $float| a / b),
                 BinaryOp::Rem => pointwise!(|a: $float, b: $float| a % b),
                 BinaryOp::Pow => pointwise!(|a: $float, b: $float| a.powf(b)),
-                BinaryOp::Max => pointwise!(|a: $float, b: $float| if a < b || b.is_nan() { b } else { a }),
-                BinaryOp::Min => pointwise!(|a: $float, b: $float| if a > b || b.is_nan() { b } else { a }),
-                BinaryOp::Equal => pointwise!(|a: $float, b: $float| mask(a == b)),
-                BinaryOp::NotEqual => pointwise!(|a: $float, b: $float| mask(a != b)),
-                BinaryOp::Less => pointwise!(|a: $float, b: $float| mask(a < b)),
-                BinaryOp::LessEqual => pointwise!(|a: $float, b: $float| mask(a <= b)),
+                BinaryOp::Max => {
+                    lanewise!(simd, |a: $float, b: $float| if a < b || b.is_nan() { b } else { a })
+                }
+                BinaryOp::Min => {
+                    lanewise!(simd, |a: $float, b: $float| if a > b || b.is_nan() { b } else { a })
+                }
+                BinaryOp::Equal => lanewise!(simd, |a: $float, b: $float| mask(a == b)),
+                BinaryOp::NotEqual => lanewise!(simd, |a: $float, b: $float| mask(a != b)),
+                BinaryOp::Less => lanewise!(simd, |a: $float, b: $float| mask(a < b)),
+                BinaryOp::LessEqual => lanewise!(simd, |a: $float, b: $float| mask(a <= b)),
                 BinaryOp::And | BinaryOp::Or | BinaryOp::Xor | BinaryOp::ShiftLeft | BinaryOp::ShiftRight => {
                     unreachable!("floats have no bitwise ops")
                 }
@@ -93,37 +94,47 @@ float_functions!(single_unary, single_binary, f32);
 float_functions!(double_unary, double_binary, f64);
 
 /// The loop of a function of one number. A narrow integer's result has yet to be [wrapped](wrap).
-pub(super) fn unary(op: UnaryOp, dtype: DType) -> Loop {
+pub(super) fn unary(simd: Simd, op: UnaryOp, dtype: DType) -> Loop {
     match (Class::of(dtype), op) {
-        (Class::Single, _) => single_unary(op),
-        (Class::Double, _) => double_unary(op),
-        (_, UnaryOp::Not) => pointwise!(|x: i64| !x),
-        (_, UnaryOp::Neg) => pointwise!(|x: i64| x.wrapping_neg()),
-        (_, UnaryOp::Abs) if dtype.is_signed() => pointwise!(|x: i64| x.wrapping_abs()),
-        (_, UnaryOp::Sign) if dtype.is_signed() => pointwise!(|x: i64| x.signum()),
-        (_, UnaryOp::Abs) => pointwise!(|x: u64| x),
-        (_, UnaryOp::Sign) => pointwise!(|x: u64| x.min(1)),
+        (Class::Single, UnaryOp::Expm1) => lanewise!(simd, |x: f32| functions::expm1(x)),
+        (Class::Single, UnaryOp::Atan) => lanewise!(simd, |x: f32| functions::atan(x)),
+        (Class::Single, UnaryOp::Log) => lanewise!(simd, |x: f32| functions::log(x), else x.ln()),
+        (Class::Single, UnaryOp::Log1p) => lanewise!(simd, |x: f32| functions::log1p(x), else x.ln_1p()),
+        (Class::Single, UnaryOp::Sin) => lanewise!(simd, |x: f32| functions::sin(x), else x.sin()),
+        (Class::Single, UnaryOp::Cos) => lanewise!(simd, |x: f32| functions::cos(x), else x.cos()),
+        (Class::Single, UnaryOp::Tan) => lanewise!(simd, |x: f32| functions::tan(x), else x.tan()),
+        (Class::Single, _) => single_unary(simd, op),
+        (Class::Double, _) => double_unary(simd, op),
+        (_, UnaryOp::Not) => lanewise!(simd, |x: i64| !x),
+        (_, UnaryOp::Neg) => lanewise!(simd, |x: i64| x.wrapping_neg()),
+        (_, UnaryOp::Abs) if dtype.is_signed() => lanewise!(simd, |x: i64| x.wrapping_abs()),
+        (_, UnaryOp::Sign) if dtype.is_signed() => lanewise!(simd, |x: i64| x.signum()),
+        (_, UnaryOp::Abs) => lanewise!(simd, |x: u64| x),
+        (_, UnaryOp::Sign) => lanewise!(simd, |x: u64| x.min(1)),
         _ => unreachable!("{op:?} takes floats only"),
     }
 }
 
 /// The loop of a function of two numbers. A narrow integer's result has yet to be [wrapped](wrap).
-pub(super) fn binary(op: BinaryOp, dtype: DType) -> Loop {
+pub(super) fn binary(simd: Simd, op: BinaryOp, dtype: DType) -> Loop {
     macro_rules! by_sign {
         (|$a:ident, $b:ident| $body:expr) => {
             if dtype.is_signed() {
-                pointwise!(|$a: i64, $b: i64| $body)
+                lanewise!(simd, |$a: i64, $b: i64| $body)
             } else {
-                pointwise!(|$a: u64, $b: u64| $body)
+                lanewise!(simd, |$a: u64, $b: u64| $body)
             }
         };
     }
     match (Class::of(dtype), op) {
-        (Class::Single, _) => single_binary(op),
-        (Class::Double, _) => double_binary(op),
-        (_, BinaryOp::Add) => pointwise!(|a: i64, b: i64| a.wrapping_add(b)),
-        (_, BinaryOp::Sub) => pointwise!(|a: i64, b: i64| a.wrapping_sub(b)),
-        (_, BinaryOp::Mul) => pointwise!(|a: i64, b: i64| a.wrapping_mul(b)),
+        (Class::Single, BinaryOp::Pow) => {
+            lanewise!(simd, |a: f32, b: f32| functions::pow(a, b), else a.powf(b))
+        }
+        (Class::Single, _) => single_binary(simd, op),
+        (Class::Double, _) => double_binary(simd, op),
+        (_, BinaryOp::Add) => lanewise!(simd, |a: i64, b: i64| a.wrapping_add(b)),
+        (_, BinaryOp::Sub) => lanewise!(simd, |a: i64, b: i64| a.wrapping_sub(b)),
+        (_, BinaryOp::Mul) => lanewise!(simd, |a: i64, b: i64| a.wrapping_mul(b)),
         (_, BinaryOp::Div) => by_sign!(|a, b| if b == 0 { 0 } else { a.wrapping_div(b) }),
         (_, BinaryOp::Rem) => by_sign!(|a, b| if b == 0 { 0 } else { a.wrapping_rem(b) }),
         (_, BinaryOp::Pow) if dtype.is_signed() => {
@@ -136,13 +147,13 @@ pub(super) fn binary(op: BinaryOp, dtype: DType) -> Loop {
         (_, BinaryOp::Pow) => pointwise!(|a: u64, b: u64| power(a, b)),
         (_, BinaryOp::Max) => by_sign!(|a, b| a.max(b)),
         (_, BinaryOp::Min) => by_sign!(|a, b| a.min(b)),
-        (_, BinaryOp::And) => pointwise!(|a: u64, b: u64| a & b),
-        (_, BinaryOp::Or) => pointwise!(|a: u64, b: u64| a | b),
-        (_, BinaryOp::Xor) => pointwise!(|a: u64, b: u64| a ^ b),
-        (_, BinaryOp::ShiftLeft) => pointwise!(|a: u64, b: u64| a.unbounded_shl(b.min(64) as u32)),
+        (_, BinaryOp::And) => lanewise!(simd, |a: u64, b: u64| a & b),
+        (_, BinaryOp::Or) => lanewise!(simd, |a: u64, b: u64| a | b),
+        (_, BinaryOp::Xor) => lanewise!(simd, |a: u64, b: u64| a ^ b),
+        (_, BinaryOp::ShiftLeft) => lanewise!(simd, |a: u64, b: u64| a.unbounded_shl(b.min(64) as u32)),
         (_, BinaryOp::ShiftRight) => by_sign!(|a, b| a.unbounded_shr(u32::try_from(b).unwrap_or(64))),
-        (_, BinaryOp::Equal) => pointwise!(|a: u64, b: u64| mask(a == b)),
-        (_, BinaryOp::NotEqual) => pointwise!(|a: u64, b: u64| mask(a != b)),
+        (_, BinaryOp::Equal) => lanewise!(simd, |a: u64, b: u64| mask(a == b)),
+        (_, BinaryOp::NotEqual) => lanewise!(simd, |a: u64, b: u64| mask(a != b)),
         (_, BinaryOp::Less) => by_sign!(|a, b| mask(a < b)),
         (_, BinaryOp::LessEqual) => by_sign!(|a, b| mask(a <= b)),
     }
@@ -158,99 +169,68 @@ fn power(mut base: u64, mut exponent: u64) -> u64 {
 }
 
 /// The loop that brings a 64-bit integer into the range of `dtype`, if that is a narrower integer.
-pub(super) fn wrap(dtype: DType) -> Option<Loop> {
+pub(super) fn wrap(simd: Simd, dtype: DType) -> Option<Loop> {
     Some(match dtype {
-        DType::U8 => pointwise!(|x: i64| i64::from(x as u8)),
-        DType::U16 => pointwise!(|x: i64| i64::from(x as u16)),
-        DType::U32 => pointwise!(|x: i64| i64::from(x as u32)),
-        DType::I8 => pointwise!(|x: i64| i64::from(x as i8)),
-        DType::I16 => pointwise!(|x: i64| i64::from(x as i16)),
-        DType::I32 => pointwise!(|x: i64| i64::from(x as i32)),
+        DType::U8 => lanewise!(simd, |x: i64| i64::from(x as u8)),
+        DType::U16 => lanewise!(simd, |x: i64| i64::from(x as u16)),
+        DType::U32 => lanewise!(simd, |x: i64| i64::from(x as u32)),
+        DType::I8 => lanewise!(simd, |x: i64| i64::from(x as i8)),
+        DType::I16 => lanewise!(simd, |x: i64| i64::from(x as i16)),
+        DType::I32 => lanewise!(simd, |x: i64| i64::from(x as i32)),
         _ => return None,
     })
 }
 
 /// The loop of a cast from `f64` to a number.
-pub(super) fn from_double(dtype: DType) -> Loop {
+pub(super) fn from_double(simd: Simd, dtype: DType) -> Loop {
     match dtype {
-        DType::U8 => pointwise!(|x: f64| i64::from(x as u8)),
-        DType::U16 => pointwise!(|x: f64| i64::from(x as u16)),
-        DType::U32 => pointwise!(|x: f64| i64::from(x as u32)),
-        DType::U64 => pointwise!(|x: f64| x as u64),
-        DType::I8 => pointwise!(|x: f64| i64::from(x as i8)),
-        DType::I16 => pointwise!(|x: f64| i64::from(x as i16)),
-        DType::I32 => pointwise!(|x: f64| i64::from(x as i32)),
-        DType::I64 => pointwise!(|x: f64| x as i64),
+        DType::U8 => lanewise!(simd, |x: f64| i64::from(x as u8)),
+        DType::U16 => lanewise!(simd, |x: f64| i64::from(x as u16)),
+        DType::U32 => lanewise!(simd, |x: f64| i64::from(x as u32)),
+        DType::U64 => lanewise!(simd, |x: f64| x as u64),
+        DType::I8 => lanewise!(simd, |x: f64| i64::from(x as i8)),
+        DType::I16 => lanewise!(simd, |x: f64| i64::from(x as i16)),
+        DType::I32 => lanewise!(simd, |x: f64| i64::from(x as i32)),
+        DType::I64 => lanewise!(simd, |x: f64| x as i64),
         DType::F16 => pointwise!(|x: f64| half::f16::from_f64(x).to_f32()),
         DType::BF16 => pointwise!(|x: f64| half::bf16::from_f64(x).to_f32()),
-        DType::F32 => pointwise!(|x: f64| x as f32),
+        DType::F32 => lanewise!(simd, |x: f64| x as f32),
         _ => unreachable!("a cast to {dtype} needs no loop of its own"),
     }
 }
 
 /// The loop that counts from its first input, by the second along the rows and the third along the lanes.
-///
-/// # Safety
-/// The inputs are three uniform integers, and the output is of integers.
-pub(super) unsafe fn count(operands: &Operands) {
-    let Operands { out, inputs: [first, row_stride, lane_stride], rows, width } = *operands;
-    // SAFETY: the caller's promise.
-    unsafe {
-        let [first, row_stride, lane_stride] =
-            [first, row_stride, lane_stride].map(|view| *view.at::<i64>(0, 0));
+pub(super) fn count(simd: Simd) -> Loop {
+    routine!(simd, |operands| {
+        let Operands { out, inputs, rows, width } = *operands;
+        let [first, row_stride, lane_stride] = inputs.map(|view| *view.at::<i64>(0, 0));
         for row in 0..rows {
-            let start = first.wrapping_add(row_stride.wrapping_mul(row as i64));
+            let (target, start) =
+                (out.at::<i64>(row, 0), first.wrapping_add(row_stride.wrapping_mul(row as i64)));
             for lane in 0..width {
-                *out.at(row, lane) = start.wrapping_add(lane_stride.wrapping_mul(lane as i64));
+                *target.add(lane) = start.wrapping_add(lane_stride.wrapping_mul(lane as i64));
             }
         }
-    }
+    })
 }
 
-/// The loop of running sums along the lanes, of `f64` or of integers.
-pub(super) fn cumulative_sum(class: Class) -> Loop {
-    unsafe fn run<T: Copy + std::ops::Add<Output = T>>(operands: &Operands) {
-        let Operands { out, inputs: [input, ..], rows, width } = *operands;
-        for row in 0..rows {
-            // SAFETY: the caller's promise; a tile has at least one lane.
-            unsafe {
-                let mut sum: T = *input.at(row, 0);
-                *out.at(row, 0) = sum;
-                for lane in 1..width {
-                    sum = sum + *input.at(row, lane);
-                    *out.at(row, lane) = sum;
-                }
-            }
-        }
+/// The loop that combines the lanes of its second input into its output, for `f64` and integers.
+pub(super) fn fold(simd: Simd, op: ReduceOp, dtype: DType) -> Loop {
+    macro_rules! folding {
+        ($combine:expr) => {
+            routine!(simd, |operands| fold_lanes(operands, $combine))
+        };
     }
-    if class == Class::Double { run::<f64> } else { run::<std::num::Wrapping<i64>> }
-}
-
-/// The loop that ranks the lanes of its first input, which is `f64` or a 64-bit integer. Its other
-/// inputs are how many of the best to put first, in order, and whether the largest is best.
-pub(super) fn rank(dtype: DType) -> Loop {
-    unsafe fn run<T: Copy + PartialOrd>(operands: &Operands) {
-        let Operands { out, inputs: [input, count, largest], rows, width } = *operands;
-        // SAFETY: the caller's promise.
-        let (count, largest) = unsafe { (*count.at::<i64>(0, 0) as usize, *largest.at::<u32>(0, 0) != 0) };
-        for row in 0..rows {
-            let order = |&a: &i64, &b: &i64| {
-                // SAFETY: `a` and `b` are lanes of the tile.
-                let [x, y] = [a, b].map(|lane| unsafe { *input.at::<T>(row, lane as usize) });
-                let is_nan = |x: T| x.partial_cmp(&x).is_none();
-                let ascending = x.partial_cmp(&y).unwrap_or_else(|| is_nan(x).cmp(&is_nan(y)));
-                Ordering::then(if largest { ascending.reverse() } else { ascending }, a.cmp(&b))
-            };
-            // SAFETY: the output's lanes are contiguous, and overlap no input.
-            let lanes = unsafe { std::slice::from_raw_parts_mut(out.at::<i64>(row, 0), width) };
-            lanes.iter_mut().zip(0..).for_each(|(lane, position)| *lane = position);
-            lanes.select_nth_unstable_by(count - 1, order);
-            lanes[..count].sort_unstable_by(order);
-        }
-    }
-    match dtype {
-        DType::F64 => run::<f64>,
-        DType::U64 => run::<u64>,
-        _ => run::<i64>,
+    match (op, dtype) {
+        (ReduceOp::Sum, DType::F64) => folding!(|a: f64, b| a + b),
+        (ReduceOp::Product, DType::F64) => folding!(|a: f64, b| a * b),
+        (ReduceOp::Max, DType::F64) => folding!(|a: f64, b| if a < b || b.is_nan() { b } else { a }),
+        (ReduceOp::Min, DType::F64) => folding!(|a: f64, b| if a > b || b.is_nan() { b } else { a }),
+        (ReduceOp::Sum, _) => folding!(i64::wrapping_add),
+        (ReduceOp::Product, _) => folding!(i64::wrapping_mul),
+        (ReduceOp::Max, DType::U64) => folding!(u64::max),
+        (ReduceOp::Min, DType::U64) => folding!(u64::min),
+        (ReduceOp::Max, _) => folding!(i64::max),
+        (ReduceOp::Min, _) => folding!(i64::min),
     }
 }
