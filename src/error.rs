@@ -88,6 +88,8 @@ pub enum ErrorKind {
     Device,
     /// A fault in fusegraph itself.
     Internal,
+    /// A loop has taken as many steps as [`Options::max_loop_steps`](crate::Options::max_loop_steps) allows.
+    Limit,
 }
 
 impl Error {

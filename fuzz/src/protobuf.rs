@@ -5,7 +5,8 @@ use prost::encoding::{WireType, decode_key, decode_varint, encode_key, encode_va
 
 use crate::other_number;
 
-const OPERATORS: &str = include_str!("../../tests/conformance/operators.txt");
+/// It ends in a table of the operators.
+const MANUAL: &str = include_str!("../../docs/onnx.md");
 const FLOATS: [f32; 10] = [0.0, -1.0, 0.5, 1.0, 1.5, 2.0, 1e-30, 1e30, f32::INFINITY, f32::NAN];
 const MAX_DEPTH: usize = 24;
 
@@ -51,7 +52,8 @@ fn change(value: &mut Value, random: &mut Rng) {
         Value::Number(number) => *number = other_number(random, *number),
         Value::Float(float) => *float = FLOATS[random.usize(..FLOATS.len())],
         Value::Bytes(bytes) if bytes.first().is_some_and(u8::is_ascii_uppercase) => {
-            let names: Vec<&str> = OPERATORS.split_whitespace().collect();
+            let rows = MANUAL.lines().rev().take_while(|line| line.starts_with("| "));
+            let names: Vec<&str> = rows.filter_map(|row| row.split(' ').nth(1)).collect();
             *bytes = names[random.usize(..names.len())].into();
         }
         Value::Bytes(bytes) if bytes.len() >= 8 && random.bool() => {

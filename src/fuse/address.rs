@@ -214,6 +214,7 @@ impl<'d> Body<'d> {
                 order.iter().zip(at).for_each(|(&axis, at)| source[axis] = at.clone())
             }
             View::Expand => {}
+            View::Stretch(axis) => source[axis] = combine(Dim::ZERO, [(&at[axis], from[axis].min(2) / 2)]),
             View::Slice { axis, start, step } => source[axis] = combine(start, [(&at[axis], step.into())]),
             View::Pad { axis, before, .. } => {
                 source[axis].offset = at[axis].offset - before;

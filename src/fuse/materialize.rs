@@ -99,7 +99,7 @@ pub(super) fn decide(dag: &Dag, outputs: &Outputs, stored: &FxHashSet<NodeId>, f
             let allowed = match node.op {
                 _ if dag[*operand].scope() != node.scope() => Some(SHARED_COST),
                 Op::View(View::Window { .. } | View::Col2Im { .. }) => Some(SHARED_COST),
-                Op::View(View::Expand) => Some(BROADCAST_COST),
+                Op::View(View::Expand | View::Stretch(_)) => Some(BROADCAST_COST),
                 Op::Gather(_) if number == 0 => Some(BROADCAST_COST),
                 _ => None,
             };

@@ -38,13 +38,13 @@ impl Assembler {
 
     /// Adds an input, which with an initial value is a state.
     pub fn input(&mut self, port: Port, initial: Option<Tensor>) -> Result<()> {
-        let Port { name, dtype, shape, pinned } = port;
+        let Port { name, dtype, shape, pinned, default } = port;
         let fits = |value: &Tensor| (value.dtype(), Shape::from(value.shape())) == (dtype, shape.clone());
         ensure!(initial.iter().all(fits), Format, "the state {name:?} differs from its initial value");
         with_origins([self.fallback.clone()].into(), || self.graph.require_sizes(&shape))?;
         let input = self.graph.add_input(&name, dtype, shape)?;
         let dag = &mut self.graph.store().dag;
-        dag.inputs[input].pinned = pinned;
+        (dag.inputs[input].pinned, dag.inputs[input].default) = (pinned, default);
         dag.states.extend(initial.map(|initial| State { input, initial, output: None }));
         Ok(())
     }
@@ -114,7 +114,7 @@ impl Assembler {
     /// A node that has one value in a run.
     fn result(&self, number: usize) -> Result<Node<'_>> {
         let node = self.earlier(number)?;
-        let is_value = node.read(|node| node.scopes.is_empty() && !matches!(node.op, Op::Scan { .. }));
+        let is_value = node.read(|node| node.scopes.is_empty() && !node.op.has_results());
         ensure!(is_value, Format, "node {number} is a scan or in one, so it cannot be a result");
         Ok(node)
     }

@@ -9,9 +9,11 @@ use std::sync::Arc;
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
+use super::broadcast::Broadcasts;
 use super::dag::{Dag, Guard, NodeData, NodeId, Origin, Origins, Port};
 use super::limits::Limits;
 use super::op::{Constant, Op};
+use super::region::Regions;
 use super::{Node, Operand, rules};
 use crate::error::{Error, Place, Result, ensure, error};
 use crate::fork::{Mutex, MutexGuard};
@@ -59,7 +61,12 @@ pub(crate) struct Store {
     pub names: FxHashMap<Arc<str>, NodeId>,
     /// The names of inputs (`false`) and outputs (`true`).
     ports: FxHashSet<(bool, Arc<str>)>,
-    required: FxHashSet<(Dim, Dim)>,
+    pub(super) required: FxHashSet<(Dim, Dim)>,
+    pub(super) regions: Regions,
+    /// `Some` in a general graph.
+    pub(super) broadcasts: Option<Broadcasts>,
+    /// For a graph that has fallbacks, how many nodes it had when it got them. They lack any later ones.
+    pub imported_nodes: usize,
 }
 
 impl Store {
@@ -81,6 +88,10 @@ impl Store {
             .or_insert_with(|| dag.push(dag.node(op, &[], dtype, shape, Origins::new())))
     }
 
+    pub fn require_usable(&self, id: NodeId) -> Result<()> {
+        self.regions.require_usable(&self.dag, id)
+    }
+
     /// Whether `node` may be appended.
     fn admit(&mut self, node: &NodeData) -> Result<()> {
         let is_closed = |scan: &usize| {
@@ -92,6 +103,7 @@ impl Store {
             Graph,
             "a value from a scan's body is used outside it; return it from the body instead"
         );
+        node.operands.iter().try_for_each(|&id| self.require_usable(id))?;
         self.limits.admit(node, self.dag.len())
     }
 }
@@ -143,7 +155,7 @@ impl Graph {
             "there is already an input or a state {name:?}"
         );
         store.touch();
-        store.dag.inputs.push(Port { name: name.into(), dtype, shape, pinned: None });
+        store.dag.inputs.push(Port::new(name.into(), dtype, shape));
         Ok(store.dag.inputs.len() - 1)
     }
 
@@ -260,7 +272,13 @@ impl Graph {
     pub(crate) fn import<T>(&self, op: &str, name: &str, build: impl FnOnce() -> Result<T>) -> Result<T> {
         let origin = self.origin(op, Place::Model(name.to_owned()));
         let built = with_origins([origin.clone()].into(), build);
-        self.store().error.take().map_or(built.map_err(|error| origin.blame(error)), Err)
+        self.take_error()
+            .and(built.map_err(|error| if error.op().is_some() { error } else { origin.blame(error) }))
+    }
+
+    /// As [`Self::check`], but the graph forgets the error.
+    pub(crate) fn take_error(&self) -> Result<()> {
+        self.store().error.take().map_or(Ok(()), Err)
     }
 
     fn origin(&self, op: &str, place: Place) -> Arc<Origin> {

@@ -8,6 +8,7 @@ use petgraph::graph::{DiGraph, NodeIndex};
 use petgraph::visit::{Dfs, Reversed, Visitable, Walker};
 use smallvec::SmallVec;
 
+use super::broadcast::Fallback;
 use super::op::{Constant, Op, ScanId};
 use crate::Precision;
 use crate::error::{Error, Place};
@@ -26,6 +27,10 @@ pub(crate) struct Dag {
     pub states: Vec<State>,
     /// Set when the graph is compiled to kernels.
     pub env: ShapeEnv,
+    /// Whether it has been cut into segments, so that it has only inputs, host ops and their results.
+    pub is_segmented: bool,
+    /// Other versions of it, in the order that a run tries them.
+    pub fallbacks: Vec<Fallback>,
 }
 
 /// An input that a session provides, and the output, if any, that it keeps for the next run.
@@ -71,9 +76,15 @@ pub struct Port {
     pub(crate) shape: Shape,
     /// The value of an input for which a model's shapes were worked out, and that runs must give it.
     pub(crate) pinned: Option<Constant>,
+    /// The value of an input that a run may leave out.
+    pub(crate) default: Option<Constant>,
 }
 
 impl Port {
+    pub(crate) fn new(name: Arc<str>, dtype: DType, shape: Shape) -> Self {
+        Self { name, dtype, shape, pinned: None, default: None }
+    }
+
     /// The name that runs use for it.
     pub fn name(&self) -> &str {
         &self.name
@@ -184,11 +195,6 @@ impl Dag {
         self.nodes.neighbors(id)
     }
 
-    /// Makes a constant into the input with this number.
-    pub fn make_input(&mut self, id: NodeId, input: usize) {
-        self.nodes[id].op = Op::Input(input);
-    }
-
     /// The state that is the input with this number, if it is one.
     pub fn state(&self, input: usize) -> Option<&State> {
         self.states.binary_search_by_key(&input, |state| state.input).ok().map(|at| &self.states[at])
@@ -206,6 +212,10 @@ impl Dag {
         let held = Arc::new(Origin { precision: Some(precision), ..Origin::clone(origin) });
         let all = self.nodes.node_weights_mut().flat_map(|node| &mut node.origins);
         all.filter(|other| Arc::ptr_eq(other, origin)).for_each(|other| *other = held.clone());
+    }
+
+    pub fn set_op(&mut self, id: NodeId, op: Op) {
+        self.nodes[id].op = op;
     }
 
     /// Every size in the nodes' shapes and ops.
@@ -246,11 +256,8 @@ impl Dag {
 
     /// The outputs that are not the new values of states.
     pub fn output_ports(&self) -> Vec<Port> {
-        let port = |(name, id): &(Arc<str>, NodeId)| Port {
-            pinned: None,
-            name: name.clone(),
-            dtype: self[*id].dtype,
-            shape: self[*id].shape.clone(),
+        let port = |(name, id): &(Arc<str>, NodeId)| {
+            Port::new(name.clone(), self[*id].dtype, self[*id].shape.clone())
         };
         let assigned = self.states.iter().filter(|state| state.output.is_some()).count();
         self.outputs[..self.outputs.len() - assigned].iter().map(port).collect()

@@ -6,29 +6,9 @@ use super::node::Source;
 use super::op::{Map, Op};
 use super::{Graph, Node, Operand};
 use crate::error::{Result, ensure};
-use crate::tensor::{DType, Dim, Shape};
+use crate::tensor::DType;
 
 impl Graph {
-    /// The shape that `shapes` broadcast to. Only a size that is the constant 1 stretches.
-    pub(crate) fn broadcast_shape(&self, shapes: &[&[Dim]]) -> Result<Shape> {
-        let rank = shapes.iter().map(|shape| shape.len()).max().unwrap_or(0);
-        let message = || {
-            let shapes: Vec<String> = shapes.iter().map(|&shape| Shape::from(shape).to_string()).collect();
-            format!("cannot broadcast {}", shapes.join(" with "))
-        };
-        let mut common = vec![Dim::ONE; rank];
-        for shape in shapes {
-            for (size, &other) in common[rank - shape.len()..].iter_mut().zip(*shape) {
-                if *size == Dim::ONE {
-                    *size = other;
-                } else if other != Dim::ONE {
-                    *size = self.require_equal(*size, other, message)?;
-                }
-            }
-        }
-        Ok(common.into())
-    }
-
     fn map<'g, const N: usize>(&'g self, map: Map, operands: [Node<'g>; N]) -> Result<Node<'g>> {
         operands[0].require_type_for(&Op::Map(map))?;
         let shapes = operands.map(Node::shape);

@@ -3,6 +3,7 @@
 use fusegraph_codegen::ir::{BinaryOp, ReduceOp, Scalar, UnaryOp, ZeroedRows};
 use smallvec::SmallVec;
 
+use super::host::Host;
 use crate::tensor::{Dim, Tensor};
 
 /// A list of axes.
@@ -71,7 +72,11 @@ pub(crate) enum Op {
         carries: usize,
     },
     /// `[scan]`: the final carries, and then each emitted value's steps stacked along a new axis 0.
+    /// Or `[host op]`: its result with this number.
     Result(usize),
+    Host(Host),
+    /// A carry of a `while` loop while its body is being built. In the body it is an input.
+    Parameter,
     /// Made by the optimiser only. `[query, transposed key, value, score]`, where `score` is an
     /// elementwise function of this node's own `RawScores`: `softmax(score) · value`.
     Attention(ZeroedRows),
@@ -80,6 +85,11 @@ pub(crate) enum Op {
 }
 
 impl Op {
+    /// Whether it is no value itself, and only `Result` nodes read it.
+    pub fn has_results(&self) -> bool {
+        matches!(self, Self::Scan { .. } | Self::Host(_))
+    }
+
     pub fn sizes_mut(&mut self) -> Vec<&mut Dim> {
         match self {
             Self::Size(size)
@@ -111,6 +121,8 @@ pub(crate) enum View {
     Permute(AxisList),
     /// Repeats along the axes where the operand's size is the constant 1. The rank stays.
     Expand,
+    /// Repeats along this axis if the operand's size, which is named, turns out to be 1. Otherwise it is the same.
+    Stretch(usize),
     /// Element `i` along the axis is the operand's `start + i * step`.
     Slice { axis: usize, start: Dim, step: i64 },
     /// Element `i` along the axis is the operand's `i - before`, or `value` where there is none.

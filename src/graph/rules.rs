@@ -95,6 +95,9 @@ pub(super) fn infer(dag: &Dag, op: &Op, operands: &[&NodeData]) -> Option<(DType
         }
         (Op::Element(_), []) => Some((dtype, shape.get(1..)?.into())),
         (&Op::Result(number), []) => {
+            if let Op::Host(host) = &first.op {
+                return host.results.get(number).cloned();
+            }
             let Op::Scan { steps, carries, .. } = first.op else { return None };
             let value = &dag[*first.operands.get(carries.checked_add(number)?)?];
             let stacked = &[steps][..usize::from(number >= carries)];
@@ -108,7 +111,7 @@ pub(super) fn infer(dag: &Dag, op: &Op, operands: &[&NodeData]) -> Option<(DType
 pub(super) fn check(dag: &Dag, node: &NodeData) -> Option<Guards> {
     let NodeData { ref op, dtype, ref shape, .. } = *node;
     let operands: Vec<&NodeData> = node.operands.iter().map(|&id| &dag[id]).collect();
-    need!(operands.iter().any(|it| matches!(it.op, Op::Scan { .. })) == matches!(op, Op::Result(_)));
+    need!(operands.iter().any(|it| it.op.has_results()) == matches!(op, Op::Result(_)));
     need!(operands.first().is_none_or(|first| wanted_instead(op, first.dtype).is_none()));
     let holds = |condition: bool| condition.then(Vec::new);
     if let Some(inferred) = infer(dag, op, &operands) {
@@ -147,8 +150,11 @@ pub(super) fn check(dag: &Dag, node: &NodeData) -> Option<Guards> {
             });
             (agree && dtype == DType::Bool && shape.is_empty()).then(|| vec![(Dim::ZERO, steps)])
         }
-        // Only the optimiser makes these. A file cannot hold them.
-        (Op::Attention(_) | Op::RawScores(_), _) => holds(true),
+        (Op::Host(host), _) => holds(
+            host.fits(operands.len()) && node.scopes.is_empty() && dtype == DType::Bool && shape.is_empty(),
+        ),
+        // A file cannot hold these.
+        (Op::Attention(_) | Op::RawScores(_) | Op::Parameter, _) => holds(true),
         _ => None,
     }
 }
@@ -182,6 +188,10 @@ fn view_guards(view: &View, old: &Shape, new: &Shape) -> Option<Guards> {
             old.len() == new.len()
                 && old.iter().zip(new.iter()).all(|(old, new)| old == new || *old == Dim::ONE),
         ),
+        View::Stretch(axis) => {
+            let excess = along(axis, new).map(|(from, to)| (from - 1) * (to - from))?;
+            Some(vec![(excess, Dim::ZERO), (Dim::ZERO, excess)])
+        }
         View::Slice { axis, start, step } => {
             let (size, length) = along(axis, new)?;
             need!(step != 0 && is_addressable(old, axis, start, step));

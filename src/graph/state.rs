@@ -110,7 +110,7 @@ impl Graph {
                     && choose(&name)
                 {
                     let input = self.add_state(&name, tensor)?;
-                    self.store().dag.make_input(id, input);
+                    self.store().dag.set_op(id, Op::Input(input));
                     states.push(self.at(id));
                 }
             }

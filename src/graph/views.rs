@@ -85,6 +85,13 @@ impl<'g> Node<'g> {
         })
     }
 
+    /// This node with its axis `from` as the axis `to`, and the others in their order.
+    pub(crate) fn move_axis(self, from: usize, to: usize) -> Result<Self> {
+        let mut order: AxisList = (0..self.rank()).filter(|&axis| axis != from).collect();
+        order.insert(to, from);
+        self.permuted(order)
+    }
+
     pub(crate) fn permuted(self, order: AxisList) -> Result<Self> {
         if order.is_sorted() { Ok(self) } else { self.graph.apply(Op::View(View::Permute(order)), &[self]) }
     }
@@ -102,7 +109,7 @@ impl<'g> Node<'g> {
             self.graph.require_sizes(&shape)?;
             let mut node = self.reshape([&vec![Dim::ONE; added], &old[..]].concat());
             for axis in (0..old.len()).filter(|&axis| old[axis] != Dim::ONE) {
-                node = node.conform(added + axis, shape[added + axis], message)?;
+                node = node.stretch(added + axis, shape[added + axis], message)?;
             }
             if node.shape() == shape { Ok(node) } else { node.view(View::Expand, shape) }
         })
@@ -110,7 +117,7 @@ impl<'g> Node<'g> {
 
     /// This node with the size of `axis` written as `size`, which it must be equal to.
     pub(crate) fn conform(self, axis: usize, size: Dim, message: impl Fn() -> String) -> Result<Self> {
-        self.graph.require_equal(self.shape()[axis], size, message)?;
+        self.graph.require_equal(self.shape()[self.axis(axis as isize)?], size, message)?;
         self.strided(axis, Dim::ZERO, 1, size)
     }
 

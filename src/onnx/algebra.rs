@@ -2,7 +2,7 @@
 
 use fusegraph_codegen::ir::{BinaryOp, UnaryOp};
 
-use crate::graph::{Graph, Guard, arithmetic};
+use crate::graph::{Graph, Guard, NodeId, arithmetic};
 use crate::tensor::{DType, Dim, Number};
 
 /// Floats are followed as exact fractions up to this denominator, where `f32` would not round them.
@@ -20,9 +20,12 @@ pub enum Item {
     Number(Number),
     /// An expression over a denominator, which only for a float is not 1. A truth value is 0 or 1.
     Fraction(Dim, i64),
-    /// What has no expression, with one of the sizes that it was computed from.
-    Unknown(Dim),
+    /// What only a run can tell, with the element that first has this value, once the evaluator has noted that.
+    Unknown(Option<Element>),
 }
+
+/// A node, and a row-major place in it.
+pub type Element = (NodeId, usize);
 
 impl From<Dim> for Item {
     fn from(size: Dim) -> Self {
@@ -35,7 +38,7 @@ impl Item {
         match numerator.known() {
             Some(value) if denominator == 1 => Self::Number(Number::Integer(value.into()).cast(dtype)),
             Some(value) => Self::Number(Number::Float(value as f64 / denominator as f64).cast(dtype)),
-            None if denominator > MAX_DENOMINATOR => Self::Unknown(numerator),
+            None if denominator > MAX_DENOMINATOR => Self::Unknown(None),
             None => Self::Fraction(numerator, denominator),
         }
     }
@@ -43,14 +46,6 @@ impl Item {
     /// The item as a size, if it is a whole number.
     pub fn size(self) -> Option<Dim> {
         self.fraction().filter(|&(_, denominator)| denominator == 1).map(|(numerator, _)| numerator)
-    }
-
-    /// An expression whose named sizes keep this item from being a plain number.
-    pub fn blocking_size(self) -> Dim {
-        match self {
-            Self::Number(_) => Dim::ZERO,
-            Self::Fraction(size, _) | Self::Unknown(size) => size,
-        }
     }
 
     fn fraction(self) -> Option<(Dim, i64)> {
@@ -65,14 +60,9 @@ impl Item {
         }
     }
 
-    /// `known` as an item, or else an unknown item with the blocking size of the first operand that has one.
-    fn or_unknown(known: Option<(Dim, i64)>, dtype: DType, operands: &[Self]) -> Self {
-        let blocking_size =
-            operands.iter().map(|item| item.blocking_size()).find(|size| size.known().is_none());
-        match known.filter(|(numerator, _)| numerator.is_defined()) {
-            Some((numerator, denominator)) => Self::new(numerator, denominator, dtype),
-            None => Self::Unknown(blocking_size.unwrap_or(Dim::ZERO)),
-        }
+    fn or_unknown(known: Option<(Dim, i64)>, dtype: DType) -> Self {
+        let known = known.filter(|(numerator, _)| numerator.is_defined());
+        known.map_or(Self::Unknown(None), |(numerator, denominator)| Self::new(numerator, denominator, dtype))
     }
 }
 
@@ -81,11 +71,17 @@ impl Item {
 pub struct Algebra<'g>(pub &'g Graph);
 
 impl Algebra<'_> {
-    /// Whether `size` is at least 0. If that cannot be proved but holds at every sampled non-empty input, it is
-    /// assumed under a run-time guard. That keeps `length - 1` from growing a case for each sign.
+    /// Whether `size` is at least 0. If that cannot be proved but holds at every sampled non-empty input, the usual
+    /// graph assumes it, under a guard. That keeps `length - 1` from growing a case for each sign. A run that breaks
+    /// the guard falls back to the general graph. Nothing is assumed of sizes from data, which are often 0.
     pub fn is_nonnegative(self, size: Dim) -> bool {
         let is_proved = Dim::ZERO.at_most(size);
-        if is_proved || size.known().is_some() || !size.is_defined() {
+        if is_proved
+            || size.known().is_some()
+            || !size.is_defined()
+            || self.0.is_general()
+            || self.0.is_derived_since(size, 0)
+        {
             return is_proved;
         }
         let names = size.names();
@@ -103,7 +99,7 @@ impl Algebra<'_> {
         let holds = holds_from(&vec![1; names.len()])
             || holds_from(&vec![MAX_LOWER_BOUND; names.len()])
                 && holds_from(&names.iter().map(|name| self.min(name)).collect::<Vec<_>>());
-        let message = || format!("{size} is negative: pin its sizes when loading the model");
+        let message = || format!("{size} is negative");
         holds && self.0.require(Dim::ZERO, size, message).is_ok()
     }
 
@@ -153,8 +149,10 @@ impl Algebra<'_> {
     }
 
     pub fn cast(self, item: Item, dtype: DType) -> Item {
-        let Item::Fraction(numerator, denominator) = item else {
-            return if let Item::Number(number) = item { Item::Number(number.cast(dtype)) } else { item };
+        let (numerator, denominator) = match item {
+            Item::Number(number) => return Item::Number(number.cast(dtype)),
+            Item::Fraction(numerator, denominator) => (numerator, denominator),
+            Item::Unknown(_) => return Item::Unknown(None),
         };
         let cast = match dtype {
             DType::Bool => Some((self.nonzero(numerator), 1)),
@@ -162,7 +160,7 @@ impl Algebra<'_> {
             DType::I32 | DType::I64 => self.truncated(numerator, denominator.into()).map(|size| (size, 1)),
             _ => None,
         };
-        Item::or_unknown(cast, dtype, &[item])
+        Item::or_unknown(cast, dtype)
     }
 
     pub fn select(self, condition: Item, if_true: Item, if_false: Item, dtype: DType) -> Item {
@@ -170,7 +168,7 @@ impl Algebra<'_> {
             return if number == Number::Integer(0) { if_false } else { if_true };
         }
         let mixed = || Some((if_false.size()? + condition.size()? * (if_true.size()? - if_false.size()?), 1));
-        Item::or_unknown(mixed(), dtype, &[condition])
+        Item::or_unknown(mixed(), dtype)
     }
 
     pub fn unary(self, op: UnaryOp, item: Item, dtype: DType) -> Item {
@@ -185,7 +183,7 @@ impl Algebra<'_> {
             UnaryOp::Ceil => Some(((size + (denominator - 1)) / denominator, 1)),
             _ => None,
         });
-        Item::or_unknown(result, dtype, &[item])
+        Item::or_unknown(result, dtype)
     }
 
     /// `dtype` is the result's.
@@ -194,7 +192,7 @@ impl Algebra<'_> {
             return Item::Number(arithmetic::binary(op, left, right).cast(dtype));
         }
         let result = || self.binary_fraction(op, left.fraction()?, right.fraction()?, dtype);
-        Item::or_unknown(result(), dtype, &[left, right])
+        Item::or_unknown(result(), dtype)
     }
 
     fn binary_fraction(

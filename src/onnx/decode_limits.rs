@@ -46,7 +46,8 @@ impl Part {
             (Value, 2) => Kind,
             (Kind, 1) => TensorType,
             (TensorType, 2) => Shape,
-            (Model, 8)
+            (Model, 8 | 14)
+            | (Graph, 13)
             | (Function, 4 | 5 | 9)
             | (Node, 1 | 2)
             | (Attribute, 9)

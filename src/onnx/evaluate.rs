@@ -1,20 +1,21 @@
 //! Works out, while a model loads, the small tensors that decide its shapes.
 //!
 //! `Shape`, `Gather`, `Concat` and the rest are imported as ordinary nodes. When an operator needs
-//! the value of one, the primitives behind it are evaluated here, on arrays of [`Item`].
+//! the value of one, the primitives behind it are evaluated here, on arrays of [`Item`]. An element that only a run
+//! can tell stays unknown, and the others are still worked out. If it is needed as a size, it becomes a derived one.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt;
 use std::sync::Arc;
 
 use fusegraph_codegen::ir::BinaryOp;
 use ndarray::{ArrayD, Axis, IxDyn};
 use rustc_hash::FxHashMap;
 
-use super::algebra::{Algebra, Item};
-use crate::graph::{Map, Node, NodeData, NodeId, Op, View, arithmetic};
-use crate::tensor::{Dim, Number};
+use super::algebra::{Algebra, Element, Item};
+use crate::error::{Result, error};
+use crate::graph::{Graph, Map, Node, NodeData, NodeId, Op, View, arithmetic};
+use crate::tensor::{DType, Dim, Number};
 
 /// The maximum number of elements that one evaluation may hold in all. More is data, not shape arithmetic.
 const MAX_ELEMENTS: usize = 1 << 16;
@@ -26,116 +27,158 @@ const MAX_EXPRESSIONS: usize = 1 << 8;
 const KEPT_ELEMENTS: usize = 32;
 
 /// A named size or an input that can be pinned to its value in the caller's examples.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Pin {
     Size(Arc<str>),
     Value(Arc<str>),
 }
 
-/// The unresolved dependencies of a tensor's value. If `pins` is empty, pinning cannot resolve it.
-#[derive(Default)]
-pub struct Unresolved {
-    pub pins: Vec<Pin>,
-}
-
-impl Unresolved {
-    pub fn sizes(size: Dim) -> Self {
-        Self { pins: size.names().into_iter().map(Pin::Size).collect() }
-    }
-}
-
-impl fmt::Display for Unresolved {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.pins.first() {
-            Some(Pin::Size(name)) => {
-                write!(f, "a shape or a choice that needs the size {name:?} to be pinned")
-            }
-            Some(Pin::Value(name)) => {
-                write!(f, "a shape or a choice that needs an example of the input {name:?}")
-            }
-            None => f.write_str("a shape or a choice that is computed from data"),
-        }
-    }
-}
-
 type Values = FxHashMap<NodeId, ArrayD<Item>>;
+
+/// The elements that have been read as sizes, and those sizes.
+pub type Derived = FxHashMap<Element, Dim>;
 
 /// Evaluates nodes of one graph.
 #[derive(Default)]
 pub struct Evaluator {
     kept: RefCell<Values>,
+    derived: RefCell<Derived>,
 }
 
 impl Evaluator {
     /// The elements of `node` in row-major order.
-    pub fn evaluate(&self, node: Node<'_>) -> Result<Vec<Item>, Unresolved> {
-        self.evaluate_within(node, MAX_ELEMENTS)
+    pub fn evaluate(&self, node: Node<'_>) -> Result<Vec<Item>> {
+        node.graph().check()?;
+        self.evaluate_within(node, MAX_ELEMENTS).ok_or_else(|| {
+            error!(
+                Unsupported,
+                "a list of sizes or axes whose length is not fixed, or is over {MAX_ELEMENTS}"
+            )
+        })
     }
 
-    /// As [`Self::evaluate`], if that takes little work.
+    /// As [`Self::evaluate`], as far as that takes little work.
     pub fn try_evaluate(&self, node: Node<'_>) -> Option<Vec<Item>> {
-        self.evaluate_within(node, MAX_OPTIONAL_ELEMENTS).ok()
+        // What failed to be built has no value.
+        node.graph().check().ok().and_then(|()| self.evaluate_within(node, MAX_OPTIONAL_ELEMENTS))
     }
 
-    fn evaluate_within(&self, node: Node<'_>, limit: usize) -> Result<Vec<Item>, Unresolved> {
-        // What failed to be built has no value.
-        node.graph().check().map_err(|_| Unresolved::default())?;
+    fn evaluate_within(&self, node: Node<'_>, limit: usize) -> Option<Vec<Item>> {
         let (algebra, kept, mut large) =
             (Algebra(node.graph()), &mut *self.kept.borrow_mut(), Values::default());
-        for (id, (data, shape)) in ancestry(node, kept, limit)? {
-            let operands: Vec<_> =
-                data.operands.iter().map(|id| kept.get(id).unwrap_or_else(|| &large[id])).collect();
-            let value =
-                primitive(algebra, &data, IxDyn(&shape), &operands).ok_or_else(Unresolved::default)?;
-            let mut expressions = value.iter().filter(|item| !matches!(item, Item::Number(_)));
-            if let Some(excess) = expressions.nth(MAX_EXPRESSIONS) {
-                return Err(Unresolved::sizes(excess.blocking_size()));
+        for (id, (data, shape)) in ancestry(node, kept, limit) {
+            let operands = data
+                .operands
+                .iter()
+                .map(|id| kept.get(id).or_else(|| large.get(id)))
+                .collect::<Option<Vec<_>>>();
+            let value = operands.and_then(|operands| primitive(algebra, &data, IxDyn(&shape), &operands));
+            let is_cheap = |value: &ArrayD<Item>| {
+                value.iter().filter(|it| matches!(it, Item::Fraction(..))).count() <= MAX_EXPRESSIONS
+            };
+            let mut value =
+                value.filter(is_cheap).unwrap_or_else(|| ArrayD::from_elem(shape, Item::Unknown(None)));
+            let mut is_final = value.len() <= KEPT_ELEMENTS;
+            for (place, item) in value.iter_mut().enumerate() {
+                if let Item::Unknown(element) = item {
+                    let size = self.derived.borrow().get(element.get_or_insert((id, place))).copied();
+                    // A larger limit might have told.
+                    is_final &= limit == MAX_ELEMENTS;
+                    *item = size.map_or(*item, Item::from);
+                }
             }
-            if value.len() <= KEPT_ELEMENTS { &mut *kept } else { &mut large }.insert(id, value);
+            if is_final { &mut *kept } else { &mut large }.insert(id, value);
         }
-        Ok(kept.get(&node.id).unwrap_or_else(|| &large[&node.id]).iter().copied().collect())
+        Some(kept.get(&node.id).or_else(|| large.get(&node.id))?.iter().copied().collect())
+    }
+
+    /// An element of an `I64` node as a derived size. Unless it `may_be_negative`, a run fails if it is.
+    pub fn derive(&self, graph: &Graph, element: Element, may_be_negative: bool) -> Dim {
+        let mut derived = self.derived.borrow_mut();
+        *derived.entry(element).or_insert_with(|| {
+            self.kept.borrow_mut().retain(|_, value| !value.iter().any(|it| matches!(it, Item::Unknown(_))));
+            let value = scalar(graph, element);
+            if may_be_negative {
+                value.maximum(0).to_dim() - (-value).maximum(0).to_dim()
+            } else {
+                value.to_dim()
+            }
+        })
+    }
+
+    pub fn derived(&self) -> Derived {
+        self.derived.borrow().clone()
+    }
+
+    /// Goes back to an earlier [state](Self::derived), as when a branch ends and takes its sizes and guards along.
+    pub fn reset(&self, derived: &Derived) {
+        self.kept.borrow_mut().clear();
+        self.derived.borrow_mut().clone_from(derived);
+    }
+
+    /// What would have to be pinned for `size` to be a number.
+    pub fn pins_of_size(&self, graph: &Graph, size: Dim) -> Vec<Pin> {
+        let (names, derived) = (size.names(), self.derived.borrow());
+        let sources = derived.iter().filter(|(_, size)| size.names().iter().any(|name| names.contains(name)));
+        let through_data = sources.flat_map(|(&(id, _), _)| pins(graph.at(id))).collect::<BTreeSet<_>>();
+        let own = names.iter().filter(|name| !graph.is_derived_since(Dim::named(name), 0));
+        own.cloned().map(Pin::Size).chain(through_data).collect()
     }
 }
 
-/// `root` and all that it is computed from but what is `kept`, with their shapes, if they have at most
-/// `limit` elements and read no input.
-fn ancestry(
-    root: Node<'_>,
-    kept: &Values,
-    limit: usize,
-) -> Result<BTreeMap<NodeId, (NodeData, Vec<usize>)>, Unresolved> {
+/// An element as an `I64` scalar.
+pub fn scalar(graph: &Graph, (id, place): Element) -> Node<'_> {
+    graph.at(id).reshape([-1]).slice(0, place..=place).reshape(()).cast(DType::I64)
+}
+
+/// `root` and the nodes that it is computed from, with their shapes. It stops at those that are `kept`, at those
+/// whose shapes are not fixed, and when they have `limit` elements in all.
+fn ancestry(root: Node<'_>, kept: &Values, limit: usize) -> BTreeMap<NodeId, (NodeData, Vec<usize>)> {
     let store = root.graph().store();
-    let (mut found, mut unresolved, mut elements) = (BTreeMap::new(), Unresolved::default(), 0_usize);
+    let (mut found, mut room, mut pending) = (BTreeMap::new(), limit, vec![root.id]);
+    while let Some(id) = pending.pop() {
+        let data = &store.dag[id];
+        let shape = data
+            .shape
+            .known()
+            .filter(|_| !kept.contains_key(&id) && !found.contains_key(&id) && !data.op.has_results());
+        let elements =
+            |shape: &Vec<usize>| shape.iter().fold(1_usize, |count, &size| count.saturating_mul(size.max(1)));
+        if let Some(shape) = shape.filter(|shape| elements(shape) <= room) {
+            room -= elements(&shape);
+            pending.extend(data.operands.iter().filter(|_| {
+                !matches!(data.op, Op::MatMul | Op::Conv(_) | Op::Carry { .. } | Op::Element(_))
+            }));
+            found.insert(id, (data.clone(), shape));
+        }
+    }
+    found
+}
+
+/// What would have to be pinned for all of `root` to be numbers. It is empty if it is computed from much data.
+pub fn pins(root: Node<'_>) -> Vec<Pin> {
+    let store = root.graph().store();
+    let (mut values, mut sizes, mut elements) = (Vec::new(), Vec::new(), 0_usize);
     let (mut seen, mut pending) = (BTreeSet::from([root.id]), vec![root.id]);
     while let Some(id) = pending.pop() {
-        if kept.contains_key(&id) {
-            continue;
-        }
         let data = &store.dag[id];
         if let Op::Input(number) = data.op {
-            unresolved.pins.push(Pin::Value(store.dag.inputs[number].name.clone()));
+            values.push(Pin::Value(store.dag.inputs[number].name.clone()));
             continue;
         }
-        let start = if let Op::View(View::Slice { start, .. } | View::Pad { before: start, .. }) = data.op {
-            start
-        } else {
-            Dim::ZERO
-        };
-        let names = data.shape.iter().chain([&start]).flat_map(|size| size.names());
-        unresolved.pins.extend(names.map(Pin::Size));
-        let shape = data.shape.known().unwrap_or_default();
-        elements = elements.saturating_add(shape.iter().map(|&size| size.max(1)).product());
-        if elements > limit {
-            return Err(Unresolved::default());
+        sizes.extend(data.names().into_iter().map(Pin::Size));
+        elements = elements
+            .saturating_add(data.shape.known().unwrap_or_default().iter().map(|&size| size.max(1)).product());
+        if elements > MAX_ELEMENTS
+            || data.op.has_results()
+            || matches!(data.op, Op::MatMul | Op::Conv(_) | Op::Parameter)
+        {
+            return Vec::new();
         }
         pending.extend(data.operands.iter().filter(|&&operand| seen.insert(operand)));
-        found.insert(id, (data.clone(), shape));
     }
     // An input's value brings its shape along, so sizes are pinned only if that is not enough.
-    if unresolved.pins.iter().any(|pin| matches!(pin, Pin::Value(_))) {
-        unresolved.pins.retain(|pin| matches!(pin, Pin::Value(_)));
-    }
-    if unresolved.pins.is_empty() { Ok(found) } else { Err(unresolved) }
+    if values.is_empty() { sizes } else { values }
 }
 
 /// The value of one node, if its op is one that shape arithmetic uses.
@@ -189,8 +232,28 @@ fn primitive(
         &Op::Gather(axis) => each(&|index| match operands[1][&index].size().and_then(Dim::known) {
             Some(place @ ..0) => moved(index, axis, place + operands[0].len_of(Axis(axis)) as i64),
             Some(place) => moved(index, axis, place),
-            None => Some(Item::Unknown(operands[1][&index].blocking_size())),
+            None => Some(Item::Unknown(None)),
         }),
+        &Op::Scatter(axis, None) => {
+            let mut values = operands[0].clone();
+            for (mut index, position) in operands[1].indexed_iter() {
+                let (update, place) = (operands[2][&index], position.size()?.known()?);
+                index[axis] = (place + i64::from(place < 0) * shape[axis] as i64).try_into().ok()?;
+                *values.get_mut(index)? = update;
+            }
+            Some(values)
+        }
+        &Op::TopK { axis, largest } => {
+            let mut ranks = ArrayD::from_elem(shape.clone(), Item::Unknown(None));
+            for (mut best, line) in ranks.lanes_mut(Axis(axis)).into_iter().zip(operands[0].lanes(Axis(axis)))
+            {
+                let values = line.iter().map(|item| item.size()?.known()).collect::<Option<Vec<_>>>()?;
+                let mut order = Vec::from_iter(0..values.len());
+                order.sort_by_key(|&place| if largest { !values[place] } else { values[place] });
+                best.iter_mut().zip(order).for_each(|(rank, place)| *rank = Dim::from(place).into());
+            }
+            Some(ranks)
+        }
         Op::Reduce(op, axes) => each(&|index| {
             let mut group = operands[0].view();
             for axis in (0..group.ndim()).filter(|axis| !axes.contains(axis)) {

@@ -1,29 +1,35 @@
 //! Reads an ONNX model into a [`Graph`], through the graph's own builder methods.
 //!
-//! Sizes stay named wherever the algebra of [`Dim`](crate::Dim) can follow the model's shape
-//! arithmetic. Where it cannot, or an input's value decides a shape, the attempt ends with a list of
-//! unresolved sizes and inputs. Those that the caller's examples give are pinned, and the import starts again.
+//! Sizes stay named wherever the algebra of [`Dim`](crate::Dim) can follow the model's shape arithmetic, and are
+//! derived from data where it cannot. [`import`] makes the versions of the graph, and [`walk`] each one.
 
 mod algebra;
 mod call;
+mod control;
+mod cut;
 mod decode_limits;
 mod evaluate;
 mod functions;
 mod import;
+mod inputs;
 mod lazy;
+mod loops;
 mod ops;
 mod order;
 mod proto;
 mod read;
+mod sequence;
 mod tensors;
+mod walk;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use prost::Message;
 use prost::bytes::Bytes;
 
-use self::tensors::Files;
-use crate::error::Result;
+use crate::device::FileMemory;
+use crate::error::{Result, error};
 use crate::graph::Graph;
 use crate::tensor::Tensor;
 
@@ -40,6 +46,8 @@ pub struct Onnx {
     dims: BTreeMap<String, usize>,
     examples: BTreeMap<String, Tensor>,
     only_example: Option<Tensor>,
+    starts: Vec<String>,
+    ends: Vec<String>,
 }
 
 impl Onnx {
@@ -54,11 +62,11 @@ impl Onnx {
         self
     }
 
-    /// Offers a value of an input, which is used only where the model cannot be loaded without it.
+    /// Offers a value of an input, which specialises the model where that input decides a shape.
     ///
-    /// If the input decides a shape, as the axes of a reduction do, it is pinned: it stays an input,
-    /// and runs must give it this value. If the model computes with a named size in a way that
-    /// [`Dim`](crate::Dim) cannot follow, that size is pinned to the one it has here.
+    /// Such an input is pinned: it stays an input, and runs must give it this value. So is a named size, if the model
+    /// computes a shape from it in a way that [`Dim`](crate::Dim) cannot follow. A model needs an example only for an
+    /// input that has no declared rank, or that gives axes or a step.
     pub fn example(mut self, input: &str, value: impl Into<Tensor>) -> Self {
         self.examples.insert(input.to_owned(), value.into());
         self
@@ -68,6 +76,28 @@ impl Onnx {
     /// several inputs makes no use of it.
     pub fn only_example(self, value: impl Into<Tensor>) -> Self {
         Self { only_example: Some(value.into()), ..self }
+    }
+
+    /// Loads the model only as far as these values, which become its outputs.
+    ///
+    /// All that they do not need is dropped: inputs, weights, and nodes, whether those are supported or not.
+    ///
+    /// ```no_run
+    /// # use fusegraph::Onnx;
+    /// let backbone = Onnx::new().end_at(["features"]).load("detector.onnx")?;
+    /// let head = Onnx::new().start_at(["features"]).load("detector.onnx")?;
+    /// # Ok::<(), fusegraph::Error>(())
+    /// ```
+    pub fn end_at(self, values: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { ends: values.into_iter().map(Into::into).collect(), ..self }
+    }
+
+    /// Starts the model at these values, which become its first inputs. Its own inputs stay if they are still needed.
+    ///
+    /// A value has the type and shape that the model declares for it in `value_info`. Failing that, it has the type
+    /// and rank of its [`example`](Self::example). It is an error if no output depends on it.
+    pub fn start_at(self, values: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { starts: values.into_iter().map(Into::into).collect(), ..self }
     }
 
     /// Loads a model from a file, and any external data from beside it.
@@ -80,12 +110,12 @@ impl Onnx {
     pub fn load(&self, path: impl AsRef<Path>) -> Result<Graph> {
         let path = path.as_ref();
         let (model, file) = read::from_path(path)?;
-        self.import(model, &Files::new(path.parent(), file)).map_err(|error| error.within(path.display()))
+        self.import(model, path.parent(), file).map_err(|error| error.within(path.display()))
     }
 
     /// Loads a model that has no external data from its bytes.
     pub fn load_bytes(&self, bytes: &[u8]) -> Result<Graph> {
-        self.import(read::from_bytes(Bytes::copy_from_slice(bytes))?, &Files::new(None, None))
+        self.import(read::from_bytes(Bytes::copy_from_slice(bytes))?, None, None)
     }
 
     /// The files that make up a model: `path`, and those of its external data. A pipe is not looked into.
@@ -96,17 +126,48 @@ impl Onnx {
         Ok(std::iter::once(path.to_owned()).chain(external).collect())
     }
 
-    fn import(&self, mut model: proto::Model, files: &Files<'_>) -> Result<Graph> {
+    /// A model's `metadata_props`, where exporters keep such things as class names and alphabets. Its large weights
+    /// are not read, and its operators need not be supported.
+    ///
+    /// ```no_run
+    /// let metadata = fusegraph::Onnx::metadata("ocr.onnx")?;
+    /// let alphabet: Vec<&str> = metadata["character"].lines().collect();
+    /// # Ok::<(), fusegraph::Error>(())
+    /// ```
+    pub fn metadata(path: impl AsRef<Path>) -> Result<BTreeMap<String, String>> {
+        let path = path.as_ref();
+        metadata(read::from_path(path)?.0).map_err(|error| error.within(path.display()))
+    }
+
+    /// The [`metadata`](Self::metadata) of a model that is given by its bytes.
+    pub fn metadata_from_bytes(bytes: &[u8]) -> Result<BTreeMap<String, String>> {
+        metadata(read::from_bytes(Bytes::copy_from_slice(bytes))?)
+    }
+
+    fn import(
+        &self,
+        mut model: proto::Model,
+        folder: Option<&Path>,
+        file: Option<FileMemory>,
+    ) -> Result<Graph> {
         let _stage = tracing::info_span!("importing the model").entered();
         functions::inline(&mut model)?;
         let mut options = self.clone();
+        model.graph.iter_mut().try_for_each(|main| cut::apply(main, &mut options))?;
         if let (Some(value), Some(main)) = (&self.only_example, &model.graph)
             && let [input] = main.true_inputs()[..]
         {
             options = options.example(&input.name, value.clone());
         }
-        import::import(&model, files, &options)
+        import::import(model, folder, file, options)
     }
+}
+
+fn metadata(model: proto::Model) -> Result<BTreeMap<String, String>> {
+    model.graph.ok_or_else(|| decode_limits::not_a_model("it has no graph"))?;
+    let pair = |bytes| proto::Entry::decode(bytes).map(|entry| (entry.key, entry.value));
+    let pairs: Result<_, _> = model.metadata.into_iter().map(pair).collect();
+    pairs.map_err(|why| error!(Format, "the model's metadata is damaged: {why}").with_source(why))
 }
 
 impl Graph {

@@ -35,7 +35,7 @@ pub fn sorted(graph: &proto::Graph) -> Result<Vec<&proto::Node>> {
 }
 
 /// A node's inputs, and what its subgraphs take from around them. The decoder bounds their nesting.
-fn reads(node: &proto::Node) -> Vec<&str> {
+pub fn reads(node: &proto::Node) -> Vec<&str> {
     let mut names: Vec<&str> = node.inputs.iter().map(String::as_str).collect();
     for graph in node.subgraphs() {
         let own: FxHashSet<&str> = (graph.nodes.iter().flat_map(|node| &node.outputs))

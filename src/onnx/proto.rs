@@ -8,10 +8,15 @@ use rustc_hash::FxHashSet;
 
 #[derive(Clone, Message)]
 pub struct Model {
+    #[prost(int64, tag = 1)]
+    pub ir_version: i64,
     #[prost(message, optional, tag = 7)]
     pub graph: Option<Graph>,
     #[prost(message, repeated, tag = 8)]
     pub opsets: Vec<Opset>,
+    /// Each is an [`Entry`], which is decoded only on request.
+    #[prost(bytes = "bytes", repeated, tag = 14)]
+    pub metadata: Vec<Bytes>,
     #[prost(message, repeated, tag = 25)]
     pub functions: Vec<Function>,
 }
@@ -60,6 +65,9 @@ pub struct Graph {
     pub inputs: Vec<Value>,
     #[prost(message, repeated, tag = 12)]
     pub outputs: Vec<Value>,
+    /// Each is a [`Value`], which is decoded only for a cut.
+    #[prost(bytes = "bytes", repeated, tag = 13)]
+    pub value_info: Vec<Bytes>,
     #[prost(message, repeated, tag = 15)]
     pub sparse_initializers: Vec<SparseTensor>,
 }

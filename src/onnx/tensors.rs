@@ -4,10 +4,14 @@ use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Component, Path};
 
+use prost::bytes::Bytes;
+use rustc_hash::FxHashMap;
+
 use super::proto;
 use crate::device::{FileMemory, Memory};
 use crate::error::{Result, bail, ensure, error};
 use crate::files::FileKind;
+use crate::fork::Mutex;
 use crate::tensor::{DType, Tensor, byte_count};
 
 /// A tensor of this many bytes is left in its file until it is needed.
@@ -23,6 +27,40 @@ pub struct Files<'a> {
     folder: Option<&'a Path>,
     /// By location.
     open: RefCell<BTreeMap<String, FileMemory>>,
+}
+
+/// The tensors that have been decoded, by their addresses in the model. All versions of its graph share them.
+#[derive(Default)]
+pub struct Decoded(Mutex<FxHashMap<usize, Tensor>>);
+
+impl Decoded {
+    pub fn get(&self, stored: &proto::Tensor, files: &Files<'_>) -> Result<Tensor> {
+        let address = std::ptr::from_ref(stored).addr();
+        let known = self.0.lock().get(&address).cloned();
+        let tensor = known.map_or_else(|| decode(stored, files), Ok)?;
+        Ok(self.0.lock().entry(address).or_insert(tensor).clone())
+    }
+
+    /// Frees the data of the tensors that are decoded, and has the rest of `graph` let go of the file's bytes.
+    pub fn release(&self, graph: &mut proto::Graph) {
+        let copy = |bytes: &mut Bytes| *bytes = Bytes::copy_from_slice(bytes);
+        let release =
+            |stored: &mut proto::Tensor| match self.0.lock().contains_key(&std::ptr::from_ref(stored).addr())
+            {
+                true => {
+                    let (name, element_type) = (std::mem::take(&mut stored.name), stored.element_type);
+                    *stored = proto::Tensor { name, element_type, ..Default::default() };
+                }
+                false => stored.raw.iter_mut().for_each(copy),
+            };
+        graph.value_info.clear();
+        graph.initializers.iter_mut().for_each(release);
+        for attribute in graph.nodes.iter_mut().flat_map(|node| &mut node.attributes) {
+            attribute.texts.iter_mut().chain([&mut attribute.text]).for_each(copy);
+            attribute.tensor.as_deref_mut().into_iter().for_each(release);
+            attribute.graph.as_deref_mut().into_iter().for_each(|body| self.release(body));
+        }
+    }
 }
 
 /// The element type that ONNX gives this number.
@@ -56,7 +94,7 @@ pub fn element_type(code: i64) -> Result<DType> {
 /// Reads a tensor.
 ///
 /// Nothing is allocated until the data is known to be as large as the shape says.
-pub fn decode(stored: &proto::Tensor, files: &Files<'_>) -> Result<Tensor> {
+fn decode(stored: &proto::Tensor, files: &Files<'_>) -> Result<Tensor> {
     let dtype = element_type(stored.element_type)?;
     let damaged = || error!(Format, "a tensor cannot have the shape {:?}", stored.shape);
     let shape = stored.shape.iter().map(|&size| usize::try_from(size).map_err(|_| damaged()));

@@ -3,8 +3,6 @@
 //! A cheap function of a large weight, such as a cast or a concat, is *deferred*: it becomes a lazy tensor, which
 //! is computed when a back end reads it. So planning reads no weights, and compiling holds one folded weight at a time.
 
-use std::collections::BTreeSet;
-
 use rustc_hash::FxHashMap;
 
 use super::Evaluate;
@@ -44,18 +42,7 @@ pub(super) fn fold_constants(dag: &Dag, evaluate: &Evaluate) -> Result<Dag> {
 
 /// The graph that computes these constant nodes.
 fn subgraph(dag: &Dag, outputs: &[NodeId]) -> Dag {
-    let (mut needed, mut pending) = (BTreeSet::new(), outputs.to_vec());
-    while let Some(id) = pending.pop() {
-        pending.extend(needed.insert(id).then_some(&dag[id].operands).into_iter().flatten());
-    }
-    let (mut part, mut copies) = (Dag::default(), FxHashMap::default());
-    for id in needed {
-        let mut node = dag[id].clone();
-        node.operands.iter_mut().for_each(|operand| *operand = copies[operand]);
-        copies.insert(id, part.push(node));
-    }
-    part.outputs = outputs.iter().map(|id| ("".into(), copies[id])).collect();
-    part
+    dag.extract(&dag.needed(0, outputs, &[]), &[], outputs).0
 }
 
 /// The constant nodes to defer, and those to compute now: the last ones, but for views that cost nothing.

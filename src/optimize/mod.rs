@@ -4,11 +4,14 @@ mod attention;
 mod fold;
 mod query_scale;
 mod rewrite;
+mod segment;
 mod siblings;
 mod simplify;
 mod specialize;
 
 use std::sync::Arc;
+
+pub(crate) use segment::segment;
 
 use crate::error::Result;
 use crate::graph::Dag;

@@ -5,14 +5,16 @@ use std::sync::{Arc, LazyLock};
 use rustc_hash::FxHashMap;
 
 use super::explain::{Unfused, describe};
+use super::fallback::Version;
+use super::host::{HostProgram, Segments, is_never_runnable};
 use super::signature::Signature;
-use super::{Compiled, Explanation, Inputs, KernelInfo, Options, Outputs, Program, Source};
+use super::{Compiled, Engine, Explanation, Inputs, KernelInfo, Options, Outputs, Program, Source};
 use crate::backend::{Executable, cpu, cuda, reference};
 use crate::device::{Device, DeviceKind};
 use crate::error::{Result, ensure, error};
 use crate::fuse::{Work, fuse};
 use crate::graph::{Dag, Graph, NodeId};
-use crate::optimize::{Evaluate, optimize, optimize_primitives};
+use crate::optimize::{Evaluate, optimize, optimize_primitives, segment};
 use crate::schedule::{Concurrency, Plan, donate, schedule};
 
 const CUDA_STREAMS: usize = 4;
@@ -54,18 +56,15 @@ impl Graph {
 
     /// What [`Program::explain`] would give after [`compile`](Self::compile). It reads no weights.
     pub fn explain(&self, device: &Device, options: Options) -> Result<Explanation> {
-        let source = Source::new(self.snapshot(&options)?, options)?;
-        let signature = Signature::of(&source.dag()?, &source.options.env)?;
-        let (_, own, for_target) = plan(&source, &signature, device)?;
-        Ok(for_target.unwrap_or(own))
+        explain(&Source::new(self.snapshot(&options)?, options)?, device)
     }
 
     /// The graph as it stands, with the outputs that `options` asks for.
     pub(super) fn snapshot(&self, options: &Options) -> Result<Dag> {
         self.check()?;
-        let (mut dag, assignments) = {
+        let (mut dag, assignments, imported_nodes) = {
             let store = self.store();
-            (store.dag.clone(), store.assignments.clone())
+            (store.dag.clone(), store.assignments.clone(), store.imported_nodes)
         };
         if let Some(names) = &options.outputs {
             let declared: FxHashMap<_, _> = dag.outputs.iter().cloned().collect();
@@ -89,14 +88,48 @@ impl Graph {
             }
         }
         ensure!(!dag.outputs.is_empty(), Graph, "the graph has no outputs: declare one with `Graph::output`");
-        Ok(dag)
+        dag.outputs.iter().try_for_each(|&(_, id)| self.store().require_usable(id))?;
+        // A fallback has the model's values by their names, and nothing that was added to the graph since.
+        let is_imported =
+            |(name, id): &(Arc<str>, NodeId)| id.index() < imported_nodes && self.find(name) == Some(*id);
+        if !dag.fallbacks.is_empty() && (!dag.states.is_empty() || !dag.outputs.iter().all(is_imported)) {
+            dag.fallbacks.clear();
+        }
+        Ok(segment(dag))
     }
 }
 
 impl Program {
     pub(super) fn new(source: Source, device: &Device) -> Result<Self> {
+        Self::with_segments(source, device, &|_, segment| Self::new(segment, device))
+    }
+
+    /// As [`Self::new`], with `compile` for each segment, if the graph has any.
+    pub(super) fn with_segments(
+        source: Source,
+        device: &Device,
+        compile: &dyn Fn(&Arc<Dag>, Source) -> Result<Self>,
+    ) -> Result<Self> {
         let (dag, options) = (source.dag()?, &source.options);
         let signature = Signature::of(&dag, &options.env)?;
+        if dag.is_segmented {
+            let compile = &|segment: &Arc<Dag>| compile(segment, source.of_segment(segment));
+            let mut segments =
+                Segments { compile, compiled: Vec::new(), max_loop_steps: options.max_loop_steps };
+            let host = HostProgram::new(&dag, &mut segments, false)?;
+            let (whole, parts) = (
+                Explanation::of(&Plan::default(), &Unfused::of(&dag, &signature), device),
+                segments.compiled,
+            );
+            let explanation = whole.clone().joined(parts.iter().map(|part| &*part.0.explanation));
+            let for_target = options.targets.first().map(|_| whole.joined(parts.iter().map(Self::explain)));
+            let compiled = Compiled::with_engine(device, source, signature, Engine::Host(host.into()));
+            return Ok(Self::from(Compiled {
+                explanation: LazyLock::new(Box::new(|| explanation)),
+                for_target,
+                ..compiled
+            }));
+        }
         if *device == Device::reference() {
             return Ok(Self::from(Compiled::new(device, source, signature, reference::compile(dag)?)));
         }
@@ -124,18 +157,36 @@ impl Compiled {
         signature: Signature,
         executable: Box<dyn Executable>,
     ) -> Self {
+        Self::with_engine(device, source, signature, Engine::Kernels(executable))
+    }
+
+    fn with_engine(device: &Device, source: Source, signature: Signature, engine: Engine) -> Self {
+        let source = source.kept();
         let mut explanation = Explanation::default();
         explanation.target = device.to_string();
         Self {
             device: device.clone(),
-            source: source.kept(),
+            fallbacks: source.fallbacks().iter().map(Version::new).collect(),
+            source,
             signature,
-            executable,
+            engine,
             explanation: LazyLock::new(Box::new(|| explanation)),
             for_target: None,
             in_place: FxHashMap::default(),
         }
     }
+}
+
+fn explain(source: &Source, device: &Device) -> Result<Explanation> {
+    let dag = source.dag()?;
+    let signature = Signature::of(&dag, &source.options.env)?;
+    if !dag.is_segmented {
+        return plan(source, &signature, device).map(|(_, own, for_target)| for_target.unwrap_or(own));
+    }
+    let parts = dag.segments().into_iter().map(|segment| explain(&source.of_segment(segment), device));
+    let parts =
+        parts.filter(|part| !part.as_ref().is_err_and(is_never_runnable)).collect::<Result<Vec<_>>>()?;
+    Ok(Explanation::of(&Plan::default(), &Unfused::of(&dag, &signature), device).joined(parts.iter()))
 }
 
 /// The plan for `device` with its explanation, and the explanation for the first target if the options name one.
@@ -164,6 +215,16 @@ pub(super) fn in_place(all: &[usize], guarded: impl Iterator<Item = usize>) -> F
 }
 
 pub(super) fn kernels(mut dag: Dag, options: &Options) -> Result<Work> {
+    if let Some(origin) = dag.hosts().filter(|_| dag.is_segmented).find_map(|(id, _)| dag[id].origins.first())
+    {
+        let message = "it runs on the host between kernels, so the program has no one list of kernels to give or export";
+        return Err(origin.blame(error!(Unsupported, "{message}")));
+    }
+    ensure!(
+        !dag.is_segmented,
+        Unsupported,
+        "a program in segments has no one list of kernels to give or export"
+    );
     dag.env = options.env.clone();
     let dag = optimize(dag, options.fuse, &evaluator(options))?;
     let mut work = fuse(&dag, options.precision, options.fuse);

@@ -5,10 +5,9 @@ use std::fmt;
 
 use super::buffers::Lent;
 use super::run::States;
-use super::values::Given;
-use super::{Buffers, Inputs, Program};
+use super::{Buffers, Engine, Inputs, Program};
 use crate::backend::Completion;
-use crate::error::{Result, ensure};
+use crate::error::{Result, bail, ensure};
 
 /// A run that has been [put on a stream](Program::enqueue). Dropping this neither stops the run nor waits for it.
 pub struct Enqueued(Box<dyn Completion>);
@@ -34,18 +33,20 @@ impl Program {
     ) -> Result<Enqueued> {
         let (compiled, device) = (&self.0, self.device());
         compiled.require_no_assignments()?;
+        let Engine::Kernels(executable) = &compiled.engine else {
+            bail!(
+                Unsupported,
+                "a program with a branch, a `while` loop or a size from data waits for the GPU, so it cannot be enqueued"
+            )
+        };
         let (values, sizes) = compiled.signature.bind(inputs.into(), &States::new(), device)?;
         let mut lent =
             buffers.ordered(&compiled.signature.outputs, &compiled.output_shapes(&sizes)?, device)?;
         ensure!(lent.iter().all(Lent::is_on_gpu), Input, "a run that is enqueued needs its buffers on a GPU");
-        let named = compiled.signature.ports.iter().zip(values);
-        let inputs = named.map(|(port, value)| match value.owned(port.name(), device)? {
-            Given::Tensor(tensor) => Ok(tensor),
-            _ => unreachable!("binding turns a number into a tensor"),
-        });
+        let inputs = values.iter().map(|value| value.to_tensor(device));
         let mut outputs: Vec<_> = lent.iter_mut().map(Lent::destination).collect();
         // SAFETY: the caller's promises about the stream and the memory, and the checks above.
-        unsafe { compiled.executable.enqueue(&sizes, inputs.collect::<Result<_>>()?, &mut outputs, stream) }
+        unsafe { executable.enqueue(&sizes, inputs.collect::<Result<_>>()?, &mut outputs, stream) }
             .map(Enqueued)
     }
 }

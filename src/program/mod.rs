@@ -5,7 +5,9 @@ mod compile;
 mod enqueue;
 mod explain;
 mod export;
+mod fallback;
 mod features;
+mod host;
 mod kernels;
 mod options;
 mod profile;
@@ -62,13 +64,19 @@ struct Compiled {
     device: Device,
     source: Source,
     signature: Signature,
-    executable: Box<dyn Executable>,
+    engine: Engine,
+    fallbacks: Vec<fallback::Version>,
     /// Of the kernels on the device. Saved code gets one only when it is asked for, as that takes the compiler.
     explanation: LazyLock<Explanation, Box<dyn FnOnce() -> Explanation + Send>>,
     /// Of the kernels for the first target, if the options name one.
     for_target: Option<Explanation>,
     /// The outputs of the executable that are states updated in place, each with whether a failed run spares it.
     in_place: FxHashMap<usize, bool>,
+}
+
+enum Engine {
+    Kernels(Box<dyn Executable>),
+    Host(Box<host::HostProgram>),
 }
 
 impl Program {
@@ -113,7 +121,11 @@ impl Program {
     /// How many times it has had to compile kernels for a GPU, from the disk cache or with NVRTC.
     /// Named sizes reach kernels as arguments, so a new batch size or length seldom adds to this.
     pub fn compilations(&self) -> usize {
-        self.0.executable.compilations()
+        let own = match &self.0.engine {
+            Engine::Kernels(executable) => executable.compilations(),
+            Engine::Host(host) => host.compilations(),
+        };
+        own + self.0.fallbacks.iter().map(fallback::Version::compilations).sum::<usize>()
     }
 }
 

@@ -3,6 +3,7 @@
 use std::ops::{Bound, RangeBounds};
 
 use crate::Precision;
+use crate::graph::Dag;
 use crate::tensor::ShapeEnv;
 
 /// How [`Graph::compile`](crate::Graph::compile) builds a program.
@@ -20,6 +21,7 @@ pub struct Options {
     pub(super) winograd: bool,
     pub(super) tune: bool,
     pub(super) keep_graph: bool,
+    pub(super) max_loop_steps: Option<usize>,
     pub(super) outputs: Option<Vec<String>>,
     pub(super) targets: Vec<String>,
     pub(super) env: ShapeEnv,
@@ -35,6 +37,7 @@ impl Default for Options {
             winograd: true,
             tune: false,
             keep_graph: true,
+            max_loop_steps: None,
             outputs: None,
             targets,
             env,
@@ -80,10 +83,24 @@ impl Options {
     }
 
     /// With `false`, the program does not hold on to its graph, and so cannot be saved, exported or verified, nor
-    /// list its kernels. Weights that the graph has in memory are then freed with it, and only the program's packed
+    /// list its kernels or compile an ONNX model for unusual shapes. Weights that the graph has in memory are then freed with it, and only the program's packed
     /// or uploaded ones remain. Those that are read from an ONNX file or a saved program take no memory either way.
     pub fn keep_graph(self, keep_graph: bool) -> Self {
         Self { keep_graph, ..self }
+    }
+
+    /// Fails a run, with [`ErrorKind::Limit`](crate::ErrorKind::Limit), if a [`while` loop](crate::Graph::while_loop)
+    /// has not ended after this many steps. By default there is no limit.
+    pub fn max_loop_steps(self, steps: usize) -> Self {
+        Self { max_loop_steps: Some(steps), ..self }
+    }
+
+    /// These options for a segment of the graph, which has its own outputs and may not have every named size.
+    pub(super) fn for_segment(&self, segment: &Dag) -> Self {
+        let (mut env, shapes) = (self.env.clone(), segment.inputs.iter().flat_map(|port| port.shape.iter()));
+        let names: Vec<_> = shapes.flat_map(|size| size.names()).collect();
+        env.0.retain(|name, _| names.contains(name));
+        Self { env, outputs: None, ..self.clone() }
     }
 
     /// Computes these values in place of the graph's outputs: any that [`Graph::node`](crate::Graph::node) finds.

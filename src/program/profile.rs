@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::run::States;
-use super::{Explanation, Inputs, Program};
+use super::{Engine, Explanation, Inputs, Program};
 use crate::backend::Stopwatch;
 use crate::error::{Result, ensure};
 
@@ -26,14 +26,20 @@ impl Program {
     pub fn profile<'a>(&self, inputs: impl Into<Inputs<'a>>, runs: usize) -> Result<Explanation> {
         ensure!(runs > 0, Input, "a profile needs at least one run");
         let (compiled, inputs) = (&self.0, inputs.into());
-        let (_, sizes) = compiled.signature.bind(inputs.clone(), &States::new(), &compiled.device)?;
+        let (values, mut sizes) =
+            compiled.signature.bind(inputs.clone(), &States::new(), &compiled.device)?;
+        if let Engine::Host(host) = &compiled.engine {
+            host.run(&values, &mut sizes, None)?;
+        }
         let names = compiled.explanation.sizes.iter().map(|(name, _)| name);
         let mut profile =
             compiled.explanation.at(names.filter_map(|name| Some((name, sizes.get(name)? as usize))))?;
 
         let timed = |_| {
             let stopwatch = Stopwatch::new(profile.kernels.len());
-            compiled.run_timed(inputs.clone(), None, &mut States::new(), Some(&stopwatch)).map(|_| stopwatch)
+            compiled
+                .run_timed(inputs.clone(), &mut None, &mut States::new(), Some(&stopwatch))
+                .map(|_| stopwatch)
         };
         let stopwatches = (0..=runs).map(timed).collect::<Result<Vec<_>>>()?;
         for kernel in &mut profile.kernels {

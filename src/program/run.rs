@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::buffers::{Buffers, Lent};
 use super::values::Given;
-use super::{Compiled, Inputs, Outputs};
+use super::{Compiled, Engine, Inputs, Outputs};
 use crate::backend::{Destination, Stopwatch};
 use crate::device::{Device, Memory};
 use crate::error::{Error, ErrorKind, Result, ensure};
@@ -25,17 +25,26 @@ impl Compiled {
     pub(super) fn run(
         &self,
         inputs: Inputs<'_>,
-        buffers: Option<Buffers<'_>>,
+        mut buffers: Option<Buffers<'_>>,
         states: &mut States,
     ) -> Result<Outputs> {
-        self.run_timed(inputs, buffers, states, None)
+        let (again, had_buffers) = ((!self.fallbacks.is_empty()).then(|| inputs.clone()), buffers.is_some());
+        match (self.run_timed(inputs, &mut buffers, states, None), again) {
+            (Err(error), Some(inputs))
+                if error.kind() == ErrorKind::Input && buffers.is_some() == had_buffers =>
+            {
+                self.fallbacks.iter().find_map(|it| it.run(self, &inputs, &mut buffers)).unwrap_or(Err(error))
+            }
+            (outcome, _) => outcome,
+        }
     }
 
-    /// As [`Self::run`], with each kernel's time added to `stopwatch`, if there is one.
+    /// As [`Self::run`] with no fallback, and with each kernel's time added to `stopwatch`, if there is one.
+    /// It takes `buffers` only once the inputs have passed every guard.
     pub(super) fn run_timed(
         &self,
         inputs: Inputs<'_>,
-        buffers: Option<Buffers<'_>>,
+        buffers: &mut Option<Buffers<'_>>,
         states: &mut States,
         stopwatch: Option<&Stopwatch>,
     ) -> Result<Outputs> {
@@ -58,10 +67,18 @@ impl Compiled {
                 _ => {}
             }
         }
-        let (mut values, sizes) = signature.bind(inputs, states, &self.device)?;
+        let (mut values, mut sizes) = signature.bind(inputs, states, &self.device)?;
+        let executable = match &self.engine {
+            Engine::Kernels(executable) => executable,
+            Engine::Host(host) => {
+                return self.deliver(&host.run(&values, &mut sizes, stopwatch)?, buffers.take(), states);
+            }
+        };
         let shapes = self.output_shapes(&sizes)?;
-        let mut lent =
-            buffers.map(|buffers| buffers.ordered(&signature.outputs, &shapes, &self.device)).transpose()?;
+        let mut lent = buffers
+            .take()
+            .map(|buffers| buffers.ordered(&signature.outputs, &shapes, &self.device))
+            .transpose()?;
 
         let mut results: SmallVec<[(Memory, DType, Shape); 2]> = SmallVec::new();
         for (port, shape) in signature.outputs.iter().zip(shapes).filter(|_| lent.is_none()) {
@@ -92,12 +109,8 @@ impl Compiled {
             memory => Destination::Device(memory),
         });
         let destinations = lent.iter_mut().flatten().map(Lent::destination).chain(owned);
-        let outcome = self.executable.run(
-            &sizes,
-            &locations,
-            &mut destinations.collect::<SmallVec<[_; 2]>>(),
-            stopwatch,
-        );
+        let outcome =
+            executable.run(&sizes, &locations, &mut destinations.collect::<SmallVec<[_; 2]>>(), stopwatch);
 
         let mut tensors =
             results.into_iter().map(|(memory, dtype, shape)| Tensor::from_memory(dtype, &shape, memory));
@@ -119,6 +132,33 @@ impl Compiled {
                 format_args!("{error}; the states {touched:?} are updated in place, and may have changed"),
             ),
         })
+    }
+
+    /// Hands out what a host program has computed: the outputs, and then the new values of the states.
+    fn deliver(
+        &self,
+        values: &[Given<'_>],
+        buffers: Option<Buffers<'_>>,
+        states: &mut States,
+    ) -> Result<Outputs> {
+        let signature = &self.signature;
+        let mut tensors =
+            values.iter().map(|value| value.to_tensor(&self.device)).collect::<Result<SmallVec<[_; 2]>>>()?;
+        let new_values: Vec<_> = tensors.drain(signature.outputs.len()..).collect();
+        if let Some(buffers) = buffers {
+            let shapes: Vec<Shape> = tensors.iter().map(|tensor| tensor.shape().into()).collect();
+            for (lent, tensor) in
+                buffers.ordered(&signature.outputs, &shapes, &self.device)?.iter_mut().zip(tensors.drain(..))
+            {
+                match lent.destination() {
+                    Destination::Host(bytes) => tensor.read(bytes)?,
+                    Destination::Device(memory) => memory.write(tensor.to_host()?.bytes()?)?,
+                }
+            }
+        }
+        let assigned = signature.states.iter().filter(|state| state.output.is_some());
+        states.extend(assigned.map(|state| signature.ports[state.input].name.clone()).zip(new_values));
+        Ok(Outputs { ports: signature.outputs.clone(), tensors })
     }
 
     pub(super) fn output_shapes(&self, sizes: &Sizes) -> Result<SmallVec<[Shape; 2]>> {

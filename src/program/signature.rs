@@ -39,7 +39,9 @@ impl Signature {
         }
         let mut numbers: FxHashMap<_, _> = dag.inputs.iter().map(|port| port.name.clone()).zip(0..).collect();
         dag.states.iter().for_each(|state| _ = numbers.remove(&dag.inputs[state.input].name));
-        let (ports, guards) = (dag.inputs.clone(), dag.guards.clone());
+        let (ports, mut guards) = (dag.inputs.clone(), dag.guards.clone());
+        // The host program checks those on derived sizes.
+        guards.retain(|guard| !dag.is_segmented || guard.names().all(|name| env.0.contains_key(&name)));
         let mut seen = FxHashSet::default();
         let shapes = dag.ids().map(|id| &dag[id].shape).filter(|&it| it.known().is_none() && seen.insert(it));
         Ok(Self {
@@ -73,6 +75,13 @@ impl Signature {
                 bail!(Input, "there is no input {name:?}; the inputs are {}", names(&self.inputs))
             };
             ensure!(ordered[number].replace(value).is_none(), Input, "the input {name:?} is given twice");
+        }
+        for (port, value) in self.ports.iter().zip(&mut ordered).filter(|(_, value)| value.is_none()) {
+            *value = port
+                .default
+                .as_ref()
+                .map(|Constant(default)| default.to_host().map(Given::Tensor))
+                .transpose()?;
         }
         if ordered.iter().any(Option::is_none) {
             let unfilled = self.ports.iter().zip(&ordered).filter(|(_, value)| value.is_none());
@@ -145,11 +154,7 @@ impl Signature {
                 bail!(Input, "the size {name:?} is {size}, but the program was compiled for {min} {max}");
             }
         }
-        for Guard { smaller, larger, message, origin } in &self.guards {
-            if sizes.eval(*smaller)? > sizes.eval(*larger)? {
-                return Err(origin.blame(error!(Input, "{message} when {sizes}")));
-            }
-        }
+        check_guards(&self.guards, sizes)?;
         // A value that is never stored is not bounded by memory, and kernels count its points.
         for shape in &self.shapes {
             let is_countable = is_countable(shape.iter().map(|&size| sizes.apply(size)));
@@ -161,6 +166,16 @@ impl Signature {
         }
         Ok(())
     }
+}
+
+pub(super) fn check_guards(guards: &[Guard], sizes: &Sizes) -> Result<()> {
+    for Guard { smaller, larger, message, origin } in guards {
+        if sizes.eval(*smaller)? > sizes.eval(*larger)? {
+            let sizes = sizes.given_and(&[smaller.names(), larger.names()].concat());
+            return Err(origin.blame(error!(Input, "{message} when {sizes}")));
+        }
+    }
+    Ok(())
 }
 
 /// The error of a run that lacks these inputs.
@@ -202,7 +217,14 @@ fn prepare<'a>(port: &Port, value: Given<'a>, device: &Device) -> Result<Given<'
     if let (Some(given), _) = value.layout() {
         ensure!(given == *dtype, Input, "the input {name:?} must be {dtype}, not {given}");
     }
+    let is_scalar_as_vector = port.shape.is_empty() && value.layout().1 == [1];
     Ok(match value {
+        Given::Borrowed(dtype, _, bytes) if is_scalar_as_vector => {
+            prepare(port, Given::Borrowed(dtype, SmallVec::new(), bytes), device)?
+        }
+        Given::Tensor(tensor) if is_scalar_as_vector => {
+            prepare(port, Given::Tensor(tensor.reshape([])?), device)?
+        }
         Given::Number(number) => {
             ensure!(number.fits(*dtype), Input, "the input {name:?} must be {dtype}, which {number} is not");
             Given::Tensor(Tensor::from_numbers(*dtype, &[], [number])?)

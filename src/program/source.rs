@@ -9,7 +9,7 @@ use super::compile::cuda_plan;
 use crate::backend::cuda;
 use crate::device::{Device, DeviceKind};
 use crate::error::{Result, error};
-use crate::graph::Dag;
+use crate::graph::{Dag, Fallback};
 use crate::schedule::Plan;
 
 /// One whose code every later GPU runs too, unlike Hopper's.
@@ -36,6 +36,15 @@ impl Source {
     /// What a compiled program holds on to.
     pub fn kept(self) -> Self {
         Self { dag: self.dag.filter(|_| self.options.keep_graph), ..self }
+    }
+
+    /// That of one of its segments.
+    pub fn of_segment(&self, segment: &Arc<Dag>) -> Self {
+        Self { options: self.options.for_segment(segment), dag: Some(segment.clone()), ..self.clone() }
+    }
+
+    pub fn fallbacks(&self) -> &[Fallback] {
+        self.dag.as_ref().map_or(&[], |dag| &dag.fallbacks)
     }
 
     /// The graph, not yet optimised.

@@ -64,6 +64,24 @@ impl Given<'_> {
         })
     }
 
+    /// The value as a tensor on the host.
+    pub(super) fn to_host(&self) -> Result<Tensor> {
+        match self {
+            Self::Tensor(tensor) => tensor.to_host(),
+            Self::Borrowed(dtype, shape, bytes) => Tensor::from_bytes(*dtype, shape, bytes),
+            Self::Number(_) => unreachable!("binding turns a number into a tensor"),
+        }
+    }
+
+    /// The value as a tensor on `device`.
+    pub(super) fn to_tensor(&self, device: &Device) -> Result<Tensor> {
+        if let Self::Tensor(tensor) = self {
+            tensor.to_device(device)
+        } else {
+            self.to_host()?.to_device(device)
+        }
+    }
+
     /// Where the data is. A number has none until it has become a tensor.
     pub(super) fn location(&self) -> Location<'_> {
         match self {

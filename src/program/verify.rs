@@ -19,7 +19,8 @@ pub struct Difference {
     pub output: String,
     /// How it differs, for people.
     pub detail: String,
-    /// The first kernel whose result differs, unless the difference goes away when all results are kept.
+    /// The first kernel whose result differs, unless the difference goes away when all results are kept, or the
+    /// program has control flow or sizes from data.
     pub kernel: Option<KernelInfo>,
 }
 
@@ -86,9 +87,13 @@ impl Program {
         };
         let Some((number, detail)) = first_difference(self, &dag)? else { return Ok(None) };
         let output = dag.outputs[number].0.to_string();
+        if dag.is_segmented || self.0.signature.bind(inputs.clone(), &States::new(), self.device()).is_err() {
+            return Ok(Some(Difference { output, detail, kernel: None }));
+        }
 
         // Run again with what each kernel stores as the outputs, in the order of the kernels.
         let stored = super::compile::stored_values(&dag, self.device(), &options)?;
+        dag.fallbacks.clear();
         dag.states.iter_mut().for_each(|state| state.output = None);
         dag.outputs = stored.iter().map(|(id, kernel)| (kernel.name.as_str().into(), *id)).collect();
         let kernel = match compile(&dag, self.device()) {
@@ -136,6 +141,9 @@ impl Tolerance {
 
 /// How `got` differs from `wanted`, if it does by more than rounding explains.
 fn mismatch(got: &Tensor, wanted: &Tensor, precision: Precision) -> Result<Option<String>> {
+    if got.shape() != wanted.shape() {
+        return Ok(Some(format!("its shape is {:?} instead of {:?}", got.shape(), wanted.shape())));
+    }
     let Tolerance { relative, absolute } = Tolerance::of(wanted, precision)?;
     let agree = |pair: &(Number, Number)| match *pair {
         (Number::Float(a), Number::Float(b)) if b.is_finite() => {

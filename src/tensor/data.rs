@@ -188,6 +188,10 @@ impl Tensor {
         byte_count(dtype, shape).map(|_| Self::from_memory(dtype, shape, Memory::Deferred(Box::new(read))))
     }
 
+    pub(crate) fn is_in_file(&self) -> bool {
+        matches!(*self.storage, Storage::Memory(Memory::File(_)))
+    }
+
     pub(crate) fn is_zeros(&self) -> bool {
         matches!(*self.storage, Storage::Memory(Memory::Zeros))
     }

@@ -115,6 +115,11 @@ impl fmt::Debug for Shape {
 pub(crate) struct Sizes(SmallVec<[(Arc<str>, i64); 2]>);
 
 impl Sizes {
+    /// For a message: these without the derived sizes, such as `nonzero#3`, that are not among `names`.
+    pub fn given_and(&self, names: &[Arc<str>]) -> Self {
+        Self(self.0.iter().filter(|(name, _)| !name.contains('#') || names.contains(name)).cloned().collect())
+    }
+
     pub fn get(&self, name: &str) -> Option<i64> {
         self.0.iter().find(|(other, _)| **other == *name).map(|&(_, value)| value)
     }

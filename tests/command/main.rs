@@ -116,6 +116,18 @@ fn vector<T: fusegraph::Element, const N: usize>(elements: [T; N]) -> Tensor {
 const SUMMARY: &str = "\"y\": f32[3] = [2.0, 0.0, 0.5]\n";
 
 #[test]
+fn a_model_is_cut_at_named_values() {
+    let folder = Folder::new();
+    let front = "run model.onnx --input input.npz --end-at positive";
+    assert_eq!(folder.run(front).output(), "\"positive\": f32[3] = [0.0, 0.5, 2.0]\n");
+    folder.run(&format!("{front} --output positive.npz")).output();
+    let back = "run model.onnx --start-at positive --input positive.npz --input input.npz";
+    assert_eq!(folder.run(back).output(), SUMMARY);
+    folder.run("explain model.onnx --end-at negative").assert_fails(1, "no value named \"negative\"");
+    folder.run("explain model.fgp --end-at positive").assert_fails(1, "not a saved program");
+}
+
+#[test]
 fn run_writes_the_outputs_or_sums_them_up() {
     let folder = Folder::new();
     for (file, flags) in

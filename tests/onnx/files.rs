@@ -165,10 +165,10 @@ fn a_model_s_own_functions_are_inlined() {
 
 #[test]
 fn one_error_lists_all_that_is_unsupported() {
-    let branch = Model::default().nodes("inner = Det x").outputs("inner");
+    let branch = Model::default().nodes("inner = StringSplit x").outputs("inner");
     let model = Model::default().input("x", F32, "2 2").input("words", 8, "1").nodes(
-        "first = NonZero x
-         second = NonZero first
+        "first = TfIdfVectorizer x
+         second = TfIdfVectorizer first
          custom = com.example:Relu second
          padded = Pad custom x mode=mirror
          narrow = Cast padded to=17
@@ -185,8 +185,8 @@ fn one_error_lists_all_that_is_unsupported() {
         r#"the attribute strength of Relu, in node "odd""#,
         r#"the element type 17 (8-bit float), in node "narrow""#,
         r#"the element type 8 (string), in input "words""#,
-        r#"the operator Det, in node "inner" and 1 more"#,
-        r#"the operator NonZero, in node "first" and 1 more"#,
+        r#"the operator StringSplit, in node "inner" and 1 more"#,
+        r#"the operator TfIdfVectorizer, in node "first" and 1 more"#,
         r#"the operator com.example.Relu, in node "custom""#,
     ];
     assert_eq!(error.to_string().lines().skip(1).map(str::trim).collect::<Vec<_>>(), listed);

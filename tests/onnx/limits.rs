@@ -96,7 +96,8 @@ fn a_large_tensor_of_named_sizes_is_data() {
         Model::default().input("x", F32, "n").scalar("zero", 0).scalar("one", 1).scalar("many", 5_000);
     let lines = "n = Shape x \n all = Range zero many one \n less = Min all n \n most = ReduceMax less
         y = ConstantOfShape most";
-    assert_refused(&model.nodes(lines).outputs("y").bytes(13), "needs the size \"n\" to be pinned");
+    let graph = model.nodes(lines).outputs("y").load(13);
+    assert_eq!(graph.run([("x", crate::counting(&[7]))]).unwrap().get("y").unwrap().shape(), [7]);
 }
 
 #[test]

@@ -234,7 +234,7 @@ fn a_computed_size_of_zero_never_gives_another_shape_than_the_standard_s() {
     let run = |x: [usize; 2], like: [usize; 2]| graph.run([("x", counting(&x)), ("like", counting(&like))]);
     assert_eq!(run([2, 3], [3, 2]).unwrap().get("y").unwrap().shape(), [3, 2]);
     assert_eq!(run([0, 5], [0, 7]).unwrap().get("y").unwrap().shape(), [0, 7]);
-    assert!(run([0, 5], [0, 0]).unwrap_err().to_string().contains("has a 0 that copies a size"));
+    assert_eq!(run([0, 5], [0, 0]).unwrap().get("y").unwrap().shape(), [0, 5]);
 }
 
 #[test]
@@ -249,4 +249,26 @@ fn a_tiny_scale_of_attention_comes_before_the_products() {
     }
     case.expect(case.graph.node("y"), &[1, 1, 2, 1], [5, 1]);
     case.run();
+}
+
+#[test]
+fn the_spellings_of_old_exporters_are_read() {
+    let model = &Model::default().floats("ones", &[1, 2], &[1.0; 2]).floats("shifts", &[1, 2], &[5.0, 7.0]);
+    check(
+        model,
+        8,
+        &[1, 1, 2],
+        "y = BatchNormalization x ones shifts x0 ones spatial=0 \n x0 = Sub ones ones",
+        &[1, 1, 2],
+        &[5.0, 8.0],
+    );
+    check(
+        model,
+        11,
+        &[1, 1, 2],
+        "y = MaxPool x kernel_shape=[2] pads=[1,0] auto_pad=",
+        &[1, 1, 2],
+        &[0.0, 1.0],
+    );
+    check(model, 8, &[1, 1, 2, 3], "y = Crop x border=[1,1,0,0]", &[1, 1, 1, 2], &[4.0, 5.0]);
 }

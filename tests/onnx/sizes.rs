@@ -100,13 +100,12 @@ fn a_slice_is_plain_where_earlier_ops_rule_out_small_sizes() {
 }
 
 #[test]
-fn sizes_whose_expressions_outgrow_the_algebra_are_pinned() {
+fn sizes_whose_expressions_outgrow_the_algebra_are_derived() {
     let shorten = |step: usize| format!("x{} = Slice x{step} cut end", step + 1);
     let model = Model::default().input("x0", F32, "n").vector("cut", &[-900]).vector("end", &[-1]);
     let bytes = model.nodes(&Vec::from_iter((0..20).map(shorten)).join("\n")).outputs("x20").bytes(13);
-    assert!(Graph::from_onnx_bytes(&bytes).is_err());
-    let graph = Onnx::new().example("x0", counting(&[50])).load_bytes(&bytes).unwrap();
-    assert_eq!(graph.node("x20").shape(), [30].into());
+    let graph = Graph::from_onnx_bytes(&bytes).unwrap();
+    assert_eq!(graph.run([("x0", counting(&[50]))]).unwrap().get("x20").unwrap().shape(), [30]);
 }
 
 #[test]
@@ -116,8 +115,7 @@ fn a_size_is_pinned_only_where_the_algebra_fails() {
          batch = Shape x end=1 \n square = Concat batch side side axis=0 \n y = Reshape x square",
     );
     let bytes = model.outputs("y").bytes(18);
-    let error = Graph::from_onnx_bytes(&bytes).unwrap_err();
-    assert!(error.kind() == ErrorKind::Unsupported && error.to_string().contains("\"n\""), "{error}");
+    assert_eq!(output(&Graph::from_onnx_bytes(&bytes).unwrap(), counting(&[2, 16])).shape(), [2, 4, 4]);
     for options in [Onnx::new().dim("n", 9), Onnx::new().example("x", counting(&[2, 9]))] {
         let graph = options.load_bytes(&bytes).unwrap();
         assert_eq!(graph.inputs()[0].shape(), &Shape::from((graph.dim("batch"), 9)));
@@ -157,7 +155,7 @@ fn an_input_that_decides_a_shape_is_pinned_and_held_to_its_value() {
 #[test]
 fn only_the_branch_that_is_taken_is_imported() {
     let taken = Model::default().floats("own", &[], &[10.0]).nodes("inner = Add later own").outputs("inner");
-    let other = Model::default().nodes("inner = Det later").outputs("inner");
+    let other = Model::default().nodes("inner = StringSplit later").outputs("inner");
     let model =
         vector().node(branching("y = If is_sized", &taken, &other)).nodes("later = Neg x").outputs("y");
 
@@ -175,4 +173,12 @@ fn a_difference_of_rounded_quotients_is_not_taken_for_exact() {
     let bytes = vector().floats("three", &[], &[3.0]).nodes(lines).outputs("y").bytes(13);
     let graph = Onnx::new().example("x", counting(&[2])).load_bytes(&bytes).unwrap();
     assert_eq!(output(&graph, counting(&[2])).shape(), [(5.0_f32 / 3.0 - 2.0 / 3.0) as usize]);
+}
+
+#[test]
+fn a_range_may_have_any_step() {
+    let model = Model::default().input("x", I64, "").scalar("start", 0).scalar("limit", 5);
+    let graph = model.nodes("y = Range start limit x").outputs("y").load(13);
+    let counts = [2, 5, i64::MAX, -1].map(|step| output(&graph, Tensor::scalar(step)).shape()[0]);
+    assert_eq!(counts, [3, 1, 1, 0]);
 }

@@ -70,6 +70,8 @@ pub struct Generator<'g> {
     pub outputs: Vec<Value<'g>>,
     /// How many scans the next op is inside.
     pub open_scans: usize,
+    /// How many branches it is inside.
+    pub open_bodies: usize,
     /// Whether the graph ends in a gradient, so that every value must have one with bounds.
     is_trained: bool,
     /// The type of most values.
@@ -99,6 +101,7 @@ impl<'g> Generator<'g> {
             leaves: Vec::new(),
             outputs: Vec::new(),
             open_scans: 0,
+            open_bodies: 0,
             ops,
             favourites: Vec::new(),
             graph,

@@ -193,7 +193,7 @@ impl Run<'_> {
             Op::Carry { slot, .. } => Ok(carried[slot].clone()),
             Op::Element(_) => views::element(held(0), step, shape),
             Op::Result(number) => Ok(self.values[node.operands[0].index()][number].clone()),
-            Op::Scan { .. } | Op::Attention(_) | Op::RawScores(_) => {
+            Op::Scan { .. } | Op::Host(_) | Op::Parameter | Op::Attention(_) | Op::RawScores(_) => {
                 bail!(Internal, "the reference back end has no value for {:?}", node.op)
             }
         }

@@ -44,7 +44,7 @@ pub(super) fn view(view: &View, source: &Tensor, shape: &[usize], sizes: &Sizes)
         View::Permute(ref order) => rearrange(source, shape, zero, |at, from| {
             order.iter().zip(at).for_each(|(&axis, &index)| from[axis] = index);
         }),
-        View::Expand => expand(source, shape),
+        View::Expand | View::Stretch(_) => expand(source, shape),
         View::Slice { axis, start, step } => {
             let start = sizes.eval(start)?;
             rearrange(source, shape, zero, |at, from| from[axis] = start + at[axis] * step)

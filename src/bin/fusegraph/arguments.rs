@@ -118,6 +118,12 @@ pub struct Model {
     /// Fix a named size, as in batch=8, or bound it, as in batch=1..64; may be repeated
     #[arg(long = "dim", value_name = "NAME=SIZE", value_parser = dim)]
     pub dims: Vec<(String, Extent)>,
+    /// Start an ONNX model at this value, which becomes an input; may be repeated
+    #[arg(long, value_name = "VALUE")]
+    pub start_at: Vec<String>,
+    /// Load an ONNX model only as far as this value, which becomes an output; may be repeated
+    #[arg(long, value_name = "VALUE")]
+    pub end_at: Vec<String>,
     /// auto, cpu, cuda, cuda:N or reference
     #[arg(long, default_value = "auto", value_parser = device)]
     pub device: DeviceChoice,
@@ -127,6 +133,9 @@ pub struct Model {
     /// Threads for the CPU [default: one for each core]
     #[arg(long, value_name = "N")]
     threads: Option<NonZeroUsize>,
+    /// Fail a run in which a loop has not ended after this many steps
+    #[arg(long, value_name = "N")]
+    max_loop_steps: Option<usize>,
     /// Make each primitive op a kernel of its own
     #[arg(long)]
     no_fuse: bool,
@@ -143,6 +152,10 @@ impl Model {
         has_extension(&self.path, &["fgp"])
     }
 
+    pub fn is_cut(&self) -> bool {
+        !self.start_at.is_empty() || !self.end_at.is_empty()
+    }
+
     /// `options` with all that the command line sets.
     pub fn adjust(&self, mut options: Options) -> Options {
         for (name, extent) in &self.dims {
@@ -151,6 +164,7 @@ impl Model {
             }
         }
         let options = self.precision.into_iter().fold(options, Options::precision);
+        let options = self.max_loop_steps.into_iter().fold(options, Options::max_loop_steps);
         let options = if self.no_fuse { options.fuse(false) } else { options };
         let options = if self.no_winograd { options.winograd(false) } else { options };
         options.threads(self.threads.map_or(0, NonZeroUsize::get)).tune(self.tune)

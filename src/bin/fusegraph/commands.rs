@@ -93,7 +93,7 @@ pub fn compile(model: &Model, targets: Vec<String>, output: &Path) -> Result<Exi
 
 pub fn export(model: &Model, target: String, prefix: &str, force: bool, folder: &Path) -> Result<ExitCode> {
     outputs::check_unread(model, Export::new().prefix(prefix).files().iter().map(|name| folder.join(name)))?;
-    let job = Job::load(model)?;
+    let job = Job::load_with(model, true)?;
     // As with `compile`, the device plays no part.
     let program = job.graph().compile(&Device::reference(), job.options.clone().targets([target]))?;
     let export = Export::new().prefix(prefix).force(force);

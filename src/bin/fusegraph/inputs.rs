@@ -43,6 +43,12 @@ impl Given {
         }
     }
 
+    /// Leaves out the inputs that a cut has taken from the model.
+    pub fn drop_unused(&mut self, graph: &Graph) {
+        let ports = graph.inputs();
+        self.named.retain(|name, _| ports.iter().any(|port| port.name() == name));
+    }
+
     /// The inputs by name, in the types that the graph declares. Unknown names stay, for the run to refuse.
     pub fn convert(mut self, graph: &Graph) -> Result<Tensors> {
         let ports = graph.inputs();

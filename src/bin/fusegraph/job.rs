@@ -26,15 +26,28 @@ enum Source {
 
 impl Job {
     pub fn load(model: &Model) -> Result<Self> {
-        let (device, given) = (model.device.0.clone().transpose()?, Given::read(&model.inputs)?);
+        Self::load_with(model, false)
+    }
+
+    /// With `specializes`, the inputs pin whatever shapes they decide, and not only what the model cannot load without.
+    pub fn load_with(model: &Model, specializes: bool) -> Result<Self> {
+        let (device, mut given) = (model.device.0.clone().transpose()?, Given::read(&model.inputs)?);
         let (source, options, precision, dims) = if model.is_saved() {
+            if model.is_cut() {
+                return Err("--start-at and --end-at cut an ONNX model, not a saved program".into());
+            }
             let file = ProgramFile::open(&model.path)?;
             let (options, precision) = (narrowed(&file, &model.dims)?, file.precision());
             let ranges =
                 file.dim_ranges().map(|(name, range)| (name.to_owned(), Extent::Within(range))).collect();
             (Source::Saved(file.into()), options, precision, ranges)
         } else {
-            (Source::Onnx(import(model, &given)?.into()), Options::new(), Precision::default(), Vec::new())
+            (
+                Source::Onnx(import(model, &given, specializes)?.into()),
+                Options::new(),
+                Precision::default(),
+                Vec::new(),
+            )
         };
         let (options, precision) = (model.adjust(options), model.precision.unwrap_or(precision));
         let job = Self {
@@ -45,6 +58,9 @@ impl Job {
             dims: [dims, model.dims.clone()].concat(),
             device,
         };
+        if model.is_cut() {
+            given.drop_unused(job.graph());
+        }
         Ok(Self { inputs: given.convert(job.graph())?, ..job })
     }
 
@@ -93,11 +109,19 @@ impl Job {
     }
 }
 
-fn import(model: &Model, examples: &Given) -> Result<Graph> {
+fn import(model: &Model, examples: &Given, specializes: bool) -> Result<Graph> {
     let importer = model.dims.iter().fold(Onnx::new(), |onnx, (name, extent)| match extent {
         Extent::Fixed(size) => onnx.dim(name, *size),
         Extent::Within(_) => onnx,
     });
+    let importer = importer.start_at(&model.start_at).end_at(&model.end_at);
+    // A pipe can be read only once.
+    if !specializes
+        && model.path.is_file()
+        && let Ok(graph) = importer.load(&model.path)
+    {
+        return Ok(graph);
+    }
     let importer =
         examples.named.iter().fold(importer, |onnx, (name, tensor)| onnx.example(name, tensor.clone()));
     let importer = examples.unnamed.iter().cloned().fold(importer, Onnx::only_example);

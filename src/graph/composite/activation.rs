@@ -59,7 +59,11 @@ impl<'g> Node<'g> {
         self.graph.op("log_softmax", || {
             let (x, axes) = (self.widened()?, &axes.list(self.rank())[..]);
             let shifted = x - x.max_keepdims(axes).detach();
-            Ok((shifted - shifted.exp().sum_keepdims(axes).log()).cast(self.dtype()))
+            // The maximum's 1 is kept apart, or it would swallow the others' share where that is tiny.
+            let (exponentials, is_below) = (shifted.exp(), shifted.less(0));
+            let [below, maxima] = [is_below.select(exponentials, 0), is_below.select(0, exponentials)]
+                .map(|terms| terms.sum_keepdims(axes));
+            Ok((shifted - (maxima - 1 + below).log1p()).cast(self.dtype()))
         })
     }
 }

@@ -3,14 +3,19 @@
 mod activation;
 mod attention;
 mod conv_transpose;
+mod fft;
+mod interpolate;
 mod norm;
 mod pool;
+mod random;
 mod recurrent;
 mod upsample;
 
 pub use attention::Attention;
+pub(crate) use interpolate::{Border, Interpolation};
 pub use pool::Pool;
 pub(crate) use pool::PoolAxis;
+pub(crate) use random::{GOLDEN, mix};
 pub use recurrent::Recurrent;
 pub(crate) use recurrent::{Activation, Cell};
 pub(crate) use upsample::Filter;

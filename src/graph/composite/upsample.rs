@@ -27,7 +27,7 @@ impl Filter {
         (if self.cubic.is_some() { 2.0 } else { 1.0 } / self.sharpness).ceil() as i64
     }
 
-    fn weights(self, distance: Node<'_>) -> Node<'_> {
+    pub(super) fn weights(self, distance: Node<'_>) -> Node<'_> {
         let x = distance.abs() * self.sharpness;
         let Some(a) = self.cubic else { return (1.0 - x).relu() };
         let near = (x * (a + 2.0) - (a + 3.0)) * x * x + 1.0;

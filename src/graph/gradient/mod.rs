@@ -1,6 +1,7 @@
 //! Reverse-mode gradients, as more nodes of the same graph: they fuse like any others, and can be
 //! differentiated again.
 
+mod branch;
 mod rules;
 mod scan;
 
@@ -110,10 +111,7 @@ impl<'g> Backward<'g> {
             // A carry depends on later nodes, so it is taken to depend on anything.
             let depends = matches!(node.op, Op::Carry { .. })
                 || node.operands.iter().any(|it| self.active.contains(it));
-            if depends
-                && (node.dtype.is_float() || matches!(node.op, Op::Scan { .. }))
-                && !store.detached.contains(&id)
-            {
+            if depends && (node.dtype.is_float() || node.op.has_results()) && !store.detached.contains(&id) {
                 self.active.insert(id);
             }
         }
@@ -149,9 +147,10 @@ impl<'g> Backward<'g> {
             return Ok(());
         }
         match node.primitive() {
-            // The scan itself is differentiated once all its results have their gradients.
+            // A scan or a branch is differentiated once all its results have their gradients.
             Op::Result(_) => drop(self.adjoints.insert(node.operand(0).id, gradient)),
             Op::Scan { .. } => self.through_scan(node)?,
+            Op::Host(host) => self.through_host(node, &host)?,
             Op::Concat(axis) => rules::concat(axis, node, gradient)?
                 .into_iter()
                 .for_each(|(piece, part)| self.add(piece, part)),

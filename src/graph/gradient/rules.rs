@@ -169,6 +169,10 @@ fn through_view<'g>(view: &View, from: &Shape, g: Node<'g>) -> Result<Node<'g>> 
         View::Expand => {
             Ok(g.sum_keepdims(signed(&(0..to.len()).filter(|&axis| from[axis] != to[axis]).collect())))
         }
+        View::Stretch(axis) => {
+            let places = g.positions(axis) * (from[axis].min(2) / 2);
+            Ok(g.graph.full(g.dtype(), from, 0).scatter_add(axis as isize, places, g))
+        }
         View::Slice { axis, start, step: step @ 0.. } => {
             shifted(spaced(g, axis, step)?, axis, start, from[axis])
         }

@@ -2,15 +2,13 @@
 
 use super::filled_state;
 use crate::error::{Result, ensure, error};
+use crate::graph::composite::{GOLDEN, mix};
 use crate::graph::{Conv, Graph, Node, PerAxis};
 use crate::tensor::{DType, Dim, Number, Shape, Tensor};
 
 const NORM_EPSILON: f64 = 1e-5;
 /// How far each step moves a batch norm's running statistics towards the batch's.
 const NORM_MOMENTUM: f64 = 0.1;
-/// SplitMix64's increment, and the shifts and multipliers of its mixing function.
-const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
-const MIXING: [(u64, u64); 3] = [(30, 0xbf58_476d_1ce4_e5b9), (27, 0x94d0_49bb_1331_11eb), (31, 1)];
 
 /// Builds layers and collects their parameters, which are states named `"layer.weight"` and so on.
 ///
@@ -152,18 +150,14 @@ impl<'g> Layers<'g> {
             let (seed, count) =
                 (self.graph.state(&format!("{name}.seed"), Tensor::scalar(first_seed)), x.shape().elements());
             self.graph.assign(seed, seed + seed.alike(count)? * GOLDEN);
-            let counter = seed + self.graph.iota(count).reshape(x.shape()).cast(DType::U64) * GOLDEN;
-            let hash =
-                MIXING.into_iter().fold(counter, |bits, (shift, factor)| (bits ^ (bits >> shift)) * factor);
+            let hash = seed.random_bits(&x.shape());
             Ok(hash.less((rate * u64::MAX as f64) as u64).select(0, x * (1.0 / (1.0 - rate))))
         })
     }
 
     fn draw(&mut self) -> u64 {
         self.seed = self.seed.wrapping_add(GOLDEN);
-        MIXING
-            .into_iter()
-            .fold(self.seed, |bits, (shift, factor)| (bits ^ (bits >> shift)).wrapping_mul(factor))
+        mix(self.seed)
     }
 
     fn keep(&mut self, parameter: Node<'g>) -> Node<'g> {

@@ -28,22 +28,22 @@ pub(in crate::graph) fn weights(dag: &Dag) -> FxHashSet<NodeId> {
             Some("initializer") => !dag[id].shape.is_empty(),
             Some(_) => !has_initializers && !is_single(id),
         };
-        // What only the importer read, such as the scales of a `Resize`, has no users.
+        // What only the importer read has no users.
         may_be && dag.users(id).next().is_some() && !is_setting(dag, id, is_single(id))
     };
     constants().filter(is_weight).collect()
 }
 
-/// Whether a constant is an exponent, an epsilon, a bound, a filler or a batch norm's running statistic.
+/// Whether a constant is an exponent, an epsilon, a bound, a filler, the scales of a resize or a batch norm's running statistic.
 fn is_setting(dag: &Dag, constant: NodeId, is_single: bool) -> bool {
     let is_root = |id: NodeId| dag[id].op == Op::Map(Map::Unary(UnaryOp::Sqrt));
-    let is_norm =
-        |id: NodeId| dag[id].origins.iter().any(|it| matches!(&*it.op, "batch_norm" | "BatchNormalization"));
+    let is_from = |id: NodeId, ops: [&str; 2]| dag[id].origins.iter().any(|it| ops.contains(&&*it.op));
     let mut copies = vec![constant];
     while let Some(id) = copies.pop() {
         for user in dag.users(id) {
             let is_second = dag[user].operands.get(1) == Some(&id);
             let is_setting = match dag[user].op {
+                _ if dag[constant].shape.len() == 1 && is_from(user, ["Resize", "Upsample"]) => true,
                 Op::View(_) | Op::Map(Map::Cast) => {
                     copies.push(user);
                     false
@@ -51,7 +51,9 @@ fn is_setting(dag: &Dag, constant: NodeId, is_single: bool) -> bool {
                 Op::Map(Map::Binary(BinaryOp::Pow)) => is_second,
                 // An epsilon or a variance.
                 Op::Map(Map::Binary(BinaryOp::Add)) => dag.users(user).any(is_root),
-                Op::Map(Map::Binary(BinaryOp::Sub)) => is_second && is_norm(user),
+                Op::Map(Map::Binary(BinaryOp::Sub)) => {
+                    is_second && is_from(user, ["batch_norm", "BatchNormalization"])
+                }
                 Op::Map(Map::Binary(BinaryOp::Max | BinaryOp::Min) | Map::Select) => is_single,
                 _ => false,
             };

@@ -10,7 +10,7 @@ pub const OPERATORS: &[Operator] = &[
     many(
         "Attention",
         "is_causal kv_num_heads left_window_size q_num_heads qk_matmul_output_mode=0|1|2|3 right_window_size \
-         scale softcap softmax_precision=type",
+         scale:float softcap:float softmax_precision=type",
         attention,
     ),
     one("RotaryEmbedding", "interleaved num_heads rotary_embedding_dim", rotary_embedding),
@@ -31,9 +31,21 @@ fn by_heads<'g>(call: &Call<'_, '_, 'g>, input: usize, attribute: &str) -> Resul
     Ok(x.reshape((x.dim(0), x.dim(1), heads, x.dim(2) / heads)).transpose(1, 2))
 }
 
+/// `[batch, heads, tokens, length]` as `[batch, tokens, heads * length]`.
+///
+/// Grouped heads are transposed as the two axes that attention computes them in, so that its kernel writes them in place.
+pub fn merge_heads(x: Node<'_>, key_heads: Dim) -> Node<'_> {
+    if [Dim::ONE, x.dim(1)].contains(&key_heads) {
+        return x.transpose(1, 2).flatten(2);
+    }
+    x.reshape((x.dim(0), key_heads, x.dim(1) / key_heads, x.dim(2), x.dim(3)))
+        .permute([0, 3, 1, 2, 4])
+        .flatten(2)
+}
+
 /// A result of `[batch, heads, tokens, length]` in the layout that the first input has.
-fn as_first_input<'g>(call: &Call<'_, '_, 'g>, result: Node<'g>) -> Result<Node<'g>> {
-    Ok(if call.input(0)?.rank() == 3 { result.transpose(1, 2).flatten(2) } else { result })
+fn as_first_input<'g>(call: &Call<'_, '_, 'g>, result: Node<'g>, key_heads: Dim) -> Result<Node<'g>> {
+    Ok(if call.input(0)?.rank() == 3 { merge_heads(result, key_heads) } else { result })
 }
 
 fn attention<'g>(call: &Call<'_, '_, 'g>) -> Result<Vec<Node<'g>>> {
@@ -97,12 +109,12 @@ fn attention<'g>(call: &Call<'_, '_, 'g>) -> Result<Vec<Node<'g>>> {
     let attended = scaled_query.attend(scaled_key, value.cast(common), options)?;
     let stage = attended.stages[call.integer("qk_matmul_output_mode", 0) as usize];
     let [output, stage] = [attended.output, stage].map(|node| node.cast(query.dtype()));
-    Ok(vec![as_first_input(call, output)?, key, value, stage])
+    Ok(vec![as_first_input(call, output, key.dim(1))?, key, value, stage])
 }
 
 fn rotary_embedding<'g>(call: &Call<'_, '_, 'g>) -> Result<Node<'g>> {
-    let (graph, x) = (call.graph(), by_heads(call, 0, "num_heads")?);
-    let rotated = match call.integer("rotary_embedding_dim", 0) {
+    let x = by_heads(call, 0, "num_heads")?;
+    let length = match call.integer("rotary_embedding_dim", 0) {
         0 => x.dim(3),
         length => length.into(),
     };
@@ -110,12 +122,17 @@ fn rotary_embedding<'g>(call: &Call<'_, '_, 'g>) -> Result<Node<'g>> {
         call.input(input)
             .map(|table| call.optional(3).map_or(table, |positions| table.take(0, positions)).unsqueeze(1))
     };
-    let (cos, sin) = (angles(1)?, angles(2)?);
-    // The two parts of each pair lie along an axis of their own.
-    let (axis, pairs) =
-        if call.flag("interleaved") { (4, [rotated / 2, 2.into()]) } else { (3, [2.into(), rotated / 2]) };
-    let pairs = x.slice(3, ..rotated).reshape((x.dim(0), x.dim(1), x.dim(2), pairs[0], pairs[1]));
-    let [real, imaginary] = [0, 1].map(|part| pairs.slice(axis, part..=part).squeeze(axis));
-    let turned = graph.stack(axis, [real * cos - imaginary * sin, real * sin + imaginary * cos]);
-    as_first_input(call, graph.concat(3, [turned.flatten(3), x.slice(3, rotated..)]))
+    as_first_input(call, rotated(x, length, [angles(1)?, angles(2)?], call.flag("interleaved")), Dim::ONE)
+}
+
+/// Turns the first `length` features of `x`, which is `[batch, heads, tokens, features]`, in pairs. The parts of a
+/// pair are neighbours if they are `interleaved`, and otherwise half of `length` apart.
+pub fn rotated<'g>(x: Node<'g>, length: Dim, angles: [Node<'g>; 2], interleaved: bool) -> Node<'g> {
+    // The two parts of each pair lie along an axis of their own, so a flip swaps them.
+    let (axis, pairs) = if interleaved { (-1, [length / 2, 2.into()]) } else { (-2, [2.into(), length / 2]) };
+    let (graph, [cos, sin]) = (x.graph(), angles.map(|table| table.unsqueeze(axis)));
+    let is_real = graph.iota(2).equal(0).trailed(usize::from(!interleaved));
+    let pairs = x.slice(3, ..length).reshape((x.dim(0), x.dim(1), x.dim(2), pairs[0], pairs[1]));
+    let turned = pairs * cos + pairs.flip(axis) * is_real.select(-sin, sin);
+    graph.concat(3, [turned.flatten(3), x.slice(3, length..)])
 }

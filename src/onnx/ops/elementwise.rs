@@ -1,7 +1,7 @@
 //! Arithmetic, logic, casts and activation functions.
 
-use super::{Operator, many, one};
-use crate::error::{Result, ensure, error};
+use super::{Operator, one};
+use crate::error::{Result, error};
 use crate::graph::Node;
 use crate::onnx::call::Call;
 use crate::tensor::{DType, Dim};
@@ -42,7 +42,6 @@ pub const OPERATORS: &[Operator] = &[
     plain!("Greater", |a, b| a.greater(b)),
     plain!("GreaterOrEqual", |a, b| a.greater_equal(b)),
     plain!("HardSwish", |x| x * hard_sigmoid(x, 1.0 / 6.0, 0.5)),
-    plain!("Identity", |x| x),
     plain!("IsNaN", |x| x.is_nan()),
     plain!("Less", |a, b| a.less(b)),
     plain!("LessOrEqual", |a, b| a.less_equal(b)),
@@ -73,7 +72,7 @@ pub const OPERATORS: &[Operator] = &[
     one("Min", "", |call| combined(call, Node::minimum)),
     one("Sum", "", |call| combined(call, |a, b| a + b)),
     one("Mean", "", |call| Ok(combined(call, |a, b| a + b)? / Dim::from(call.inputs.len()))),
-    one("BitShift", "direction=LEFT|RIGHT", |call| {
+    one("BitShift", "direction:string=LEFT|RIGHT", |call| {
         let (x, count) = (call.input(0)?, call.input(1)?);
         Ok(if call.required("direction")?.text == "LEFT" { x << count } else { x >> count })
     }),
@@ -82,12 +81,12 @@ pub const OPERATORS: &[Operator] = &[
         Ok(if call.flag("fmod") { a % b } else { modulo(a, b) })
     }),
     // `saturate` and `round_mode` concern 8-bit floats only.
-    one("Cast", "to=type saturate round_mode", |call| {
+    one("Cast", "to=type saturate round_mode:string", |call| {
         let dtype = call.element_type("to")?.ok_or_else(|| error!(Format, "the attribute to is missing"))?;
         Ok(call.input(0)?.cast(dtype))
     }),
-    one("CastLike", "saturate round_mode", |call| Ok(call.input(0)?.cast(call.input(1)?.dtype()))),
-    one("Clip", "min max", clip),
+    one("CastLike", "saturate round_mode:string", |call| Ok(call.input(0)?.cast(call.input(1)?.dtype()))),
+    one("Clip", "min:float max:float", clip),
     one("IsInf", "detect_negative detect_positive", |call| {
         let x = call.input(0)?;
         Ok(match [call.integer("detect_negative", 1), call.integer("detect_positive", 1)] {
@@ -97,40 +96,39 @@ pub const OPERATORS: &[Operator] = &[
             _ => x.abs().equal(f64::INFINITY),
         })
     }),
-    one("Celu", "alpha", |call| {
+    one("Celu", "alpha:float", |call| {
         let (x, alpha) = (call.input(0)?, call.float("alpha", 1.0));
         Ok(x.relu() + ((x / alpha).expm1() * alpha).minimum(0))
     }),
-    one("Elu", "alpha", |call| Ok(elu(call.input(0)?, call.float("alpha", 1.0)))),
-    one("Selu", "alpha gamma", |call| {
+    one("Elu", "alpha:float", |call| Ok(elu(call.input(0)?, call.float("alpha", 1.0)))),
+    one("Selu", "alpha:float gamma:float", |call| {
         Ok(elu(call.input(0)?, call.float("alpha", 1.673_263_192)) * call.float("gamma", 1.050_701_022))
     }),
-    one("Gelu", "approximate=none|tanh", |call| {
+    one("Gelu", "approximate:string=none|tanh", |call| {
         let x = call.input(0)?;
         Ok(if call.choice("approximate", "none") == "tanh" { x.gelu_tanh() } else { x.gelu() })
     }),
-    one("HardSigmoid", "alpha beta", |call| {
+    one("HardSigmoid", "alpha:float beta:float", |call| {
         Ok(hard_sigmoid(call.input(0)?, call.float("alpha", 0.2), call.float("beta", 0.5)))
     }),
-    one("LeakyRelu", "alpha", |call| Ok(call.input(0)?.leaky_relu(call.float("alpha", 0.01)))),
+    one("LeakyRelu", "alpha:float", |call| Ok(call.input(0)?.leaky_relu(call.float("alpha", 0.01)))),
     one("PRelu", "", |call| {
         let [x, slope] = call.first_inputs()?;
         // Before opset 7 brought broadcasting, a vector had a slope for each channel.
         let is_per_channel = call.opset < 7 && slope.rank() == 1 && x.rank() > 2;
         Ok(x.leaky_relu(if is_per_channel { x.per_channel(slope)? } else { slope }))
     }),
-    one("Shrink", "bias lambd", |call| {
+    one("Shrink", "bias:float lambd:float", |call| {
         let (bias, limit) = (call.float("bias", 0.0), call.float("lambd", 0.5));
         in_floats(call.input(0)?, |x| {
             Ok(x.less(-limit).select(x + bias, x.greater(limit).select(x - bias, 0)))
         })
     }),
-    one("Swish", "alpha", |call| {
+    one("Swish", "alpha:float", |call| {
         let (x, alpha) = (call.input(0)?, call.float("alpha", 1.0));
         Ok(if alpha == 1.0 { x.swish() } else { x * (x * alpha).sigmoid() })
     }),
-    one("ThresholdedRelu", "alpha", |call| Ok(thresholded(call.input(0)?, call.float("alpha", 1.0)))),
-    many("Dropout", "ratio seed", dropout),
+    one("ThresholdedRelu", "alpha:float", |call| Ok(thresholded(call.input(0)?, call.float("alpha", 1.0)))),
 ];
 
 /// A function of floats on a tensor of any numbers. Its result has that tensor's type again.
@@ -195,13 +193,4 @@ fn clip<'g>(call: &Call<'_, '_, 'g>) -> Result<Node<'g>> {
     };
     let raised = bound("min", 1)?.map_or(x, |low| x.maximum(low));
     Ok(bound("max", 2)?.map_or(raised, |high| raised.minimum(high)))
-}
-
-fn dropout<'g>(call: &Call<'_, '_, 'g>) -> Result<Vec<Node<'g>>> {
-    let x = call.input(0)?;
-    let is_zero =
-        |input: usize| call.optional(input).map(|node| call.floats(node).map(|x| x == [0.0])).transpose();
-    let keeps_all = is_zero(2)?.unwrap_or(true) || is_zero(1)?.unwrap_or(false);
-    ensure!(keeps_all, Unsupported, "Dropout in training mode");
-    Ok(vec![x, call.graph().full(if call.opset < 10 { x.dtype() } else { DType::Bool }, x.shape(), 1)])
 }

@@ -19,8 +19,9 @@ pub const OPERATORS: &[Operator] = &[
     }),
     one("GatherND", "batch_dims", gather_nd),
     one("OneHot", "axis", one_hot),
-    one("ScatterElements", "axis reduction=none|add|mul|max|min|mean", scatter_elements),
-    one("ScatterND", "reduction=none|add|mul|max|min|mean", scatter_nd),
+    one("Scatter", "axis", scatter_elements),
+    one("ScatterElements", "axis reduction:string=none|add|mul|max|min|mean", scatter_elements),
+    one("ScatterND", "reduction:string=none|add|mul|max|min|mean", scatter_nd),
     one("Trilu", "upper", |call| {
         let x = call.input(0)?;
         let diagonal = x.positions(x.axis(-1)?) - x.positions(x.axis(-2)?);

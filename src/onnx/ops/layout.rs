@@ -5,7 +5,7 @@ use super::{Operator, many, one, product};
 use crate::error::{Result, bail, ensure, error};
 use crate::graph::Node;
 use crate::onnx::algebra::Algebra;
-use crate::onnx::call::Call;
+use crate::onnx::call::{Call, Integer};
 use crate::tensor::{DType, Dim, Number, Shape};
 
 /// No memory holds a tensor with an axis of this size.
@@ -13,27 +13,27 @@ const LONGEST_AXIS: u64 = 1 << 48;
 
 pub const OPERATORS: &[Operator] = &[
     one("Concat", "axis", concat),
-    one("DepthToSpace", "blocksize mode=DCR|CRD", depth_to_space),
+    one("DepthToSpace", "blocksize mode:string=DCR|CRD", depth_to_space),
     one("Expand", "", |call| {
         let (x, sizes) = (call.input(0)?, call.sizes(call.input(1)?)?);
         Ok(x.expand(call.graph().broadcast_shape(&[&x.shape(), &sizes])?))
     }),
     one("Flatten", "axis", |call| flattened(call.input(0)?, call.axis(1))),
-    one("Pad", "mode=constant|reflect|edge|wrap pads value", pad),
+    one("Pad", "mode:string=constant|reflect|edge|wrap pads:ints value:float", pad),
     one("Reshape", "allowzero", reshape),
-    one("Slice", "starts ends axes", slice),
-    one("SpaceToDepth", "blocksize mode=DCR|CRD", space_to_depth),
-    many("Split", "axis split num_outputs", split),
-    one("Squeeze", "axes", squeeze),
+    one("Slice", "starts:ints ends:ints axes:ints", slice),
+    one("SpaceToDepth", "blocksize mode:string=DCR|CRD", space_to_depth),
+    many("Split", "axis split:ints num_outputs", split),
+    one("Squeeze", "axes:ints", squeeze),
     one("Tile", "", tile),
-    one("Transpose", "perm", |call| {
+    one("Transpose", "perm:ints", |call| {
         let x = call.input(0)?;
         Ok(x.permute(match call.integers("perm") {
             Some(order) => order.iter().map(|&axis| axis as isize).collect::<Vec<_>>(),
             None => (0..x.rank() as isize).rev().collect(),
         }))
     }),
-    one("Unsqueeze", "axes", unsqueeze),
+    one("Unsqueeze", "axes:ints", unsqueeze),
 ];
 
 /// A matrix whose rows are the axes before `axis`.
@@ -50,22 +50,73 @@ fn concat<'g>(call: &Call<'_, '_, 'g>) -> Result<Node<'g>> {
     if pieces.iter().any(|piece| piece.rank() > 1) {
         pieces.retain(|piece| piece.shape()[..] != [Dim::ZERO]);
     }
-    Ok(call.graph().concat(call.required("axis")?.integer as isize, pieces))
+    let axis = call.required("axis")?.integer as isize;
+    if call.graph().is_general() && pieces.iter().all(|piece| piece.rank() == pieces[0].rank()) {
+        fit_empty_pieces(pieces[0].axis(axis)?, &mut pieces)?;
+    }
+    Ok(call.graph().concat(axis, pieces))
+}
+
+/// Gives all pieces the sizes of the first that is not empty along `axis`. As in ONNX Runtime, an empty one may
+/// have any others, like the placeholder of a decoder's first cache.
+fn fit_empty_pieces(axis: usize, pieces: &mut [Node<'_>]) -> Result<()> {
+    let shapes: Vec<_> = pieces.iter().map(|piece| piece.shape()).collect();
+    let common = |other: usize| {
+        let last = shapes[shapes.len() - 1][other];
+        shapes.iter().rfold(last, |later, shape| later + shape[axis].min(1) * (shape[other] - later))
+    };
+    let fixed = |other: usize| shapes.iter().map(|shape| shape[other]).find(|size| size.known().is_some());
+    let common: Shape =
+        (0..shapes[0].len()).map(|other| fixed(other).unwrap_or_else(|| common(other))).collect();
+    for (piece, shape) in pieces.iter_mut().zip(&shapes) {
+        let wanted = common.with(axis, shape[axis]);
+        for (&own, &size) in shape.iter().zip(wanted.iter()) {
+            let message = || format!("{shape} and {wanted} must be equal but for axis {axis}");
+            piece.graph().require_equal(shape[axis].min(1) * (own - size), Dim::ZERO, message)?;
+        }
+        *piece = piece.reshape(wanted);
+    }
+    Ok(())
 }
 
 fn reshape<'g>(call: &Call<'_, '_, 'g>) -> Result<Node<'g>> {
-    let (x, mut sizes) = (call.input(0)?, call.sizes(call.input(1)?)?);
-    if !call.flag("allowzero") {
-        for (axis, size) in (0..).zip(&mut sizes).filter(|(_, size)| **size == Dim::ZERO) {
-            *size = x.dim(axis);
+    let (graph, x, copies_zeros) = (call.graph(), call.input(0)?, !call.flag("allowzero"));
+    let (old, asked) = (x.shape(), call.elements(call.input(1)?)?);
+    let is_rest = |it: &Integer| matches!(it, Integer::Size(size) if size.known() == Some(-1));
+    let copied = |(axis, integer): (usize, &Integer)| match (*integer, old.get(axis).filter(|_| copies_zeros))
+    {
+        (Integer::Size(size), _) if size == Dim::ZERO && copies_zeros => {
+            Ok(graph.constant(x.dim(axis as isize)))
         }
+        (Integer::Size(size), Some(&own)) if graph.is_general() && size != own && Dim::ZERO.at_most(size) => {
+            Ok(graph.constant(size + (Dim::ONE - size.min(1)) * own))
+        }
+        (data @ Integer::Data(_), Some(&own)) => {
+            Ok(data.node(graph).equal(0).select(graph.constant(own), data.node(graph)))
+        }
+        (integer, _) => Ok(integer.node(graph)),
+    };
+    let mut nodes = asked.iter().enumerate().map(copied).collect::<Result<Vec<_>>>()?;
+    let is_data = |it: &Integer| matches!(it, Integer::Data(_));
+    if asked.iter().any(is_data) && !asked.iter().any(is_rest) {
+        let rest = graph.constant(old.elements())
+            / nodes.iter().fold(graph.constant(1), |all, &node| all * node).abs();
+        let data = nodes.iter_mut().zip(&asked).filter(|(_, integer)| is_data(integer));
+        data.for_each(|(node, _)| *node = node.equal(-1).select(rest, *node));
+    }
+    // These also mention the input's sizes, which an example need not pin.
+    let wanted_pins = call.context.wanted_pins.take();
+    let sizes = nodes.into_iter().map(|node| call.size(node)).collect::<Result<Vec<_>>>();
+    call.context.wanted_pins.replace(wanted_pins);
+    let sizes = sizes?;
+    if copies_zeros && !graph.is_general() && !asked.iter().any(is_data) {
         refuse_copied_zeros(x, &sizes)?;
     }
     Ok(x.reshape(sizes))
 }
 
 /// A named size that is 0 in some run stays 0, where the standard copies the input's. That is an error by the
-/// standard, unless another size is 0 too. Then the two would give different shapes, so the run is refused.
+/// standard, unless another size is 0 too. Then the two would give different shapes, so a guard refuses the run.
 fn refuse_copied_zeros(x: Node<'_>, sizes: &[Dim]) -> Result<()> {
     let named = |&(axis, size): &(usize, Dim)| size.known().is_none() && axis < x.rank();
     let copied = |(axis, size): (usize, Dim)| match size == x.shape()[axis] {
@@ -78,22 +129,30 @@ fn refuse_copied_zeros(x: Node<'_>, sizes: &[Dim]) -> Result<()> {
     if copies.len() < 2 || !(is_filled - changes.min(1)).is_defined() {
         return Ok(());
     }
-    let message = || {
-        format!(
-            "{} has a 0 that copies a size of {x:?}: pin the sizes when loading the model",
-            Shape::from(sizes)
-        )
-    };
+    let message = || format!("{} has a 0 that copies a size of {x:?}", Shape::from(sizes));
     x.graph().require(changes.min(1), is_filled, message)
 }
 
 fn squeeze<'g>(call: &Call<'_, '_, 'g>) -> Result<Node<'g>> {
-    let x = call.input(0)?;
+    let mut x = call.input(0)?;
     // An empty attribute is as good as none. An empty input is a list of no axes.
     let mut axes = call.axes(1)?.unwrap_or_default();
     if axes.is_empty() && call.optional(1).is_none() {
         for (axis, &size) in (0..).zip(x.shape().iter()) {
-            axes.extend((!Dim::from(2).at_most(size) && call.known(size)? == 1).then_some(axis));
+            // The rank must be known, so a named size is guessed not to be 1, unless an example pins it.
+            let (choice, mut is_one) =
+                (std::ptr::from_ref(call.node).addr() + 1 + axis as usize, size == Dim::ONE);
+            if !Dim::from(2).at_most(size) && call.known(size).is_err() {
+                is_one = call.context.version.forced(choice).unwrap_or(false);
+                let (distance, message) =
+                    ((size - 1).max(Dim::ONE - size), || format!("the rank depends on axis {axis} of {x:?}"));
+                match is_one {
+                    true => x = x.conform(axis as usize, Dim::ONE, message)?,
+                    false => call.graph().require(Dim::ONE, distance, message)?,
+                }
+                call.context.squeezes.borrow_mut().insert(choice);
+            }
+            axes.extend(is_one.then_some(axis));
         }
     }
     Ok(x.squeeze(axes))
@@ -110,9 +169,9 @@ fn unsqueeze<'g>(call: &Call<'_, '_, 'g>) -> Result<Node<'g>> {
     Ok(x.reshape((0..rank).filter_map(size).collect::<Shape>()))
 }
 
-fn slice<'g>(call: &Call<'_, '_, 'g>) -> Result<Node<'g>> {
+pub fn slice<'g>(call: &Call<'_, '_, 'g>) -> Result<Node<'g>> {
     let (mut x, algebra) = (call.input(0)?, Algebra(call.graph()));
-    let (Some(starts), Some(ends)) = (call.list("starts", 1)?, call.list("ends", 2)?) else {
+    let (Some(starts), Some(ends)) = (call.integer_list("starts", 1)?, call.integer_list("ends", 2)?) else {
         bail!(Format, "the starts or the ends are missing")
     };
     let axes = x.axes(call.axes(3)?.unwrap_or_else(|| (0..starts.len() as isize).collect()))?;
@@ -122,6 +181,11 @@ fn slice<'g>(call: &Call<'_, '_, 'g>) -> Result<Node<'g>> {
     for (number, axis) in axes.into_iter().enumerate() {
         let (size, step) = (x.shape()[axis], call.known(steps[number])?.max(-i64::MAX));
         ensure!(step != 0, Graph, "a step is 0");
+        let bounds = [starts[number], ends[number]];
+        let [Integer::Size(first), Integer::Size(last)] = bounds else {
+            x = slice_by_data(call, x, axis, bounds, step)?;
+            continue;
+        };
         // Exporters write the largest and lowest integers of either width for no bound.
         let is_far = |bound: i64| match size.known() {
             Some(size) => bound.unsigned_abs() > size.unsigned_abs(),
@@ -132,19 +196,37 @@ fn slice<'g>(call: &Call<'_, '_, 'g>) -> Result<Node<'g>> {
             Some(_) => (-1).into(),
             None => bound + size * algebra.negative(bound),
         };
-        let (start, end) = (algebra.at_least_zero(place(starts[number])), place(ends[number]));
+        let (start, end) = (algebra.at_least_zero(place(first)), place(last));
         let (start, span) = match step > 0 {
             true => (start, end.min(size) - start),
             false => (start.min(size - 1), start.min(size - 1) - end.max(-1)),
         };
         let length = (algebra.at_least_zero(span) - 1) / step.abs() + 1;
-        if !length.is_defined() {
-            // The bounds have outgrown the algebra, and their sizes must be pinned.
-            [starts[number], ends[number], size].into_iter().try_for_each(|it| call.known(it).map(drop))?;
-        }
-        x = x.strided(axis, if length == Dim::ZERO { Dim::ZERO } else { start }, step, length)?;
+        x = match length.is_defined() {
+            true => x.strided(axis, if length == Dim::ZERO { Dim::ZERO } else { start }, step, length)?,
+            // The bounds have outgrown the algebra.
+            false => slice_by_data(call, x, axis, bounds, step)?,
+        };
     }
     Ok(x)
+}
+
+/// A slice whose start and length each run works out.
+fn slice_by_data<'g>(
+    call: &Call<'_, '_, 'g>,
+    x: Node<'g>,
+    axis: usize,
+    bounds: [Integer; 2],
+    step: i64,
+) -> Result<Node<'g>> {
+    let size = call.graph().constant(x.shape()[axis]);
+    let [start, end] =
+        bounds.map(|bound| bound.node(call.graph())).map(|bound| bound.less(0).select(bound + size, bound));
+    let start = start.minimum(size - i64::from(step < 0)).maximum(0);
+    let span =
+        if step > 0 { end.minimum(size).maximum(0) - start } else { (start - end.maximum(-1)).minimum(size) };
+    let length = span.greater(0).select((span - 1) / step.abs() + 1, 0);
+    x.strided(axis, call.size(start)?, step, call.size(length)?)
 }
 
 fn split<'g>(call: &Call<'_, '_, 'g>) -> Result<Vec<Node<'g>>> {
@@ -156,9 +238,15 @@ fn split<'g>(call: &Call<'_, '_, 'g>) -> Result<Vec<Node<'g>>> {
     });
     let fits = sizes.len() == count && call.integer("num_outputs", count as i64) == count as i64;
     ensure!(fits, Graph, "the number of parts is not that of its {count} outputs");
+    pieces(x, axis, &sizes)
+}
+
+/// The parts of `x` along an axis that have these sizes.
+pub fn pieces<'g>(x: Node<'g>, axis: isize, sizes: &[Dim]) -> Result<Vec<Node<'g>>> {
+    let total = x.dim(axis);
     let message = || format!("the parts {sizes:?} do not add up to {total}");
-    call.graph().require_sizes(&sizes[..].into())?;
-    call.graph().require_equal(sizes.iter().copied().sum(), total, message)?;
+    x.graph().require_sizes(&sizes.into())?;
+    x.graph().require_equal(sizes.iter().copied().sum(), total, message)?;
     let mut end = Dim::ZERO;
     let part = |&size: &Dim| {
         end = end + size;

@@ -9,12 +9,12 @@ use crate::onnx::call::Call;
 use crate::tensor::{DType, Dim};
 
 pub const OPERATORS: &[Operator] = &[
-    one("Einsum", "equation", einsum),
-    one("Gemm", "alpha beta transA transB", gemm),
+    one("Einsum", "equation:string", einsum),
+    one("Gemm", "alpha:float beta:float transA transB", gemm),
     one("MatMul", "", |call| Ok(call.input(0)?.matmul(call.input(1)?))),
 ];
 
-fn gemm<'g>(call: &Call<'_, '_, 'g>) -> Result<Node<'g>> {
+pub fn gemm<'g>(call: &Call<'_, '_, 'g>) -> Result<Node<'g>> {
     let matrix =
         |x: Node<'g>, flag: &str| if call.flag(flag) && x.rank() > 1 { x.transpose(-1, -2) } else { x };
     let (alpha, beta) = (call.float("alpha", 1.0), call.float("beta", 1.0));

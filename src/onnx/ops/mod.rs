@@ -1,20 +1,37 @@
 //! The table of ONNX operators: for each, the attributes that it takes and how it is built.
 
 mod attention;
+mod bits;
 mod elementwise;
+mod flex_attention;
+mod gated;
 mod indexing;
+mod iterative;
 mod layout;
+mod legacy;
 mod linear;
+mod linear_attention;
+mod loss;
+mod microsoft;
 mod norm;
+mod placing;
+mod random;
 mod recurrent;
 mod reduce;
 mod resize;
+mod roi;
+mod sampling;
+mod selection;
+mod sequences;
+mod signal;
 mod sliding;
 mod sources;
 
 use rustc_hash::FxHashMap;
 
 use super::call::Call;
+use super::sequence::Value;
+use super::walk::Walk;
 use super::{proto, tensors};
 use crate::error::{ErrorKind, Result, bail, ensure, error};
 use crate::fork::Lazy;
@@ -23,10 +40,15 @@ use crate::tensor::Dim;
 
 type BuildOne = for<'g> fn(&Call<'_, '_, 'g>) -> Result<Node<'g>>;
 type BuildMany = for<'g> fn(&Call<'_, '_, 'g>) -> Result<Vec<Node<'g>>>;
+type BuildOnValues = for<'g> fn(&Call<'_, '_, 'g>, Result<Value<'g>>) -> Result<Value<'g>>;
+type BuildControl =
+    for<'m, 'g> fn(&mut Walk<'_, 'm, 'g>, &Call<'_, 'm, 'g>, Vec<Option<Value<'g>>>) -> Result<Built<'g>>;
 
 pub struct Operator {
+    /// With its domain, unless that is the standard's, as in `com.microsoft.Gelu`.
     name: &'static str,
-    /// Separated by spaces: `name` for any value, `name=a|b` for these only, `name=type` for an element type.
+    /// Separated by spaces. Each is `name:type`, or `name` for an integer. After it, `=a|b` allows only these
+    /// values, and `=type` says that the integer is an element type.
     attributes: &'static str,
     builder: Builder,
 }
@@ -34,14 +56,36 @@ pub struct Operator {
 enum Builder {
     One(BuildOne),
     Many(BuildMany),
-    If,
+    OnValues(BuildOnValues),
+    Control(BuildControl),
 }
 
 /// What a node stands for.
-pub enum Built<'m, 'g> {
-    Values(Vec<Node<'g>>),
-    /// The outputs of a subgraph, which is yet to be built.
-    Branch(&'m proto::Graph),
+pub enum Built<'g> {
+    Values(Vec<Value<'g>>),
+    /// An `If` with this condition, whose branch must be [assumed](Walk::assume).
+    Undecided(Dim),
+}
+
+const CONTROL: &[Operator] = &[
+    control("If", "then_branch:graph else_branch:graph", |walk, call, values| walk.branch(call, values)),
+    control("Loop", "body:graph", |walk, call, values| walk.repeat(call, values)),
+    control(
+        "Scan",
+        "body:graph num_scan_inputs scan_input_axes:ints scan_input_directions:ints scan_output_axes:ints \
+         scan_output_directions:ints",
+        |walk, call, values| walk.scan(call, values),
+    ),
+    control("SequenceMap", "body:graph", |walk, call, values| walk.map_sequence(call, values)),
+];
+
+const fn control(name: &'static str, attributes: &'static str, build: BuildControl) -> Operator {
+    Operator { name, attributes, builder: Builder::Control(build) }
+}
+
+/// An operator whose first input and whose output need not be tensors.
+const fn on_values(name: &'static str, attributes: &'static str, build: BuildOnValues) -> Operator {
+    Operator { name, attributes, builder: Builder::OnValues(build) }
 }
 
 /// An operator with one output.
@@ -56,133 +100,133 @@ const fn many(name: &'static str, attributes: &'static str, build: BuildMany) ->
 
 static OPERATORS: Lazy<FxHashMap<&str, &Operator>> = Lazy::new(|| {
     let families = [
-        &[Operator { name: "If", attributes: "then_branch else_branch", builder: Builder::If }],
+        CONTROL,
         attention::OPERATORS,
+        bits::OPERATORS,
         elementwise::OPERATORS,
+        flex_attention::OPERATORS,
+        gated::OPERATORS,
         indexing::OPERATORS,
+        iterative::OPERATORS,
         layout::OPERATORS,
+        legacy::OPERATORS,
         linear::OPERATORS,
+        linear_attention::OPERATORS,
+        loss::OPERATORS,
         norm::OPERATORS,
+        placing::OPERATORS,
+        random::OPERATORS,
         recurrent::OPERATORS,
         reduce::OPERATORS,
         resize::OPERATORS,
+        selection::OPERATORS,
+        sequences::OPERATORS,
+        roi::OPERATORS,
+        sampling::OPERATORS,
+        signal::OPERATORS,
         sliding::OPERATORS,
         sources::OPERATORS,
     ];
-    families.into_iter().flatten().map(|operator| (operator.name, operator)).collect()
+    let vendor = microsoft::FAMILIES.iter().copied();
+    families.into_iter().chain(vendor).flatten().map(|operator| (operator.name, operator)).collect()
 });
 
 /// A node's operator, and all that can be seen to be unsupported in the node without its inputs.
 pub fn find(node: &proto::Node) -> (Option<&'static Operator>, Vec<String>) {
-    let name = node.operator.escape_debug();
-    if !proto::is_standard(&node.domain) {
-        return (None, vec![format!("the operator {}.{name}", node.domain.escape_debug())]);
-    }
-    match OPERATORS.get(&node.operator[..]) {
-        None => (None, vec![format!("the operator {name}")]),
+    let is_standard = proto::is_standard(&node.domain);
+    let name = if is_standard { node.operator.clone() } else { format!("{}.{}", node.domain, node.operator) };
+    match OPERATORS.get(&name[..]).filter(|operator| operator.name.contains('.') != is_standard) {
+        None => (None, vec![format!("the operator {}", name.escape_debug())]),
         Some(operator) => (
             Some(operator),
-            node.attributes.iter().filter_map(|attribute| operator.message(attribute)).collect(),
+            node.attributes.iter().filter_map(|attribute| operator.refusal(attribute)).collect(),
         ),
     }
 }
 
 impl Operator {
-    /// Each attribute's name, and what follows its `=`.
-    fn attributes(&self) -> impl Iterator<Item = (&'static str, &'static str)> {
-        self.attributes.split_whitespace().map(|entry| entry.split_once('=').unwrap_or((entry, "")))
+    /// Each attribute's name, its type, and what follows its `=`.
+    fn attributes(&self) -> impl Iterator<Item = [&'static str; 3]> {
+        self.attributes.split_whitespace().map(|entry| {
+            let (typed, choices) = entry.split_once('=').unwrap_or((entry, ""));
+            let (name, kind) = typed.split_once(':').unwrap_or((typed, "int"));
+            [name, kind, choices]
+        })
     }
 
-    fn message(&self, attribute: &proto::Attribute) -> Option<String> {
+    fn refusal(&self, attribute: &proto::Attribute) -> Option<String> {
         let of_type = |code| {
             let error =
                 tensors::element_type(code).err().filter(|error| error.kind() == ErrorKind::Unsupported);
             error.map(|error| error.to_string())
         };
-        let Some((name, choices)) = self.attributes().find(|(name, _)| *name == attribute.name) else {
+        let Some([name, kind, choices]) = self.attributes().find(|[name, ..]| *name == attribute.name) else {
             return Some(format!("the attribute {} of {}", attribute.name.escape_debug(), self.name));
         };
         let values = match choices {
             "" => return of_type(attribute.tensor.as_ref()?.element_type),
             "type" => return of_type(attribute.integer),
-            _ if choices.starts_with(|first: char| first.is_ascii_digit()) => {
-                vec![attribute.integer.to_string()]
-            }
+            _ if kind == "int" => vec![attribute.integer.to_string()],
             _ => (attribute.texts.iter().chain(attribute.texts.is_empty().then_some(&attribute.text)))
                 .map(|text| text.escape_ascii().to_string())
                 .collect(),
         };
-        let other = values.into_iter().find(|value| !choices.split('|').any(|choice| choice == value))?;
+        let is_allowed = |value: &String| match name {
+            // Old converters wrote these in lower case, and that one empty for its default.
+            "activations" => choices.split('|').any(|choice| choice.eq_ignore_ascii_case(value)),
+            "auto_pad" if value.is_empty() => true,
+            _ => choices.split('|').any(|choice| choice == value),
+        };
+        let other = values.into_iter().find(|value| !is_allowed(value))?;
         Some(format!("{} with {name} = \"{other}\"", self.name))
     }
 
-    /// The number and the description of the type that an attribute must have.
-    fn attribute_type(&self, name: &str) -> (i32, &'static str) {
-        match name {
-            "value" if self.name != "Pad" => (4, "a tensor"),
-            "alpha"
-            | "beta"
-            | "bias"
-            | "clip"
-            | "cubic_coeff_a"
-            | "epsilon"
-            | "extrapolation_value"
-            | "gamma"
-            | "lambd"
-            | "max"
-            | "min"
-            | "momentum"
-            | "ratio"
-            | "scale"
-            | "softcap"
-            | "value"
-            | "value_float" => (1, "a float"),
-            "approximate"
-            | "auto_pad"
-            | "coordinate_transformation_mode"
-            | "direction"
-            | "equation"
-            | "keep_aspect_ratio_policy"
-            | "mode"
-            | "nearest_mode"
-            | "reduction"
-            | "round_mode" => (3, "a string"),
-            "else_branch" | "then_branch" => (5, "a graph"),
-            "activation_alpha" | "activation_beta" | "scales" | "value_floats" => (6, "a list of floats"),
-            "axes" | "dilations" | "ends" | "kernel_shape" | "output_padding" | "output_shape" | "pads"
-            | "perm" | "split" | "starts" | "strides" | "value_ints" => (7, "a list of integers"),
-            "activations" => (8, "a list of strings"),
-            _ => (2, "an integer"),
-        }
-    }
-
-    pub fn build<'m, 'g>(&self, call: &Call<'_, 'm, 'g>) -> Result<Built<'m, 'g>> {
+    pub fn build<'m, 'g>(
+        &self,
+        walk: &mut Walk<'_, 'm, 'g>,
+        call: &Call<'_, 'm, 'g>,
+        values: Vec<Option<Value<'g>>>,
+    ) -> Result<Built<'g>> {
         // A value in another field would be read as 0.
-        for proto::Attribute { name, kind, .. } in &call.node.attributes {
-            let (wanted, description) = self.attribute_type(name);
-            ensure!([0, wanted].contains(kind), Format, "the attribute {name} must be {description}");
+        for [name, kind, _] in self.attributes() {
+            let (code, description) = attribute_type(kind);
+            let fits = call.node.attribute(name).is_none_or(|given| [0, code].contains(&given.kind));
+            ensure!(fits, Format, "the attribute {name} must be {description}");
         }
-        let built = self.run_builder(call)?;
+        let other = values.iter().position(|value| matches!(value, Some(value) if value.tensor().is_err()));
+        let built = match (&self.builder, other) {
+            (Builder::Control(build), _) => return build(walk, call, values),
+            (Builder::OnValues(build), _) => {
+                call.optional(0);
+                vec![build(
+                    call,
+                    values.into_iter().next().flatten().ok_or_else(|| error!(Format, "input 0 is missing")),
+                )?]
+            }
+            (_, Some(number)) => bail!(Format, "input {number} is not a tensor"),
+            (Builder::One(build), _) => vec![Value::Tensor(build(call)?)],
+            (Builder::Many(build), _) => build(call)?.into_iter().map(Value::Tensor).collect(),
+        };
         match call.unknown_input() {
             Some(number) => bail!(Unsupported, "input {number} of {}", self.name),
-            None => Ok(built),
+            None => Ok(Built::Values(built)),
         }
     }
+}
 
-    fn run_builder<'m, 'g>(&self, call: &Call<'_, 'm, 'g>) -> Result<Built<'m, 'g>> {
-        match self.builder {
-            Builder::One(build) => Ok(Built::Values(vec![build(call)?])),
-            Builder::Many(build) => Ok(Built::Values(build(call)?)),
-            Builder::If => {
-                let holds = call.known(call.size(call.input(0)?)?)? != 0;
-                let branch = call.required(if holds { "then_branch" } else { "else_branch" })?;
-                branch
-                    .graph
-                    .as_deref()
-                    .map(Built::Branch)
-                    .ok_or_else(|| error!(Format, "a branch is no graph"))
-            }
-        }
+/// A type's number in the file format, and its description.
+fn attribute_type(kind: &str) -> (i32, &'static str) {
+    match kind {
+        "float" => (1, "a float"),
+        "int" => (2, "an integer"),
+        "string" => (3, "a string"),
+        "tensor" => (4, "a tensor"),
+        "graph" => (5, "a graph"),
+        "floats" => (6, "a list of floats"),
+        "ints" => (7, "a list of integers"),
+        "strings" => (8, "a list of strings"),
+        "type" => (13, "a type"),
+        _ => unreachable!("the table has an attribute of the type {kind}"),
     }
 }
 
@@ -197,7 +241,7 @@ mod tests {
     #[test]
     fn the_manual_lists_every_operator_and_attribute() {
         let row = |operator: &Operator| {
-            let attribute = |(name, choices): (&str, &str)| match choices {
+            let attribute = |[name, _, choices]: [&str; 3]| match choices {
                 "" | "type" => format!("`{name}`"),
                 _ => format!("`{name}` ({})", choices.replace('|', ", ")),
             };
@@ -215,12 +259,11 @@ mod tests {
     }
 
     #[test]
-    fn the_conformance_cases_cover_every_operator() {
-        let mut covered: Vec<&str> =
-            include_str!("../../../tests/conformance/operators.txt").split_whitespace().collect();
-        covered.sort_unstable();
-        let mut implemented: Vec<&str> = OPERATORS.keys().copied().collect();
-        implemented.sort_unstable();
-        assert_eq!(covered, implemented);
+    fn every_vendor_operator_has_cases() {
+        let script = include_str!("../../../tests/conformance/make_vendor_cases.py");
+        for operator in microsoft::FAMILIES.iter().copied().flatten() {
+            let name = operator.name.trim_start_matches("com.microsoft.");
+            assert!(script.contains(&format!("\"{name}\"")), "make_vendor_cases.py lacks {name}");
+        }
     }
 }

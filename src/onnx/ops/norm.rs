@@ -8,15 +8,15 @@ use crate::onnx::call::Call;
 use crate::tensor::DType;
 
 pub const OPERATORS: &[Operator] = &[
-    many("BatchNormalization", "epsilon momentum spatial=1 training_mode", batch_norm),
-    one("GroupNormalization", "epsilon num_groups stash_type=type", group_norm),
-    one("InstanceNormalization", "epsilon", |call| {
+    many("BatchNormalization", "epsilon:float momentum:float spatial=0|1 training_mode", batch_norm),
+    one("GroupNormalization", "epsilon:float num_groups stash_type=type", group_norm),
+    one("InstanceNormalization", "epsilon:float", |call| {
         let [x, gamma, beta] = call.first_inputs()?;
         let (wide, axes) = (x.widened()?, last_axes(x.spatial()?.len()));
         let normal = wide.standardized(&axes, epsilon(call));
         Ok((normal * wide.per_channel(gamma)? + wide.per_channel(beta)?).cast(x.dtype()))
     }),
-    many("LayerNormalization", "axis epsilon stash_type=type", layer_norm),
+    many("LayerNormalization", "axis epsilon:float stash_type=type", layer_norm),
     one("LpNormalization", "axis p=1|2", |call| {
         in_floats(call.input(0)?, |x| {
             // Scaling by the largest element first keeps the sum from overflowing or vanishing.
@@ -27,7 +27,7 @@ pub const OPERATORS: &[Operator] = &[
             Ok(x / norm.equal(0).select(1, norm))
         })
     }),
-    one("LRN", "alpha beta bias size", |call| {
+    one("LRN", "alpha:float beta:float bias:float size", |call| {
         let size = positive("size", call.required("size")?.integer.try_into().unwrap_or(0))?;
         in_floats(call.input(0)?, |x| {
             let squares = (x * x).pad(1, (size - 1) / 2, size / 2, 0).windows(1, size, 1, 1).mean(-1);
@@ -35,7 +35,7 @@ pub const OPERATORS: &[Operator] = &[
                 .pow(call.float("beta", 0.75)))
         })
     }),
-    one("MeanVarianceNormalization", "axes epsilon", |call| {
+    one("MeanVarianceNormalization", "axes:ints epsilon:float", |call| {
         let axes: Vec<_> =
             call.integers("axes").unwrap_or(&[0, 2, 3]).iter().map(|&axis| axis as isize).collect();
         in_floats(call.input(0)?, |x| {
@@ -44,7 +44,7 @@ pub const OPERATORS: &[Operator] = &[
             Ok(centered / ((centered * centered).mean_keepdims(axes).sqrt() + call.float("epsilon", 1e-9)))
         })
     }),
-    one("RMSNormalization", "axis epsilon stash_type=type", |call| {
+    one("RMSNormalization", "axis epsilon:float stash_type=type", |call| {
         let [x, gamma] = call.first_inputs()?;
         let wide = x.widened()?;
         let normal = wide * wide.inverse_rms(&normalized_axes(call)?, epsilon(call));
@@ -57,15 +57,22 @@ fn epsilon(call: &Call<'_, '_, '_>) -> f64 {
 }
 
 /// The attribute `axis`, and all the axes after it.
-fn normalized_axes(call: &Call<'_, '_, '_>) -> Result<Vec<isize>> {
+pub fn normalized_axes(call: &Call<'_, '_, '_>) -> Result<Vec<isize>> {
     let x = call.input(0)?;
     Ok(last_axes(x.rank() - x.axis(call.axis(-1))?))
 }
 
 fn batch_norm<'g>(call: &Call<'_, '_, 'g>) -> Result<Vec<Node<'g>>> {
-    let [input, gamma, beta, mean, variance] = call.first_inputs()?;
-    // A vector is a batch with one channel.
-    let x = if input.rank() == 1 { input.unsqueeze(1) } else { input };
+    let [mut x, mut parameters @ ..] = call.first_inputs::<5>()?;
+    let input = x;
+    if x.rank() == 1 {
+        // A vector is a batch with one channel.
+        x = x.unsqueeze(1);
+    } else if call.integer("spatial", 1) == 0 && parameters[0].rank() > 1 {
+        // Each feature is a channel of its own.
+        (x, parameters) = (x.flatten(1), parameters.map(|parameter| parameter.flatten(0)));
+    }
+    let [gamma, beta, mean, variance] = parameters;
     let normalized =
         |mean, variance| x.batch_norm(gamma, beta, mean, variance, epsilon(call)).reshape(input.shape());
     if !call.flag("training_mode") {

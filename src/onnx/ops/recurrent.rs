@@ -10,8 +10,8 @@ use crate::onnx::call::Call;
 macro_rules! attributes {
     ($more:literal) => {
         concat!(
-            "activation_alpha activation_beta activations=Relu|Tanh|Sigmoid|Affine|LeakyRelu|ThresholdedRelu|\
-             ScaledTanh|HardSigmoid|Elu|Softsign|Softplus clip direction=forward|reverse|bidirectional \
+            "activation_alpha:floats activation_beta:floats activations:strings=Relu|Tanh|Sigmoid|Affine|LeakyRelu|ThresholdedRelu|\
+             ScaledTanh|HardSigmoid|Elu|Softsign|Softplus clip:float direction:string=forward|reverse|bidirectional \
              hidden_size layout=0|1 ",
             $more
         )
@@ -126,17 +126,17 @@ impl<'m> Functions<'m> {
         };
         type Function = for<'g> fn(Node<'g>, f64, f64) -> Node<'g>;
         // With the defaults of the parameters that the function has.
-        let (function, alpha, beta): (Function, _, _) = match name {
-            b"Relu" => (|x, _, _| x.relu(), None, None),
-            b"Tanh" => (|x, _, _| x.tanh(), None, None),
-            b"Sigmoid" => (|x, _, _| x.sigmoid(), None, None),
-            b"Affine" => (|x, alpha, beta| x * alpha + beta, Some(1.0), Some(0.0)),
-            b"LeakyRelu" => (|x, alpha, _| x.leaky_relu(alpha), Some(0.01), None),
-            b"ThresholdedRelu" => (|x, alpha, _| thresholded(x, alpha), Some(1.0), None),
-            b"ScaledTanh" => (|x, alpha, beta| (x * beta).tanh() * alpha, Some(1.0), Some(1.0)),
-            b"HardSigmoid" => (hard_sigmoid, Some(0.2), Some(0.5)),
-            b"Elu" => (|x, alpha, _| elu(x, alpha), Some(1.0), None),
-            b"Softsign" => (|x, _, _| softsign(x), None, None),
+        let (function, alpha, beta): (Function, _, _) = match &name.to_ascii_lowercase()[..] {
+            b"relu" => (|x, _, _| x.relu(), None, None),
+            b"tanh" => (|x, _, _| x.tanh(), None, None),
+            b"sigmoid" => (|x, _, _| x.sigmoid(), None, None),
+            b"affine" => (|x, alpha, beta| x * alpha + beta, Some(1.0), Some(0.0)),
+            b"leakyrelu" => (|x, alpha, _| x.leaky_relu(alpha), Some(0.01), None),
+            b"thresholdedrelu" => (|x, alpha, _| thresholded(x, alpha), Some(1.0), None),
+            b"scaledtanh" => (|x, alpha, beta| (x * beta).tanh() * alpha, Some(1.0), Some(1.0)),
+            b"hardsigmoid" => (hard_sigmoid, Some(0.2), Some(0.5)),
+            b"elu" => (|x, alpha, _| elu(x, alpha), Some(1.0), None),
+            b"softsign" => (|x, _, _| softsign(x), None, None),
             _ => (|x, _, _| x.softplus(), None, None),
         };
         let parameter = |listed: &mut std::slice::Iter<'m, f32>, default: Option<f32>| {

@@ -13,7 +13,7 @@ use crate::tensor::Dim;
 /// A reduction, from a function that keeps the axes.
 macro_rules! reduction {
     ($name:literal, |$x:ident, $axes:ident| $value:expr) => {
-        one($name, "axes keepdims noop_with_empty_axes", |call| {
+        one($name, "axes:ints keepdims noop_with_empty_axes", |call| {
             let $x = call.input(0)?;
             let $axes = &reduced_axes(call)?[..];
             Ok(keep_or_squeeze(call, $value, $axes))

@@ -4,30 +4,32 @@ use super::{Operator, one};
 use crate::error::{Result, bail, ensure};
 use crate::graph::{Filter, Node};
 use crate::onnx::call::Call;
-use crate::tensor::{DType, Dim, Number};
+use crate::tensor::{DType, Dim, Number, Tensor};
 
 pub const OPERATORS: &[Operator] = &[
     one(
         "Resize",
-        "antialias axes coordinate_transformation_mode=half_pixel|half_pixel_symmetric|pytorch_half_pixel|\
-         align_corners|asymmetric|tf_half_pixel_for_nn|tf_crop_and_resize cubic_coeff_a exclude_outside \
-         extrapolation_value keep_aspect_ratio_policy=stretch|not_larger|not_smaller mode=nearest|linear|cubic \
-         nearest_mode=round_prefer_floor|round_prefer_ceil|floor|ceil",
+        "antialias axes:ints coordinate_transformation_mode:string=half_pixel|half_pixel_symmetric|pytorch_half_pixel|\
+         align_corners|asymmetric|tf_half_pixel_for_nn|tf_crop_and_resize cubic_coeff_a:float exclude_outside \
+         extrapolation_value:float keep_aspect_ratio_policy:string=stretch|not_larger|not_smaller mode:string=nearest|linear|cubic \
+         nearest_mode:string=round_prefer_floor|round_prefer_ceil|floor|ceil",
         resize,
     ),
-    one("Upsample", "mode=nearest|linear|bilinear scales", resize),
+    one("Upsample", "mode:string=nearest|linear|bilinear scales:floats", resize),
 ];
 
 /// Named sizes are scaled by multiples of one over this, which `f32` multiplies with exactly.
 const FINEST_SCALE: i64 = 256;
 
 /// How one axis changes.
-struct Change {
+struct Change<'g> {
     axis: isize,
     old: Dim,
     new: Dim,
     /// `None` stands for exactly `new / old`.
     scale: Option<f64>,
+    /// In place of `scale`, an `F64` that only a run can tell.
+    computed_scale: Option<Node<'g>>,
     /// The part of the axis that is kept, as shares of it.
     region: [f64; 2],
 }
@@ -49,7 +51,7 @@ fn resize<'g>(call: &Call<'_, '_, 'g>) -> Result<Node<'g>> {
     };
     let mut outside = Vec::new();
     for change in changes(call, crops)? {
-        let Change { axis, old, new, scale, region } = change;
+        let Change { axis, old, new, scale, region, .. } = change;
         if new == old && scale.is_none_or(|scale| scale == 1.0) && region == [0.0, 1.0] {
             continue;
         }
@@ -80,7 +82,7 @@ fn resize<'g>(call: &Call<'_, '_, 'g>) -> Result<Node<'g>> {
         .fold(rounded.cast(x.dtype()), |resized, is_outside| is_outside.select(fill, resized)))
 }
 
-fn changes(call: &Call<'_, '_, '_>, crops: bool) -> Result<Vec<Change>> {
+fn changes<'g>(call: &Call<'_, '_, 'g>, crops: bool) -> Result<Vec<Change<'g>>> {
     let x = call.input(0)?;
     let axes: Vec<isize> = match call.integers("axes") {
         Some(axes) => axes.iter().map(|&axis| axis as isize).collect(),
@@ -92,17 +94,27 @@ fn changes(call: &Call<'_, '_, '_>, crops: bool) -> Result<Vec<Change>> {
         Some(regions) => call.floats(regions)?,
         None => [vec![0.0; count], vec![1.0; count]].concat(),
     };
-    let scales = match (call.node.attribute("scales"), given(if is_early(call) { 1 } else { 2 })) {
-        (Some(scales), _) => Some(scales.floats.iter().map(|&scale| scale.into()).collect()),
-        (None, scales) => scales.map(|scales| call.floats(scales)).transpose()?,
+    let scales = match call.node.attribute("scales") {
+        Some(scales) => {
+            Some(call.graph().tensor(&Tensor::from_vec(scales.floats.clone(), [scales.floats.len()])?)?)
+        }
+        None => given(if is_early(call) { 1 } else { 2 }),
     };
-    let targets: Vec<(Dim, Option<f64>)> = match (given(3), scales) {
+    let targets: Vec<(Dim, Option<f64>, Option<Node<'g>>)> = match (given(3), scales) {
         (Some(_), Some(_)) => bail!(Format, "it has both scales and sizes"),
-        (Some(sizes), None) => call.sizes(sizes)?.into_iter().map(|size| (size, None)).collect(),
+        (Some(sizes), None) => call.sizes(sizes)?.into_iter().map(|size| (size, None, None)).collect(),
         (None, Some(scales)) => {
-            ensure!(scales.len() == count, Graph, "the scales {scales:?} do not fit {count} axes");
-            let target = |(&axis, scale)| Ok((scaled(call, x.dim(axis), scale)?, Some(scale)));
-            axes.iter().zip(scales).map(target).collect::<Result<_>>()?
+            let known = call.try_floats(scales)?;
+            ensure!(known.len() == count, Graph, "the scales {scales:?} do not fit {count} axes");
+            let target = |(number, scale): (usize, Option<f64>)| {
+                let node = scales.reshape([count]).slice(0, number..=number).reshape(());
+                Ok((
+                    scaled(call, x.dim(axes[number]), scale, node)?,
+                    scale,
+                    scale.is_none().then(|| node.cast(DType::F64)),
+                ))
+            };
+            known.into_iter().enumerate().map(target).collect::<Result<_>>()?
         }
         (None, None) => bail!(Format, "it has neither scales nor sizes"),
     };
@@ -111,11 +123,11 @@ fn changes(call: &Call<'_, '_, '_>, crops: bool) -> Result<Vec<Change>> {
         Graph,
         "the sizes or the roi do not fit {count} axes"
     );
-    let change = |(number, (new, scale)): (usize, _)| {
+    let change = |(number, (new, scale, computed_scale)): (usize, _)| {
         let (axis, region) = (axes[number], [regions[number], regions[count + number]]);
-        Change { axis, old: x.dim(axis), new, scale, region }
+        Change { axis, old: x.dim(axis), new, scale, computed_scale, region }
     };
-    let mut changes: Vec<Change> = targets.into_iter().enumerate().map(change).collect();
+    let mut changes: Vec<Change<'g>> = targets.into_iter().enumerate().map(change).collect();
 
     let policy = call.choice("keep_aspect_ratio_policy", "stretch");
     if policy != "stretch" && given(3).is_some() {
@@ -130,27 +142,38 @@ fn changes(call: &Call<'_, '_, '_>, crops: bool) -> Result<Vec<Change>> {
 }
 
 /// `floor(size * scale)`, as `f32` computes it.
-fn scaled(call: &Call<'_, '_, '_>, size: Dim, scale: f64) -> Result<Dim> {
-    ensure!(scale > 0.0 && scale.is_finite(), Graph, "a scale is {scale}");
-    let steps = scale * FINEST_SCALE as f64;
-    Ok(match steps.fract() == 0.0 {
-        true => size * steps as i64 / FINEST_SCALE,
-        false => ((call.known(size)? as f32 * scale as f32) as i64).into(),
-    })
+fn scaled<'g>(call: &Call<'_, '_, 'g>, size: Dim, scale: Option<f64>, node: Node<'g>) -> Result<Dim> {
+    ensure!(
+        scale.is_none_or(|scale| scale > 0.0 && scale.is_finite()),
+        Graph,
+        "a scale is {}",
+        scale.unwrap_or(0.0)
+    );
+    match scale.map(|scale| scale * FINEST_SCALE as f64).filter(|steps| steps.fract() == 0.0) {
+        Some(steps) => Ok(size * steps as i64 / FINEST_SCALE),
+        None => call.size(node.cast(DType::F32) * size),
+    }
 }
 
-impl Change {
-    fn ratio(&self, call: &Call<'_, '_, '_>) -> Result<f64> {
+impl<'g> Change<'g> {
+    fn ratio(&self, call: &Call<'_, '_, 'g>) -> Result<f64> {
+        if let Some(scale) = self.computed_scale {
+            return Ok(call.floats(scale)?[0]);
+        }
         self.scale.map_or_else(|| Ok(call.known(self.new)? as f64 / call.known(self.old)? as f64), Ok)
     }
 
     /// Where each element of the result lies along the input's axis, as `F64`.
-    fn points<'g>(&self, call: &Call<'_, '_, 'g>, transformation: &str) -> Node<'g> {
+    fn points(&self, call: &Call<'_, '_, 'g>, transformation: &str) -> Node<'g> {
         let graph = call.graph();
         let [places, old, new] = [graph.iota(self.new), graph.constant(self.old), graph.constant(self.new)]
             .map(|x| x.cast(DType::F64));
         // Multiplying first keeps a point exact that lies on an element, or halfway between two.
-        let unscaled = |places: Node<'g>| match self.scale {
+        let unscaled = |places: Node<'g>| match self
+            .scale
+            .map(|scale| graph.full(DType::F64, (), scale))
+            .or(self.computed_scale)
+        {
             // As in other runtimes, 6 over a scale of 1.2 is then 5, and not just short of it.
             Some(scale) if call.choice("mode", "nearest") == "nearest" => {
                 (places / scale).cast(DType::F32).cast(DType::F64)
@@ -176,7 +199,7 @@ impl Change {
 fn nearest<'g>(
     call: &Call<'_, '_, 'g>,
     x: Node<'g>,
-    change: &Change,
+    change: &Change<'g>,
     transformation: &str,
     points: Node<'g>,
 ) -> Result<Node<'g>> {
@@ -199,7 +222,10 @@ fn nearest<'g>(
     let places = match rounding {
         "round_prefer_floor" => (points - 0.5).ceil(),
         "round_prefer_ceil" => (points + 0.5).floor(),
-        "floor" => points.floor(),
+        "floor" => match change.computed_scale.filter(|_| is_early(call)) {
+            Some(scale) => scale.less(1).select(points.ceil(), points.floor()),
+            None => points.floor(),
+        },
         _ => points.ceil(),
     };
     Ok(x.take(change.axis, places.cast(DType::I64).clamp(0, change.old - 1)))

@@ -9,21 +9,26 @@ use crate::tensor::{DType, Dim};
 /// The attributes that all of these operators have, and then those given.
 macro_rules! attributes {
     ($more:literal) => {
-        concat!("auto_pad=NOTSET|VALID|SAME_UPPER|SAME_LOWER dilations kernel_shape pads strides ", $more)
+        concat!("auto_pad:string=NOTSET|VALID|SAME_UPPER|SAME_LOWER dilations:ints kernel_shape:ints pads:ints strides:ints ", $more)
     };
 }
 
 pub const OPERATORS: &[Operator] = &[
     one("AveragePool", attributes!("ceil_mode count_include_pad"), average_pool),
-    one("Conv", attributes!("group"), |call| {
-        let [x, weight] = call.first_inputs()?;
-        with_bias(call, x.convolve(weight, &padded_axes(call, &weight.spatial()?)?, groups(call)?)?)
+    one("Conv", attributes!("group"), conv),
+    one("ConvTranspose", attributes!("group output_padding:ints output_shape:ints"), conv_transpose),
+    one("GlobalLpPool", "p", |call| {
+        let x = call.input(0)?;
+        lp_norm(call, x, x.spatial()?.len()).map(|norms| norms.trailed(x.rank() - 2))
     }),
-    one("ConvTranspose", attributes!("group output_padding output_shape"), conv_transpose),
+    one("LpPool", attributes!("ceil_mode p"), |call| {
+        let axes = pool_axes(call)?;
+        lp_norm(call, call.input(0)?.padded_windows(&axes, 0), axes.len())
+    }),
     many("MaxPool", attributes!("ceil_mode storage_order"), max_pool),
 ];
 
-fn groups(call: &Call<'_, '_, '_>) -> Result<i64> {
+pub fn groups(call: &Call<'_, '_, '_>) -> Result<i64> {
     positive("group", call.integer("group", 1).try_into().unwrap_or(0))
 }
 
@@ -32,7 +37,7 @@ fn with_bias<'g>(call: &Call<'_, '_, 'g>, convolved: Node<'g>) -> Result<Node<'g
 }
 
 /// An attribute that must have `count` values, none below `min`, which is also the default.
-fn per_axis(call: &Call<'_, '_, '_>, name: &str, count: usize, min: i64) -> Result<Vec<i64>> {
+pub fn per_axis(call: &Call<'_, '_, '_>, name: &str, count: usize, min: i64) -> Result<Vec<i64>> {
     let values = call.integers(name).filter(|values| !values.is_empty()).map_or(vec![min; count], Vec::from);
     let fits = values.len() == count && values.iter().all(|value| (min..1 << 31).contains(value));
     ensure!(fits, Graph, "the {name} {values:?} must be {count} numbers from {min} to 2^31");
@@ -40,7 +45,7 @@ fn per_axis(call: &Call<'_, '_, '_>, name: &str, count: usize, min: i64) -> Resu
 }
 
 /// How a window of `taps` slides along each axis, with the paddings before and after as written.
-fn written_axes(call: &Call<'_, '_, '_>, taps: &[Dim]) -> Result<Vec<(Sliding, Dim)>> {
+pub fn written_axes(call: &Call<'_, '_, '_>, taps: &[Dim]) -> Result<Vec<(Sliding, Dim)>> {
     let (x, count) = (call.input(0)?, taps.len());
     ensure!(x.spatial()?.len() == count, Graph, "a window of {taps:?} does not fit {x:?}");
     let (strides, dilations) = (per_axis(call, "strides", count, 1)?, per_axis(call, "dilations", count, 1)?);
@@ -52,7 +57,7 @@ fn written_axes(call: &Call<'_, '_, '_>, taps: &[Dim]) -> Result<Vec<(Sliding, D
             .zip(taps)
             .try_for_each(|(&it, &taps)| call.graph().require_equal(it.into(), taps, message).map(drop))?;
     }
-    let is_written = call.choice("auto_pad", "NOTSET") == "NOTSET";
+    let is_written = has_written_pads(call);
     let pads = if is_written { per_axis(call, "pads", 2 * count, 0)? } else { vec![0; 2 * count] };
     let axis = |axis: usize| {
         let sliding =
@@ -60,6 +65,10 @@ fn written_axes(call: &Call<'_, '_, '_>, taps: &[Dim]) -> Result<Vec<(Sliding, D
         (sliding, pads[count + axis].into())
     };
     Ok((0..count).map(axis).collect())
+}
+
+fn has_written_pads(call: &Call<'_, '_, '_>) -> bool {
+    matches!(call.choice("auto_pad", ""), "" | "NOTSET")
 }
 
 fn pads_to_same(call: &Call<'_, '_, '_>) -> bool {
@@ -83,6 +92,11 @@ fn padded_axes(call: &Call<'_, '_, '_>, taps: &[Dim]) -> Result<Vec<(Sliding, Di
         }
     }
     Ok(axes)
+}
+
+pub fn conv<'g>(call: &Call<'_, '_, 'g>) -> Result<Node<'g>> {
+    let [x, weight] = call.first_inputs()?;
+    with_bias(call, x.convolve(weight, &padded_axes(call, &weight.spatial()?)?, groups(call)?)?)
 }
 
 fn conv_transpose<'g>(call: &Call<'_, '_, 'g>) -> Result<Node<'g>> {
@@ -112,7 +126,7 @@ fn conv_transpose<'g>(call: &Call<'_, '_, 'g>) -> Result<Node<'g>> {
 fn pool_axes(call: &Call<'_, '_, '_>) -> Result<Vec<PoolAxis>> {
     let count = call.required("kernel_shape")?.integers.len();
     let taps: Vec<Dim> = per_axis(call, "kernel_shape", count, 1)?.into_iter().map(Dim::from).collect();
-    let ceil = call.flag("ceil_mode") && call.choice("auto_pad", "NOTSET") == "NOTSET";
+    let ceil = call.flag("ceil_mode") && has_written_pads(call);
     let axis = |((sliding, after), &taps)| PoolAxis { taps, sliding, after, ceil };
     Ok(padded_axes(call, &taps)?.into_iter().zip(&taps).map(axis).collect())
 }
@@ -125,6 +139,16 @@ fn average_pool<'g>(call: &Call<'_, '_, 'g>) -> Result<Node<'g>> {
         axes.iter_mut().for_each(|axis| (axis.after, axis.ceil) = (axis.overhang(), false));
     }
     call.input(0)?.window_means(&axes, call.flag("count_include_pad"))
+}
+
+/// The norm over the last `count` axes. Scaling by the largest element keeps the powers from overflowing.
+fn lp_norm<'g>(call: &Call<'_, '_, 'g>, x: Node<'g>, count: usize) -> Result<Node<'g>> {
+    let (p, axes) = (positive("p", call.integer("p", 2).try_into().unwrap_or(0))?, &last_axes(count)[..]);
+    let magnitudes = x.widened()?.abs();
+    let largest = magnitudes.max_keepdims(axes);
+    let scale = (largest.greater(0) & largest.less(f64::INFINITY)).select(largest, 1);
+    let norms = (magnitudes / scale).pow(p).sum_keepdims(axes).pow(1.0 / p as f64) * scale;
+    Ok(norms.squeeze(axes).cast(x.dtype()))
 }
 
 fn max_pool<'g>(call: &Call<'_, '_, 'g>) -> Result<Vec<Node<'g>>> {

@@ -8,8 +8,8 @@ use crate::onnx::call::Call;
 use crate::tensor::{DType, Number, Tensor};
 
 pub const OPERATORS: &[Operator] = &[
-    one("Constant", "value value_float value_floats value_int value_ints", constant),
-    one("ConstantOfShape", "value", |call| {
+    one("Constant", "value:tensor value_float:float value_floats:floats value_int value_ints:ints", constant),
+    one("ConstantOfShape", "value:tensor", |call| {
         let value = call.tensor("value")?.unwrap_or_else(|| Tensor::scalar(0.0_f32));
         Ok(call.graph().tensor(&value)?.reshape(()).expand(call.sizes(call.input(0)?)?))
     }),
@@ -60,8 +60,16 @@ fn range<'g>(call: &Call<'_, '_, 'g>) -> Result<Node<'g>> {
             let count = ((limit - start + step - step.signum()) / step).max(0);
             i64::try_from(count).unwrap_or(i64::MAX).into()
         }
-        _ if dtype.is_float() => call.size((span / stride).ceil())?,
-        _ => call.size((span + stride - stride.sign()) / stride)?,
+        _ => {
+            let count = if dtype.is_float() {
+                (span / stride).ceil()
+            } else if call.constant(step).is_some_and(|step| step.to_f64().abs() < 1e9) {
+                (span + stride - stride.sign()) / stride
+            } else {
+                span.sign().equal(stride.sign()).select((span - stride.sign()) / stride + 1, 0)
+            };
+            call.try_size(count).map_or_else(|| call.size(count.cast(DType::I64).maximum(0)), Ok)?
+        }
     };
     let count = Algebra(call.graph()).at_least_zero(count);
     let [counter, start, step] =

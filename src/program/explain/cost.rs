@@ -174,6 +174,12 @@ impl Footprint {
         footprint
     }
 
+    pub fn extend(&mut self, other: &Self) {
+        self.weights.extend(&other.weights);
+        self.inputs_and_outputs.extend(&other.inputs_and_outputs);
+        self.slots.extend_from_slice(&other.slots);
+    }
+
     pub fn at(&self, sizes: &Sizes) -> MemoryUse {
         let total = |parts: &[Dim]| parts.iter().map(|&part| value(part, sizes)).fold(0, u64::saturating_add);
         let slots = self.slots.iter().map(|slot| {

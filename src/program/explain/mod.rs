@@ -236,6 +236,29 @@ impl Explanation {
         Self { kernels: kernels.collect(), ..self }.evaluated()
     }
 
+    /// This explanation of a host program, with the kernels of its segments. Those in a branch or a loop count once.
+    pub(super) fn joined<'p>(mut self, parts: impl Iterator<Item = &'p Self>) -> Self {
+        let (mut formulas, mut buffers) = (Formulas { cuda: self.formulas.cuda, ..Formulas::default() }, 0);
+        for part in parts {
+            let (first_launch, first_buffer) = (self.kernels.len(), buffers);
+            for mut kernel in part.kernels.iter().cloned() {
+                kernel.name = format!("{}_{}", kernel.kind, self.kernels.len());
+                kernel.launch += first_launch;
+                for (buffer, _) in &mut kernel.buffers {
+                    *buffer += first_buffer;
+                    buffers = buffers.max(*buffer + 1);
+                }
+                self.kernels.push(kernel);
+            }
+            let new = part.sizes.iter().filter(|(name, _)| self.sizes.iter().all(|known| known.0 != *name));
+            self.sizes.extend(new.cloned().collect::<Vec<_>>());
+            formulas.unfused.ops.extend(part.formulas.unfused.ops.iter().cloned());
+            formulas.footprint.extend(&part.formulas.footprint);
+            (self.target, formulas.cuda) = (part.target.clone(), part.formulas.cuda);
+        }
+        Self { formulas: Arc::new(formulas), ..self }.evaluated()
+    }
+
     /// Explains a plan that was made from the graph that `unfused` describes.
     pub(super) fn of(plan: &Plan, unfused: &Unfused, device: &Device) -> Self {
         let cuda = if let DeviceKind::Cuda(gpu) = device.0 { Some(gpu.hardware()) } else { None };

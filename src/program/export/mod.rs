@@ -128,11 +128,11 @@ impl Program {
             Input,
             "the prefix {prefix:?} must be a letter and then letters, digits or `_`, {LONGEST_PREFIX} at most"
         );
+        let architecture = self.0.source.architecture(self.device());
+        let contents = Contents::of(self, &prefix, architecture)?;
         let mut folder = Folder::new(folder.as_ref(), &prefix, force)?;
         folder.write("model_test.bin", |file| cases::write(self, tests, file))?;
 
-        let architecture = self.0.source.architecture(self.device());
-        let contents = Contents::of(self, &prefix, architecture)?;
         let Lowered { plan, sources, .. } = &contents.lowered;
         let source = include_str!("c/kernels.cu").to_owned()
             + &sources.unit(plan, &(0..plan.functions.len()).collect())?;

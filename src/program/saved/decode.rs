@@ -9,7 +9,8 @@ use rustc_hash::FxHashMap;
 use super::schema::{self, Expr, Formula};
 use crate::error::{Result, ensure, error};
 use crate::graph::{
-    Assembler, Constant, Convolution, Graph, MAX_RANK, Map, Op, Origin, Place, Port, Sliding, View,
+    Assembler, Constant, Convolution, Dag, Extern, Graph, Host, HostKind, MAX_DEPTH, MAX_RANK, Map, Op,
+    Origin, Place, Port, Sliding, View,
 };
 use crate::tensor::{DType, Dim, Shape, Tensor};
 
@@ -18,7 +19,25 @@ pub(super) fn item<'a, T>(list: &'a [T], place: usize, what: &str) -> Result<&'a
     list.get(place).ok_or_else(|| error!(Format, "there is no {what} {place}"))
 }
 
+/// The bodies that have been read and that no host op has taken yet, each with how deep others lie within it.
+type Bodies = Vec<Option<(Arc<Dag>, usize)>>;
+
 pub(super) fn graph(saved: &schema::Graph, tensors: &[Tensor]) -> Result<Graph> {
+    let mut bodies = Bodies::new();
+    for body in &saved.bodies {
+        let (graph, depth) = one_graph(body, tensors, &mut bodies)?;
+        let dag = graph.into_dag()?;
+        ensure!(
+            dag.states.is_empty() && depth <= MAX_DEPTH,
+            Format,
+            "a body has a state, or is nested too deep"
+        );
+        bodies.push(Some((Arc::new(dag), depth)));
+    }
+    Ok(one_graph(saved, tensors, &mut bodies)?.0)
+}
+
+fn one_graph(saved: &schema::Graph, tensors: &[Tensor], bodies: &mut Bodies) -> Result<(Graph, usize)> {
     let origins: Vec<_> = saved.origins.iter().enumerate().map(origin).collect();
     let origin = |&place: &usize| item(&origins, place, "origin").cloned();
     let mut decoder = Decoder { tensors, sizes: Vec::new() };
@@ -40,6 +59,7 @@ pub(super) fn graph(saved: &schema::Graph, tensors: &[Tensor]) -> Result<Graph> 
             dtype: input.dtype,
             shape: decoder.shape(&input.shape)?,
             pinned: input.pinned.map(&mut tensor).transpose()?.map(Constant),
+            default: input.default.map(|place| decoder.tensor(place).cloned()).transpose()?.map(Constant),
         };
         let zeros = || {
             let shape = port.shape.known().ok_or_else(|| error!(Format, "a state's shape is not fixed"))?;
@@ -52,9 +72,18 @@ pub(super) fn graph(saved: &schema::Graph, tensors: &[Tensor]) -> Result<Graph> 
         let (smaller, larger) = (decoder.size(guard.smaller)?, decoder.size(guard.larger)?);
         assembler.require(smaller, larger, &guard.complaint, origin(&guard.origin)?)?;
     }
+    let mut depth = 0;
+    let mut body = |place: usize| {
+        let (dag, within) = bodies
+            .get_mut(place)
+            .and_then(Option::take)
+            .ok_or_else(|| error!(Format, "there is no body {place}"))?;
+        depth = depth.max(within + 1);
+        Ok(dag)
+    };
     for (number, node) in saved.nodes.iter().enumerate() {
         let mut add = || {
-            let (op, shape) = (decoder.op(&node.op, node.dtype)?, decoder.shape(&node.shape)?);
+            let (op, shape) = (decoder.op(&node.op, node.dtype, &mut body)?, decoder.shape(&node.shape)?);
             assembler.node(
                 op,
                 &node.operands,
@@ -74,7 +103,7 @@ pub(super) fn graph(saved: &schema::Graph, tensors: &[Tensor]) -> Result<Graph> 
             .map(|next| assembler.assign(number, next))
             .transpose()?;
     }
-    Ok(assembler.finish())
+    Ok((assembler.finish(), depth))
 }
 
 fn origin((rank, origin): (usize, &schema::Origin)) -> Arc<Origin> {
@@ -123,7 +152,12 @@ impl Decoder<'_> {
         shape.iter().map(|&size| self.size(size)).collect()
     }
 
-    fn op(&self, op: &schema::Op, dtype: DType) -> Result<Op> {
+    fn op(
+        &self,
+        op: &schema::Op,
+        dtype: DType,
+        mut body: impl FnMut(usize) -> Result<Arc<Dag>>,
+    ) -> Result<Op> {
         use schema::Op as Saved;
         let scalar = |bits| Scalar { dtype: dtype.widened(), bits };
         Ok(match *op {
@@ -139,6 +173,7 @@ impl Decoder<'_> {
             Saved::Reshape => Op::View(View::Reshape),
             Saved::Permute(ref order) => Op::View(View::Permute(order[..].into())),
             Saved::Expand => Op::View(View::Expand),
+            Saved::Stretch { axis } => Op::View(View::Stretch(axis)),
             Saved::Slice { axis, start, step } => {
                 Op::View(View::Slice { axis, start: self.size(start)?, step })
             }
@@ -165,6 +200,22 @@ impl Decoder<'_> {
             Saved::Element { scan } => Op::Element(scan),
             Saved::Scan { scan, steps, carries } => Op::Scan { scan, steps: self.size(steps)?, carries },
             Saved::Result(number) => Op::Result(number),
+            Saved::Host { ref kind, ref results, ref binds } => {
+                let kind = match *kind {
+                    schema::HostKind::Size => HostKind::Extern(Extern::Size),
+                    schema::HostKind::Nonzero => HostKind::Extern(Extern::NonZero),
+                    schema::HostKind::Unique { sorted } => HostKind::Extern(Extern::Unique { sorted }),
+                    schema::HostKind::NonMaxSuppression => HostKind::Extern(Extern::NonMaxSuppression),
+                    schema::HostKind::If([a, b]) => HostKind::If([body(a)?, body(b)?]),
+                    schema::HostKind::While { body: step, carries } => {
+                        HostKind::While { body: body(step)?, carries }
+                    }
+                    schema::HostKind::Call(segment) => HostKind::Call(body(segment)?),
+                };
+                let results =
+                    results.iter().map(|it| Ok((it.dtype, self.shape(&it.shape)?))).collect::<Result<_>>()?;
+                Op::Host(Host::new(kind, results, binds.iter().map(|name| name.as_str().into()).collect()))
+            }
         })
     }
 }

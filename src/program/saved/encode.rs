@@ -4,33 +4,52 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
+use sha2::{Digest, Sha256};
 
 use super::schema::{self, Expr, Formula};
 use crate::error::{Result, bail};
-use crate::graph::{Constant, Dag, Map, NodeData, Op, Origin, Place, View};
-use crate::tensor::{DType, Dim, Tensor};
+use crate::graph::{Constant, Dag, Extern, HostKind, Map, NodeData, Op, Origin, Place, View};
+use crate::tensor::{DType, DataIdentity, Dim, Tensor};
 
 /// Smaller states of zeros are stored all the same, so that a file does not need a feature for a counter.
 const MIN_UNSTORED_BYTES: usize = 4 << 10;
+
+/// A tensor's type, its shape and the hash of its bytes.
+type Contents = (DType, Vec<usize>, [u8; 32]);
 
 /// The tensors of a file, each once.
 #[derive(Default)]
 pub(super) struct Tensors {
     pub list: Vec<Tensor>,
-    places: FxHashMap<(usize, usize, DType, Vec<usize>), usize>,
+    /// With each tensor, which keeps its identity from being used again.
+    places: FxHashMap<(DataIdentity, Vec<usize>), (usize, Tensor)>,
+    /// If it is `Some`, tensors with equal contents are one too. Versions of a graph each fold their own constants.
+    pub by_contents: Option<FxHashMap<Contents, usize>>,
 }
 
 impl Tensors {
     pub fn add(&mut self, tensor: &Tensor) -> usize {
-        let (storage, offset, dtype, shape) = tensor.identity();
-        *self.places.entry((storage, offset, dtype, shape.into())).or_insert_with(|| {
-            self.list.push(tensor.clone());
-            self.list.len() - 1
-        })
+        let entry = self.places.entry((tensor.data_identity(), tensor.shape().into())).or_insert_with(|| {
+            let next = self.list.len();
+            // One that cannot be read fails when it is written.
+            let equal = self.by_contents.as_mut().filter(|_| !tensor.is_in_file()).and_then(|known| {
+                let digest = Sha256::digest(tensor.to_host().ok()?.bytes().ok()?).into();
+                Some(*known.entry((tensor.dtype(), tensor.shape().into(), digest)).or_insert(next))
+            });
+            self.list.extend(equal.is_none_or(|place| place == next).then(|| tensor.clone()));
+            (equal.unwrap_or(next), tensor.clone())
+        });
+        entry.0
     }
 }
 
 pub(super) fn graph(dag: &Dag, tensors: &mut Tensors) -> Result<schema::Graph> {
+    let mut bodies = Vec::new();
+    let outermost = one_graph(dag, tensors, &mut bodies)?;
+    Ok(schema::Graph { bodies, ..outermost })
+}
+
+fn one_graph(dag: &Dag, tensors: &mut Tensors, bodies: &mut Vec<schema::Graph>) -> Result<schema::Graph> {
     let mut origins: Vec<&Arc<Origin>> = dag.ids().flat_map(|id| &dag[id].origins).collect();
     origins.extend(dag.guards.iter().map(|guard| &guard.origin));
     origins.sort_by_key(|origin| origin.rank);
@@ -43,13 +62,14 @@ pub(super) fn graph(dag: &Dag, tensors: &mut Tensors) -> Result<schema::Graph> {
         dag.ids().filter_map(|id| if let Op::Scan { scan, .. } = dag[id].op { Some(scan) } else { None });
     let scans = Vec::from_iter(BTreeSet::from_iter(scans));
     let mut encoder =
-        Encoder { tensors, formulas: Vec::new(), sizes: FxHashMap::default(), origin_places, scans };
+        Encoder { tensors, bodies, formulas: Vec::new(), sizes: FxHashMap::default(), origin_places, scans };
 
     let input = |port: &crate::Port| schema::Input {
         name: port.name.to_string(),
         dtype: port.dtype,
         shape: encoder.shape(&port.shape),
         pinned: port.pinned.as_ref().map(|Constant(value)| encoder.tensors.add(value)),
+        default: port.default.as_ref().map(|Constant(value)| encoder.tensors.add(value)),
         state: None,
     };
     let mut inputs: Vec<_> = dag.inputs.iter().map(input).collect();
@@ -75,6 +95,7 @@ pub(super) fn graph(dag: &Dag, tensors: &mut Tensors) -> Result<schema::Graph> {
             .collect(),
         origins: origins.into_iter().map(|it| origin(it)).collect(),
         formulas: encoder.formulas,
+        bodies: Vec::new(),
     })
 }
 
@@ -89,6 +110,7 @@ fn origin(origin: &Origin) -> schema::Origin {
 
 struct Encoder<'a> {
     tensors: &'a mut Tensors,
+    bodies: &'a mut Vec<schema::Graph>,
     formulas: Vec<Formula>,
     sizes: FxHashMap<Dim, Expr>,
     origin_places: FxHashMap<*const Origin, usize>,
@@ -131,6 +153,24 @@ impl Encoder<'_> {
         })
     }
 
+    fn host(&mut self, kind: &HostKind) -> Result<schema::HostKind> {
+        use schema::HostKind as Saved;
+        let mut body = |dag: &Dag| -> Result<usize> {
+            let saved = one_graph(dag, self.tensors, self.bodies)?;
+            self.bodies.push(saved);
+            Ok(self.bodies.len() - 1)
+        };
+        Ok(match kind {
+            HostKind::Extern(Extern::Size) => Saved::Size,
+            HostKind::Extern(Extern::NonZero) => Saved::Nonzero,
+            &HostKind::Extern(Extern::Unique { sorted }) => Saved::Unique { sorted },
+            HostKind::Extern(Extern::NonMaxSuppression) => Saved::NonMaxSuppression,
+            HostKind::If([a, b]) => Saved::If([body(a)?, body(b)?]),
+            HostKind::While { body: step, carries } => Saved::While { body: body(step)?, carries: *carries },
+            HostKind::Call(segment) => Saved::Call(body(segment)?),
+        })
+    }
+
     fn op(&mut self, op: &Op) -> Result<schema::Op> {
         use schema::Op as Saved;
         Ok(match *op {
@@ -146,6 +186,7 @@ impl Encoder<'_> {
             Op::View(View::Reshape) => Saved::Reshape,
             Op::View(View::Permute(ref order)) => Saved::Permute(order.to_vec()),
             Op::View(View::Expand) => Saved::Expand,
+            Op::View(View::Stretch(axis)) => Saved::Stretch { axis },
             Op::View(View::Slice { axis, start, step }) => {
                 Saved::Slice { axis, start: self.size(start), step }
             }
@@ -176,7 +217,16 @@ impl Encoder<'_> {
                 Saved::Scan { scan: self.scan(scan), steps: self.size(steps), carries }
             }
             Op::Result(number) => Saved::Result(number),
-            Op::Attention(_) | Op::RawScores(_) => {
+            Op::Host(ref host) => {
+                let results = host
+                    .results
+                    .iter()
+                    .map(|(dtype, shape)| schema::Layout { dtype: *dtype, shape: self.shape(shape) });
+                let (results, binds) =
+                    (results.collect(), host.binds.iter().map(ToString::to_string).collect());
+                Saved::Host { kind: self.host(&host.kind)?, results, binds }
+            }
+            Op::Attention(_) | Op::RawScores(_) | Op::Parameter => {
                 bail!(Internal, "an op of the optimiser's was to be saved")
             }
         })

@@ -8,12 +8,14 @@ use std::ops::RangeInclusive;
 use std::path::Path;
 use std::sync::Arc;
 
+use serde_json::value::RawValue;
+
 use super::cuda::SavedPlan;
 use super::{container, decode, schema};
 use crate::Precision;
 use crate::device::{Device, DeviceKind, FileMemory, Memory};
 use crate::error::{Error, ErrorKind, Result, ensure, error};
-use crate::graph::{Graph, MAX_RANK};
+use crate::graph::{Dag, Fallback, Graph, MAX_RANK};
 use crate::program::{Options, Program, Source};
 use crate::tensor::{DType, ShapeEnv, Tensor};
 
@@ -40,7 +42,8 @@ pub struct ProgramFile {
     graph: Graph,
     /// The graph's revision when it was read. A user may add to it, and the plans then no longer fit.
     revision: usize,
-    plans: Vec<SavedPlan>,
+    /// The plans of the whole graph, or of each of its segments, with that segment.
+    code: Vec<(Option<Arc<Dag>>, Vec<SavedPlan>)>,
 }
 
 impl ProgramFile {
@@ -114,17 +117,43 @@ impl ProgramFile {
         }
         let tensors: Arc<[Tensor]> = tensors.into();
         let graph = decode::graph(&index.graph, &tensors)?;
-        let schema::Options { precision, fuse, winograd, ranges, targets } = index.options;
+        let schema::Options { precision, fuse, winograd, ranges, targets, max_loop_steps } = index.options;
         ensure!(ranges.iter().all(|it| it.least.max(0) <= it.most), Format, "a size has an empty range");
         let env =
             ShapeEnv(ranges.into_iter().map(|it| (it.name.into(), it.least.max(0)..=it.most)).collect());
-        let options =
-            Options { env, ..Options::new().precision(precision.into()).fuse(fuse).winograd(winograd) };
+        let options = Options {
+            env,
+            max_loop_steps,
+            ..Options::new().precision(precision.into()).fuse(fuse).winograd(winograd)
+        };
         let dag = graph.snapshot(&options)?;
-        let plans =
-            index.cuda.into_iter().map(|plan| SavedPlan::new(plan, &dag, &tensors)).collect::<Result<_>>()?;
+        let plans = |saved: Vec<schema::Cuda>, dag: &Dag| -> Result<Vec<_>> {
+            saved.into_iter().map(|plan| SavedPlan::new(plan, dag, &tensors)).collect()
+        };
+        let segments = dag.segments().into_iter().zip(index.segments);
+        let code = match dag.is_segmented {
+            true => segments
+                .map(|(segment, saved)| Ok((Some(segment.clone()), plans(saved, segment)?)))
+                .collect::<Result<_>>()?,
+            false => vec![(None, plans(index.cuda, &dag)?)],
+        };
+        let fallback = |json: Box<RawValue>| -> Fallback {
+            let tensors = tensors.clone();
+            Arc::new(move || {
+                decode::graph(
+                    &serde_json::from_str(json.get()).map_err(|why| error!(Format, "{why}"))?,
+                    &tensors,
+                )
+            })
+        };
+        graph.set_fallbacks(index.fallbacks.into_iter().map(fallback).collect());
         let revision = graph.store().revision;
-        Ok(Self { options, architectures: targets, graph, revision, plans })
+        Ok(Self { options, architectures: targets, graph, revision, code })
+    }
+
+    /// Those of the whole graph, or of the first segment that has any. Every segment has the same targets.
+    fn plans(&self) -> &[SavedPlan] {
+        self.code.iter().map(|(_, plans)| &plans[..]).find(|plans| !plans.is_empty()).unwrap_or_default()
     }
 
     /// The options that it was compiled with, but for its threads, targets and tuning.
@@ -144,7 +173,7 @@ impl ProgramFile {
 
     /// The CUDA architectures that it has code for, such as `sm_90`.
     pub fn targets(&self) -> Vec<String> {
-        let numbers: BTreeSet<u32> = self.plans.iter().flat_map(SavedPlan::architectures).collect();
+        let numbers: BTreeSet<u32> = self.plans().iter().flat_map(SavedPlan::architectures).collect();
         numbers.into_iter().map(|number| format!("sm_{number}")).collect()
     }
 
@@ -155,8 +184,8 @@ impl ProgramFile {
 
     /// The first GPU that it has code for, or else [`Device::best`], which takes no GPU without NVRTC.
     pub fn best_device(&self) -> Device {
-        let has_code = |device: &Device| matches!(device.0, DeviceKind::Cuda(gpu) if SavedPlan::choose(&self.plans, gpu).is_ok());
-        let gpus = if self.plans.is_empty() { Vec::new() } else { Device::list() };
+        let has_code = |device: &Device| matches!(device.0, DeviceKind::Cuda(gpu) if SavedPlan::choose(self.plans(), gpu).is_ok());
+        let gpus = if self.plans().is_empty() { Vec::new() } else { Device::list() };
         gpus.into_iter().find(has_code).unwrap_or_else(Device::best)
     }
 
@@ -167,27 +196,21 @@ impl ProgramFile {
     /// an earlier architecture. Otherwise the graph is compiled anew, with NVRTC.
     pub fn load(&self, device: &Device, options: Options) -> Result<Program> {
         let dag = self.graph.snapshot(&options)?;
-        let is_covered = self.covers(&options);
+        let (is_covered, is_segmented) = (self.covers(&options), dag.is_segmented);
         let mut source = Source::new(dag, options)?;
         if source.architectures.is_empty() {
             source.architectures.clone_from(&self.architectures);
         }
-        let Some(gpu) = device.gpu() else { return Program::new(source, device) };
-        let why = loop {
-            match is_covered.clone().and_then(|()| SavedPlan::choose(&self.plans, gpu)) {
-                Ok(chosen) => match chosen.load()? {
-                    Some(executable) => return chosen.program(executable, source, &self.options.env, device),
-                    None => continue,
-                },
-                Err(why) => break why,
-            }
+        let load = |segment: Option<&Arc<Dag>>, source: Source| {
+            let code =
+                self.code.iter().find(|(own, _)| own.as_ref().map(Arc::as_ptr) == segment.map(Arc::as_ptr));
+            let env = segment.map_or(self.options.clone(), |segment| self.options.for_segment(segment)).env;
+            load_code(code.map_or(&[], |(_, plans)| plans), &is_covered, &env, source, device)
         };
-        tracing::info!("compiling a saved program anew: {why}");
-        let explain = |error: Error| match error.kind() {
-            ErrorKind::Unavailable => error.within(format_args!("{why}, so it must be compiled")),
-            _ => error,
-        };
-        Program::new(source, device).map_err(explain)
+        match is_segmented {
+            true => Program::with_segments(source, device, &|segment, source| load(Some(segment), source)),
+            false => load(None, source),
+        }
     }
 
     /// Succeeds if the saved plans compute what the graph now does with `options`.
@@ -204,6 +227,32 @@ impl ProgramFile {
         ensure!(is_same, Unavailable, "the program's saved code is for other options or another graph");
         Ok(())
     }
+}
+
+/// The program of the best of `plans`, which are for the ranges in `env`; or else one that is compiled anew.
+fn load_code(
+    plans: &[SavedPlan],
+    is_covered: &Result<()>,
+    env: &ShapeEnv,
+    source: Source,
+    device: &Device,
+) -> Result<Program> {
+    let Some(gpu) = device.gpu() else { return Program::new(source, device) };
+    let why = loop {
+        match is_covered.clone().and_then(|()| SavedPlan::choose(plans, gpu)) {
+            Ok(chosen) => match chosen.load()? {
+                Some(executable) => return chosen.program(executable, source, env, device),
+                None => continue,
+            },
+            Err(why) => break why,
+        }
+    };
+    tracing::info!("compiling a saved program anew: {why}");
+    let explain = |error: Error| match error.kind() {
+        ErrorKind::Unavailable => error.within(format_args!("{why}, so it must be compiled")),
+        _ => error,
+    };
+    Program::new(source, device).map_err(explain)
 }
 
 impl fmt::Debug for ProgramFile {

@@ -19,10 +19,12 @@ use std::path::Path;
 pub use file::ProgramFile;
 
 use super::compile::primitives;
-use super::{Options, Program};
+use super::host::is_never_runnable;
+use super::{Options, Program, fallback};
 use crate::device::{Device, DeviceKind};
-use crate::error::Result;
+use crate::error::{Result, error};
 use crate::files::replace;
+use crate::graph::{Dag, Op};
 use crate::tensor::Tensor;
 
 /// The bytes of a saved program, built into the executable and aligned so that weights are used in place.
@@ -89,10 +91,32 @@ impl Program {
             (named, _) => named.to_vec(),
         };
         let mut tensors = encode::Tensors::default();
-        let graph = encode::graph(&primitives(source.dag()?, &options)?, &mut tensors)?;
+        tensors.by_contents = (!source.fallbacks().is_empty()).then(Default::default);
+        let graph = encode::graph(&folded(source.dag()?, &options)?, &mut tensors)?;
         // Planning for the graph as it will be read also shows that it can be.
         let reread = decode::graph(&graph, &tensors.list)?.snapshot(&options)?;
-        let cuda = cuda::compile(reread, &options, &targets, self.device(), &mut tensors)?;
+        let mut plan =
+            |dag: Dag, options: &Options| cuda::compile(dag, options, &targets, self.device(), &mut tensors);
+        let segments =
+            reread.segments().into_iter().filter(|_| !targets.is_empty()).map(|segment| {
+                match plan(Dag::clone(segment), &options.for_segment(segment)) {
+                    Err(error) if is_never_runnable(&error) => Ok(Vec::new()),
+                    plans => plans,
+                }
+            });
+        let segments = segments.collect::<Result<_>>()?;
+        let cuda = if reread.is_segmented { Vec::new() } else { plan(reread, &options)? };
+
+        let mut fallbacks = Vec::new();
+        // A model need not have every version.
+        for (dag, _) in source.fallbacks().iter().filter_map(|graph| fallback::snapshot(graph, &self.0).ok())
+        {
+            let graph = match folded(dag, &options) {
+                Err(error) if is_never_runnable(&error) => continue,
+                dag => encode::graph(&dag?, &mut tensors)?,
+            };
+            fallbacks.push(serde_json::value::to_raw_value(&graph).map_err(|why| error!(Internal, "{why}"))?);
+        }
 
         let ranges = options.env.0.iter();
         let ranges = ranges.map(|(name, it)| schema::Range {
@@ -115,11 +139,32 @@ impl Program {
                 winograd,
                 ranges: ranges.collect(),
                 targets,
+                max_loop_steps: options.max_loop_steps,
             },
             graph,
             cuda,
+            segments,
+            fallbacks,
             tensors: tensors.list.iter().zip(container::layout(&tensors.list).0).map(entry).collect(),
         };
         Ok((index, tensors.list))
     }
+}
+
+/// `dag`, or each of its segments, with the constants folded.
+fn folded(mut dag: Dag, options: &Options) -> Result<Dag> {
+    if !dag.is_segmented {
+        return primitives(dag, options);
+    }
+    for (id, host) in dag.hosts().map(|(id, host)| (id, host.clone())).collect::<Vec<_>>() {
+        let mut kind = host.kind.clone();
+        for body in kind.bodies_mut() {
+            match folded(Dag::clone(body), options) {
+                Err(error) if is_never_runnable(&error) => {}
+                simpler => *body = simpler?.into(),
+            }
+        }
+        dag.set_op(id, Op::Host(host.with_kind(kind)));
+    }
+    Ok(dag)
 }

@@ -6,6 +6,7 @@
 
 use fusegraph_codegen::ir::{BinaryOp, ReduceOp, UnaryOp};
 use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
 
 use super::plan::Plan;
 pub(super) use crate::backend::formula::{Expr, Formula};
@@ -14,8 +15,10 @@ use crate::tensor::{DType, dtype_name};
 /// A state with no `initial` tensor starts as zeros.
 const ZERO_STATES: &str = "zero-states";
 const ARG_REDUCE: &str = "arg-reduce";
+const STRETCH: &str = "stretch";
+const HOST_OPS: &str = "host-ops";
 /// The features that this release reads.
-pub(super) const FEATURES: &[&str] = &[ZERO_STATES, ARG_REDUCE];
+pub(super) const FEATURES: &[&str] = &[ZERO_STATES, ARG_REDUCE, STRETCH, HOST_OPS];
 
 /// What a reader looks at first, as it may make no sense of the rest.
 #[derive(Deserialize)]
@@ -34,6 +37,12 @@ pub(super) struct Index {
     pub options: Options,
     pub graph: Graph,
     pub cuda: Vec<Cuda>,
+    /// For each of the graph's segments in order, its plans.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub segments: Vec<Vec<Cuda>>,
+    /// Each is a [`Graph`], which is read only if a run needs it. So it may use features that the file does not list.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub fallbacks: Vec<Box<RawValue>>,
     pub tensors: Vec<Tensor>,
 }
 
@@ -45,6 +54,8 @@ pub(super) struct Options {
     pub ranges: Vec<Range>,
     /// The CUDA architectures that were asked for: 90 for `sm_90`.
     pub targets: Vec<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_loop_steps: Option<usize>,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -136,14 +147,23 @@ pub(super) struct Graph {
     pub constraints: Vec<Constraint>,
     pub nodes: Vec<Node>,
     pub outputs: Vec<Output>,
+    /// In the outermost graph: the bodies of all host ops, each after those within it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub bodies: Vec<Graph>,
 }
 
 impl Graph {
     pub fn features(&self) -> Vec<String> {
         let has_zeros =
             self.inputs.iter().flat_map(|input| &input.state).any(|state| state.initial.is_none());
-        let has_arg_reduce = self.nodes.iter().any(|node| matches!(node.op, Op::ArgReduce { .. }));
-        let features = [(ZERO_STATES, has_zeros), (ARG_REDUCE, has_arg_reduce)];
+        let ops =
+            || std::iter::once(self).chain(&self.bodies).flat_map(|graph| &graph.nodes).map(|node| &node.op);
+        let features = [
+            (ZERO_STATES, has_zeros),
+            (ARG_REDUCE, ops().any(|op| matches!(op, Op::ArgReduce { .. }))),
+            (STRETCH, ops().any(|op| matches!(op, Op::Stretch { .. }))),
+            (HOST_OPS, ops().any(|op| matches!(op, Op::Host { .. }))),
+        ];
         features.into_iter().filter(|&(_, is_used)| is_used).map(|(name, _)| name.into()).collect()
     }
 }
@@ -172,6 +192,9 @@ pub(super) struct Input {
     /// The tensor that runs must give.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pinned: Option<usize>,
+    /// The tensor that it has in a run that leaves it out.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub default: Option<usize>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub state: Option<State>,
 }
@@ -225,6 +248,9 @@ pub(super) enum Op {
     Reshape,
     Permute(Vec<usize>),
     Expand,
+    Stretch {
+        axis: usize,
+    },
     Slice {
         axis: usize,
         start: Expr,
@@ -290,6 +316,31 @@ pub(super) enum Op {
         carries: usize,
     },
     Result(usize),
+    Host {
+        kind: HostKind,
+        results: Vec<Layout>,
+        binds: Vec<String>,
+    },
+}
+
+/// Bodies are places in the outermost graph's list.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum HostKind {
+    Size,
+    Nonzero,
+    Unique { sorted: bool },
+    NonMaxSuppression,
+    If([usize; 2]),
+    While { body: usize, carries: usize },
+    Call(usize),
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Layout {
+    #[serde(with = "dtype_name")]
+    pub dtype: DType,
+    pub shape: Vec<Expr>,
 }
 
 #[derive(Serialize, Deserialize)]

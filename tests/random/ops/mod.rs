@@ -2,6 +2,7 @@
 //! works out the result's bounds and slope, or declines if the value does not suit it.
 
 mod axes;
+mod control;
 mod elementwise;
 mod layers;
 mod loops;
@@ -16,7 +17,7 @@ use crate::generator::{Generator, Value};
 pub type Op = for<'g> fn(&mut Generator<'g>, Value<'g>) -> Option<Value<'g>>;
 
 /// Each op, with how often it is tried.
-pub const OPS: [(usize, Op); 31] = [
+pub const OPS: [(usize, Op); 35] = [
     (6, elementwise::unary),
     (4, elementwise::smooth),
     (2, elementwise::steep),
@@ -45,6 +46,10 @@ pub const OPS: [(usize, Op); 31] = [
     (1, layers::upsample),
     (2, loops::scan),
     (1, loops::recurrent),
+    (1, control::cond),
+    (1, control::while_loop),
+    (1, control::masked),
+    (1, control::cropped),
     (2, training::gradient),
     (1, training::cache),
     (1, elementwise::detach),

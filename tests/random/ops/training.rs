@@ -26,7 +26,7 @@ pub fn gradient<'g>(g: &mut Generator<'g>, y: Value<'g>) -> Option<Value<'g>> {
     let gradients =
         gradients.into_iter().map(|node| Value { node: node.detach(), bounds, slope: Slope::FLAT });
     let gradients = Vec::from_iter(gradients);
-    if g.open_scans == 0 {
+    if g.open_scans + g.open_bodies == 0 {
         g.outputs.extend(&gradients);
     }
     Some(g.limited(gradients[0], 60.0))
@@ -36,7 +36,7 @@ pub fn gradient<'g>(g: &mut Generator<'g>, y: Value<'g>) -> Option<Value<'g>> {
 pub fn cache<'g>(g: &mut Generator<'g>, x: Value<'g>) -> Option<Value<'g>> {
     let (axis, mut shape) = (g.axis(x)?, x.node.shape().to_vec());
     shape[axis as usize] = g.size().into();
-    require(g.open_scans == 0 && shape.iter().all(|size| size.known().is_some()))?;
+    require(g.open_scans + g.open_bodies == 0 && shape.iter().all(|size| size.known().is_some()))?;
     let positions = positions(g, &x.node.shape(), shape[axis as usize])?;
     let state = g.state(x.node.dtype(), &shape)?;
     let bounds = state.bounds.either(x.bounds);
