@@ -1,7 +1,7 @@
 //! Declares ResNet-50 with the graph API, gives it Microsoft's weights, and labels a photo.
 //!
 //! ```text
-//! cargo run --release --example classify -- [PHOTO] [--device cuda] [--model FOLDER]
+//! cargo run --release --example classify -- [PHOTO] [--device cuda] [--f16] [--tune] [--model FOLDER]
 //! ```
 //!
 //! The default photo, `cat.jpg`, is by Stefan van der Walt and in the public domain (CC0).
@@ -12,7 +12,7 @@ use std::path::PathBuf;
 
 use clap::Parser;
 use fusegraph::ndarray::Array4;
-use fusegraph::{Conv, DType, Device, Graph, Node, Options, Pool, Tensor, Tensors};
+use fusegraph::{Conv, DType, Device, Graph, Node, Options, Pool, Precision, Tensor, Tensors};
 use hub::{Result, model_file};
 use image::imageops::FilterType;
 use image::{DynamicImage, RgbImage};
@@ -30,13 +30,19 @@ struct Arguments {
     /// auto, cpu, cuda, cuda:N or reference
     #[arg(long, default_value = "auto")]
     device: Device,
+    /// Multiply in f16, which a GPU does on its tensor cores
+    #[arg(long)]
+    f16: bool,
+    /// Time the ways to run each kernel on the GPU, and cache the fastest
+    #[arg(long)]
+    tune: bool,
     /// A folder with model.safetensors and config.json [default: download them]
     #[arg(long, value_name = "FOLDER")]
     model: Option<PathBuf>,
 }
 
 fn main() -> Result<()> {
-    let Arguments { photo, device, model } = Arguments::parse();
+    let Arguments { photo, device, f16, tune, model } = Arguments::parse();
     let photo = match photo {
         Some(path) => image::open(&path).map_err(|why| format!("{}: {why}", path.display()))?,
         None => image::load_from_memory(include_bytes!("cat.jpg"))?,
@@ -51,7 +57,8 @@ fn main() -> Result<()> {
     graph.output("chances", chances);
     graph.output("classes", classes);
 
-    let program = graph.compile(&device, Options::new())?;
+    let precision = if f16 { Precision::F16 } else { Precision::F32 };
+    let program = graph.compile(&device, Options::new().precision(precision).tune(tune))?;
     eprintln!("{} kernels on {device}", program.explain().kernels.len());
     let outputs = program.run([("images", pixels(&photo))])?;
     let (chances, classes) =
