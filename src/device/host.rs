@@ -49,8 +49,13 @@ impl Block {
         }
         let map = MmapMut::map_anon(Self::size_for(len)).ok()?;
         // Weights stream through the cache faster from huge pages. A system that has none ignores the advice.
+        // A huge page is resident as a whole, so the last is one only if that adds at most a thirty-second.
         #[cfg(all(target_os = "linux", not(miri)))]
-        let _ = map.advise(memmap2::Advice::HugePage);
+        let _ = map.advise_range(
+            memmap2::Advice::HugePage,
+            0,
+            map.len().min(len + len / 32) / HUGE_PAGE * HUGE_PAGE,
+        );
         Some(Self::Large(map))
     }
 
