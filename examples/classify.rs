@@ -58,7 +58,8 @@ fn main() -> Result<()> {
     graph.output("classes", classes);
 
     let precision = if f16 { Precision::F16 } else { Precision::F32 };
-    let program = graph.compile(&device, Options::new().precision(precision).tune(tune))?;
+    let options = Options::new().precision(precision).tune(tune).dim_range("batch", 1..=1);
+    let program = graph.compile(&device, options)?;
     eprintln!("{} kernels on {device}", program.explain().kernels.len());
     let outputs = program.run([("images", pixels(&photo))])?;
     let (chances, classes) =

@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use fusegraph_codegen::ir::{Atom, Index, Kernel, KernelKind};
@@ -18,6 +18,7 @@ use crate::backend::Stopwatch;
 use crate::backend::binding::Binding;
 use crate::backend::formula::Values;
 use crate::backend::plan::Base;
+use crate::device::threads;
 use crate::error::Result;
 use crate::schedule::{Step, Task};
 use crate::tensor::Sizes;
@@ -25,8 +26,11 @@ use crate::tensor::Sizes;
 /// A loop whose step has fewer multiply-adds than this gains little from more than one thread.
 const LIGHT_STEP: usize = 4 << 20;
 
-/// `None` for a kernel that has nothing to do.
-type BoundKernel = Option<Box<dyn Runnable>>;
+/// The kernels that make binding worth handing to another thread.
+const TASK_KERNELS: usize = 8;
+
+/// `None` for a kernel that has nothing to do. It is set before the [`Bound`] is made.
+type BoundKernel = OnceLock<Option<Box<dyn Runnable>>>;
 
 pub(super) struct Bound {
     launches: Binding<BoundKernel>,
@@ -65,21 +69,27 @@ impl Bound {
             });
             // Winograd's guard is particular to its weights.
             let key = (kernel, params, packed.map(|(weight, form)| form.winograd.as_ref().map(|_| weight)));
-            let bound = kernels.entry(key).or_insert_with_key(|(_, params, _)| {
-                Arc::new(runnable(
-                    program.kernels[kernel].bind(params),
-                    packed.map(|(_, form)| form),
-                    *machine,
-                ))
-            });
-            Ok(bound.clone())
+            Ok(Arc::clone(
+                &kernels.entry(key).or_insert_with(|| (Arc::default(), packed.map(|(_, form)| form))).0,
+            ))
         };
-        let launches = Binding::new(plan, &values, earlier.map(|it| &it.launches), bind)?;
+        let launches = Binding::<BoundKernel>::new(plan, &values, earlier.map(|it| &it.launches), bind)?;
+        let fresh = Vec::from_iter(kernels);
+        threads::run(machine.threads, fresh.len().div_ceil(TASK_KERNELS), &|task, _| {
+            for ((kernel, params, _), (bound, packed)) in
+                fresh[task * TASK_KERNELS..].iter().take(TASK_KERNELS)
+            {
+                bound.get_or_init(|| runnable(program.kernels[*kernel].bind(params), *packed, *machine));
+            }
+        });
 
         // Of a loop, the needs of one step.
         let needs = |task: &Task| {
-            let kernels =
-                task.step.launches().into_iter().filter_map(|(launch, _)| launches.kernel(launch).as_ref());
+            let kernels = task
+                .step
+                .launches()
+                .into_iter()
+                .filter_map(|(launch, _)| launches.kernel(launch).get()?.as_ref());
             kernels.map(|kernel| kernel.needs()).fold(Needs::default(), Needs::then)
         };
         let (mut groups, mut total, mut next) = (Vec::new(), Needs::default(), 0);
@@ -159,7 +169,7 @@ impl Bound {
             start.wrapping_offset(moved as isize)
         };
         let Ok(()) = self.launches.walk::<Infallible>(step, |launch| {
-            let Some(kernel) = launch.kernel() else { return Ok(()) };
+            let Some(Some(kernel)) = launch.kernel().get() else { return Ok(()) };
             let started = run.stopwatch.map(|stopwatch| (stopwatch, Instant::now()));
             let buffers: SmallVec<[_; 16]> = launch.pointers().map(address).collect();
             // SAFETY: the plan gives each kernel the buffers that it was lowered for, and no kernel writes a weight.
@@ -181,7 +191,7 @@ fn independent_loops(tasks: &[Task], first: usize) -> usize {
     (first..tasks.len()).take_while(joins).count()
 }
 
-fn runnable(kernel: Kernel<i64>, packed: Option<&Prepacked>, machine: Machine) -> BoundKernel {
+fn runnable(kernel: Kernel<i64>, packed: Option<&Prepacked>, machine: Machine) -> Option<Box<dyn Runnable>> {
     if nest::is_idle(&kernel) {
         return None;
     }

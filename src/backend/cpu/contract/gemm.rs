@@ -50,6 +50,8 @@ pub(super) struct Gemm {
     mc: usize,
     /// Whether neighbouring tasks share their columns rather than their rows.
     by_columns: bool,
+    /// Whether the left operand is the larger, and too large for L2, so that it is the one to prefetch.
+    streams_rows: bool,
 }
 
 impl Gemm {
@@ -84,6 +86,7 @@ impl Gemm {
         let (height, width) = (rows.div_ceil(blocks), (panels.div_ceil(groups) * panel).min(columns));
         let mc = (MC_SUMS / width / MR).clamp(1, 16) * MR;
         Self {
+            streams_rows: !by_columns && rows.saturating_mul(lhs.pitch()) > machine.caches.second,
             kc_blocks: kc_blocks(lhs.segments.len(), lhs.depth),
             kernel: machine.simd.compiled::<MicroKernel>(),
             epilogue: Epilogue::new(kernel, axes, ((mc + MAX_TAIL_ROWS).min(height), width), machine),
@@ -156,6 +159,13 @@ impl Gemm {
                     epilogue.out = held;
                 }
                 let fetched = done / MR * prefetch_stride * rhs_rows * panels.len();
+                let prefetch_at = match self.streams_rows {
+                    true => (
+                        self.lhs.front(&cursor),
+                        (MR * self.lhs.pitch()).div_ceil((rhs_rows * panels.len()).max(1)),
+                    ),
+                    false => (rhs.wrapping_add(next).cast::<u8>().wrapping_add(fetched), prefetch_stride),
+                };
                 let args = MicroArgs {
                     pointers: worker.pointers.as_ptr(),
                     rows: height,
@@ -167,7 +177,7 @@ impl Gemm {
                     first_row,
                     columns: columns.len(),
                     epilogue,
-                    prefetch_at: (rhs.wrapping_add(next).cast::<u8>().wrapping_add(fetched), prefetch_stride),
+                    prefetch_at,
                 };
                 // SAFETY: the caller's promise; the MC block lies within the task, and `held_rows` counted its
                 // sums.

@@ -97,6 +97,16 @@ impl Indirection {
         self.axes.count()
     }
 
+    /// The bytes from one row to the next along the last axis.
+    pub fn pitch(&self) -> usize {
+        self.axes.0.last().map_or(0, |&(_, stride)| stride.max(0) as usize * size_of::<f32>())
+    }
+
+    /// Where the last segment of the row at `cursor` starts, which is memory that no earlier row has read.
+    pub fn front(&self, cursor: &Cursor) -> *const u8 {
+        cursor.row.wrapping_offset(self.segments.last().copied().unwrap_or(0)).cast()
+    }
+
     /// What a segment in the padding points at. In a depthwise conv there is always a zero for each channel.
     pub fn zeros(&self) -> *const f32 {
         self.zeros.as_ptr()
