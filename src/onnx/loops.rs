@@ -85,6 +85,7 @@ impl<'c, 'm, 'g> Walk<'c, 'm, 'g> {
         let (body, given) = (subgraph(call.node, "body")?, required(values.into_iter().skip(2))?);
         let trips = call.optional(0).map(|trips| trips.reshape(()).cast(DType::I64));
         let starts = call.optional(1).map(|starts| starts.reshape(()));
+        ensure!(!body.outputs.is_empty(), Format, "its body gives no condition");
         // Converters pass even the weights as carries. Those that no step changes are read from outside.
         let ports = body.true_inputs().into_iter().skip(2).zip(body.outputs.iter().skip(1));
         let is_fixed: Vec<_> =

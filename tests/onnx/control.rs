@@ -197,3 +197,10 @@ fn each_step_draws_other_random_numbers() {
     let drawn = y(&programs(&graph)[0], []).unwrap();
     assert!(drawn[0] != drawn[1] && drawn[1] != drawn[2], "{drawn:?}");
 }
+
+#[test]
+fn a_loop_s_body_must_give_a_condition() {
+    let model = Model::default().scalar("n", 3).node(looping("y = Loop n _", &body())).outputs("y");
+    let error = Graph::from_onnx_bytes(&model.bytes(16)).unwrap_err();
+    assert!(error.kind() == ErrorKind::Format && error.to_string().contains("no condition"), "{error}");
+}
