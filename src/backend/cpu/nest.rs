@@ -56,7 +56,7 @@ fn tiles(levels: &[Level]) -> usize {
 }
 
 /// The values that a store needs.
-fn roots(store: &Store<i64>) -> impl Iterator<Item = Value> {
+pub(super) fn roots(store: &Store<i64>) -> impl Iterator<Item = Value> {
     store.target.index.values().chain([store.value])
 }
 

@@ -9,6 +9,7 @@ use fusegraph_codegen::ir::{
     Atom, BinaryOp, Index, Inst, Kernel, KernelKind, Op, Role, Scalar, UnaryOp, Value,
 };
 
+use super::nest::roots;
 use crate::DType;
 
 /// A kernel with fewer points is not worth cutting.
@@ -109,8 +110,7 @@ fn narrowed(kernel: &Kernel<i64>, axis: usize, part: Range<i64>) -> Kernel<i64> 
         Some(Value(body.len() - 1))
     });
     // What is dead would still sway the choice of a tiling.
-    let roots = kernel.stores.iter().flat_map(|store| store.target.index.values().chain([store.value]));
-    let live = kernel.needed(roots, |_| false);
+    let live = kernel.needed(kernel.stores.iter().flat_map(roots), |_| false);
     kernel.rewrite_body(|body, value, inst| {
         live.binary_search(&value).ok()?;
         body.push(inst);
