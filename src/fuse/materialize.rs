@@ -15,6 +15,8 @@ const SHARED_COST: u32 = 2;
 const BROADCAST_COST: u32 = 16;
 /// A longer concat is assembled in memory and not chosen from piece by piece.
 const INLINE_PIECES: usize = 3;
+/// A pad under windows of this many taps is stored, as most windows of a small image would reach a border.
+const MIN_TAPS_TO_STORE_PAD: i64 = 5;
 /// A smaller state is not worth a kernel of its own to be updated in place.
 const MIN_IN_PLACE_ELEMENTS: i64 = 1 << 14;
 
@@ -92,7 +94,8 @@ pub(super) fn decide(dag: &Dag, outputs: &Outputs, stored: &FxHashSet<NodeId>, f
         let is_expensive = is_computed && (!fuse || budget.is_some_and(|budget| costs[id.index()] > budget));
         let is_long = matches!(node.op, Op::Concat(_)) && node.operands.len() > INLINE_PIECES;
         let is_stored = outputs.has(id) || stored.contains(&id);
-        let materialize = !pinned && (cost(&node.op).is_none() || is_expensive || is_long || is_stored);
+        let materialize = !pinned
+            && (cost(&node.op).is_none() || is_expensive || is_long || is_stored || is_pooled_pad(dag, id));
         decisions[id.index()].materialize = materialize;
 
         for (number, operand) in node.operands.iter().enumerate() {
@@ -110,6 +113,20 @@ pub(super) fn decide(dag: &Dag, outputs: &Outputs, stored: &FxHashSet<NodeId>, f
         }
     }
     decisions
+}
+
+/// Whether a node is a pad that only wide, overlapping windows along one axis read.
+fn is_pooled_pad(dag: &Dag, id: NodeId) -> bool {
+    let is_wide = |user: NodeId| {
+        let taps = dag[user].shape.last().and_then(|taps| taps.known());
+        matches!(dag[user].op, Op::View(View::Window { stride: 1, .. }))
+            && taps.is_some_and(|taps| taps >= MIN_TAPS_TO_STORE_PAD)
+            && dag.users(user).all(|reader| matches!(dag[reader].op, Op::Reduce(..)))
+    };
+    matches!(dag[id].op, Op::View(View::Pad { .. }))
+        && !matches!(dag[dag[id].operands[0]].op, Op::View(View::Window { .. }))
+        && dag.users(id).next().is_some()
+        && dag.users(id).all(is_wide)
 }
 
 fn mark_updates(dag: &Dag, decisions: &mut [Decision]) {

@@ -2,6 +2,7 @@
 
 mod attention;
 mod fold;
+mod pool;
 mod query_scale;
 mod rewrite;
 mod segment;
@@ -41,7 +42,8 @@ fn run_passes(
     let _stage = tracing::info_span!("optimising").entered();
     dag.ids().for_each(|id| dag.set_original(id, id));
     let fold = |dag: &Dag| fold::fold_constants(dag, evaluate);
-    let tidy: [Pass<'_>; 5] = [
+    let tidy: [Pass<'_>; 6] = [
+        ("separate pools", &pool::separate_pools),
         ("simplify", &simplify::simplify),
         ("CSE", &simplify::eliminate_common),
         ("fold constants", &fold),

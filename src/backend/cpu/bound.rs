@@ -5,15 +5,15 @@ use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
-use fusegraph_codegen::ir::{Atom, Index, Kernel, KernelKind};
+use fusegraph_codegen::ir::{Kernel, KernelKind};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::attention::Attention;
 use super::context::{Failure, Fault};
 use super::contract::{self, Prepacked};
-use super::nest::{self, Nest};
-use super::{Context, CpuProgram, Machine, Needs, Runnable, Scratch, peel};
+use super::loops::{Nests, pruned};
+use super::{Context, CpuProgram, Machine, Needs, Runnable, Scratch, nest};
 use crate::backend::Stopwatch;
 use crate::backend::binding::Binding;
 use crate::backend::formula::Values;
@@ -203,21 +203,6 @@ fn runnable(kernel: Kernel<i64>, packed: Option<&Prepacked>, machine: Machine) -
     Some(match &kernel.kind {
         KernelKind::Contract(gemm) => contract::bind(&kernel, gemm, packed, machine),
         KernelKind::Attention(attention) => Box::new(Attention::new(&kernel, attention, machine)),
-        _ => Box::new(Vec::from_iter(
-            peel::pieces(kernel).into_iter().map(|it| Nest::new(&pruned(it), machine)),
-        )),
+        _ => Box::new(Nests::new(kernel, machine)),
     })
-}
-
-/// Drops the terms that turn out to be 0, which would hide that a value is uniform.
-fn pruned(mut kernel: Kernel<i64>) -> Kernel<i64> {
-    let prune = |index: &mut Index<i64>| {
-        let is_single = |atom| matches!(atom, Atom::Axis(axis) if kernel.axes[axis].extent == 1);
-        index
-            .terms
-            .retain(|&(atom, stride)| !is_single(atom) && (stride != 0 || matches!(atom, Atom::Value(_))));
-    };
-    kernel.stores.iter_mut().for_each(|store| prune(&mut store.target.index));
-    kernel.body.iter_mut().filter_map(|inst| inst.op.index_mut()).for_each(prune);
-    kernel
 }

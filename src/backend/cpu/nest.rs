@@ -101,7 +101,7 @@ impl Nest {
         let hoisted = builder.sequence();
         let mut passes = Vec::new();
         let last;
-        if tiles(&inner) == 1 {
+        if tiles(&inner) == 1 && kernel.kind != KernelKind::CumSum {
             let hoists_old =
                 |level: &Level| old_values.iter().any(|it| !variation[it.0].contains(level.axis));
             if let Some(fastest) = outer.last().filter(|level| !hoists_old(level)) {
@@ -234,6 +234,9 @@ fn compile_passes(
 
     let mut passes = Vec::new();
     let mut before = builder.sequence();
+    if kernel.kind == KernelKind::CumSum {
+        builder.begin_running_sum();
+    }
     for stage in 0..=stages.iter().copied().max().unwrap_or(0) {
         let reductions = || reductions.iter().copied().filter(|value| stages[value.0] == stage + 1);
         let stores = || kernel.stores.iter().filter(|store| !store.per_row && store_stage(store) == stage);

@@ -11,8 +11,6 @@ const TILE: usize = 1024;
 const WHOLE_ROW: usize = 8192;
 /// The maximum rows and lanes of a tile that is reduced down its columns.
 const COLUMNS: (usize, usize) = (64, 128);
-/// The points of a tile of running sums down columns.
-const COLUMN_SUMS: usize = 16 << 10;
 /// An axis shorter than this leaves most of a vector empty.
 const SHORT: usize = 8;
 
@@ -39,17 +37,11 @@ pub(super) fn choose_tiling(kernel: &Kernel<i64>, threads: usize) -> Tiling {
         accesses(kernel).filter_map(stride).filter(|&stride| stride != 1).count()
     };
     let ((lane_axis, row_axis), widest) = match kernel.kind {
-        // A tile has whole columns, and as many as fit the second-level cache.
         KernelKind::CumSum if strided(inner) > strided(outer) && extent(outer) >= SHORT => {
-            let width = (COLUMN_SUMS / extent(inner)).clamp(MAX_LANES, TILE).min(extent(outer));
-            return Tiling {
-                row_axis: inner,
-                lane_axis: outer,
-                rows: extent(inner),
-                width: width - width % MAX_LANES.min(width),
-            };
+            ((outer, inner), extent(outer).div_ceil(threads).next_multiple_of(MAX_LANES).min(TILE))
         }
-        KernelKind::CumSum | KernelKind::TopK { .. } => ((inner, outer), usize::MAX),
+        KernelKind::CumSum => ((inner, outer), TILE),
+        KernelKind::TopK { .. } => ((inner, outer), usize::MAX),
         KernelKind::Scatter(None) if extent(outer) < SHORT && inner.is_some() => ((inner, None), TILE),
         KernelKind::Reduction if inner.is_some() => {
             let is_awkward = extent(inner) < SHORT || strided(inner) > strided(outer);

@@ -8,11 +8,15 @@ pub(super) mod math;
 mod neon;
 mod portable;
 pub(super) mod scalar;
+mod words;
 #[cfg(target_arch = "x86_64")]
 mod x86;
+#[cfg(target_arch = "x86_64")]
+mod x86_words;
 
 use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Sub};
 
+pub(super) use self::words::Words;
 use crate::error::{Result, error};
 use crate::fork::Lazy;
 
@@ -26,7 +30,7 @@ pub(super) const CACHE_LINE: usize = 64;
 ///
 /// A *mask* is a vector whose lanes have all their bits set or all clear.
 pub(super) trait Vector:
-    Copy
+    Words
     + Add<Output = Self>
     + Sub<Output = Self>
     + Mul<Output = Self>
@@ -293,7 +297,13 @@ pub(super) type Compiled<Arguments> = unsafe fn(&Arguments);
 
 /// An instruction set that this processor has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Simd(Level);
+pub(super) struct Simd {
+    level: Level,
+    /// Whether it has a dot product of bytes: VNNI, or NEON's `sdot`.
+    pub has_byte_dot: bool,
+    /// Whether it has a dot product of `bf16`.
+    pub has_bf16_dot: bool,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 enum Level {
@@ -311,14 +321,19 @@ impl Simd {
     pub fn available() -> Vec<(&'static str, Self)> {
         let levels = [
             #[cfg(target_arch = "x86_64")]
-            ("avx512", Level::Avx512, x86::has_avx512()),
+            ("avx512", Level::Avx512, x86::has_avx512(), x86::dots_of_avx512()),
             #[cfg(target_arch = "x86_64")]
-            ("avx2", Level::Avx2, x86::has_avx2()),
+            ("avx2", Level::Avx2, x86::has_avx2(), [is_x86_feature_detected!("avxvnni"), false]),
             #[cfg(target_arch = "aarch64")]
-            ("neon", Level::Neon, true),
-            ("portable", Level::Portable, true),
+            ("neon", Level::Neon, true, [std::arch::is_aarch64_feature_detected!("dotprod"), false]),
+            ("portable", Level::Portable, true, [false; 2]),
         ];
-        levels.into_iter().filter(|level| level.2).map(|(name, level, _)| (name, Self(level))).collect()
+        let present = levels.into_iter().filter(|level| level.2);
+        present
+            .map(|(name, level, _, [has_byte_dot, has_bf16_dot])| {
+                (name, Self { level, has_byte_dot, has_bf16_dot })
+            })
+            .collect()
     }
 
     /// The one that `FUSEGRAPH_SIMD` names, or else the widest.
@@ -338,7 +353,7 @@ impl Simd {
 
     /// `R`, compiled for this instruction set.
     pub fn compiled<R: Routine>(self) -> Compiled<R::Arguments> {
-        match self.0 {
+        match self.level {
             #[cfg(target_arch = "x86_64")]
             Level::Avx512 => x86::with_avx512::<R>,
             #[cfg(target_arch = "x86_64")]
@@ -363,7 +378,7 @@ impl Simd {
         fn of<V: Vector>() -> (usize, usize) {
             (V::LANES, V::PANEL_VECTORS)
         }
-        match self.0 {
+        match self.level {
             #[cfg(target_arch = "x86_64")]
             Level::Avx512 => of::<x86::Avx512>(),
             #[cfg(target_arch = "x86_64")]

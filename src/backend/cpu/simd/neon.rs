@@ -2,7 +2,7 @@
 
 use std::arch::aarch64::*;
 
-use super::{Vector, methods, operators, unsafe_methods};
+use super::{Vector, Words, methods, operators, unsafe_methods};
 
 #[derive(Clone, Copy)]
 pub struct Neon(float32x4_t);
@@ -55,5 +55,42 @@ impl Vector for Neon {
     fn exchange(self, distance: usize) -> Self {
         // SAFETY: every AArch64 processor has NEON.
         Self(unsafe { if distance == 1 { vrev64q_f32(self.0) } else { vextq_f32::<2>(self.0, self.0) } })
+    }
+}
+
+// SAFETY: it is 4 words.
+unsafe impl Words for Neon {
+    methods! {
+        mul_add_double(a, b, c) =>
+            vreinterpretq_f32_f64(vfmaq_f64(vreinterpretq_f64_f32(c), vreinterpretq_f64_f32(a), vreinterpretq_f64_f32(b))),
+    }
+
+    #[inline(always)]
+    unsafe fn dot_bytes<const NATIVE: bool>(self, unsigned: Self, signed: Self) -> Self {
+        // `sdot` takes signed bytes, so 128 is taken from the unsigned ones, and its products are added apart.
+        let offset = self.with_words(|_| 0x8080_8080_u32 as i32);
+        // SAFETY: the caller's promise.
+        unsafe {
+            let surplus = self.constant(0.0).dot_nibbles::<NATIVE>(offset, signed);
+            self.dot_nibbles::<NATIVE>(unsigned ^ offset, signed).sub_integer(surplus)
+        }
+    }
+
+    /// Here the first bytes may be any signed ones.
+    #[inline(always)]
+    unsafe fn dot_nibbles<const NATIVE: bool>(mut self, a: Self, b: Self) -> Self {
+        // SAFETY: the caller's promise; the instruction touches only these registers.
+        unsafe {
+            if NATIVE {
+                std::arch::asm!(
+                    ".arch_extension dotprod", "sdot {0:v}.4s, {1:v}.16b, {2:v}.16b",
+                    inout(vreg) self.0, in(vreg) a.0, in(vreg) b.0, options(pure, nomem, nostack, preserves_flags)
+                );
+                return self;
+            }
+            let (a, b) = (vreinterpretq_s8_f32(a.0), vreinterpretq_s8_f32(b.0));
+            let [low, high] = [vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b)];
+            self.add_integer(Self(vreinterpretq_f32_s32(vpaddq_s32(vpaddlq_s16(low), vpaddlq_s16(high)))))
+        }
     }
 }

@@ -1,6 +1,6 @@
 //! Vectors as plain arrays, for any processor. The compiler maps them to what SIMD it may assume.
 
-use super::{Vector, each, methods, operators, unsafe_methods};
+use super::{Vector, Words, each, methods, operators, unsafe_methods};
 
 /// Tests may build these with AVX-512's lanes and registers, to reach its tile shapes on any processor.
 const IS_WIDE: bool = option_env!("FUSEGRAPH_TEST_WIDE").is_some();
@@ -29,6 +29,9 @@ operators!(Portable, |a, b|
     BitOr::bitor => zip(a, b, |a, b| f32::from_bits(a.to_bits() | b.to_bits())),
     BitXor::bitxor => zip(a, b, |a, b| f32::from_bits(a.to_bits() ^ b.to_bits())),
 );
+
+// SAFETY: it is an array of at most 16 floats.
+unsafe impl Words for Portable {}
 
 impl Vector for Portable {
     const LANES: usize = if IS_WIDE { 16 } else { 4 };

@@ -19,6 +19,11 @@ pub fn has_avx512() -> bool {
         && is_x86_feature_detected!("avx512vl")
 }
 
+/// Whether it has the dot products of bytes and of `bf16`.
+pub fn dots_of_avx512() -> [bool; 2] {
+    [is_x86_feature_detected!("avx512vnni"), is_x86_feature_detected!("avx512bf16")]
+}
+
 /// # Safety
 /// The processor must have these features, and `arguments` must be valid for the routine.
 #[target_feature(enable = "avx2,fma,f16c")]
@@ -36,7 +41,7 @@ pub unsafe fn with_avx512<R: Routine>(arguments: &R::Arguments) {
 }
 
 #[derive(Clone, Copy)]
-pub struct Avx512(__m512);
+pub struct Avx512(pub(super) __m512);
 
 operators!(Avx512, |a, b|
     Add::add => _mm512_add_ps(a, b),
@@ -99,7 +104,7 @@ impl Vector for Avx512 {
 }
 
 #[derive(Clone, Copy)]
-pub struct Avx2(__m256);
+pub struct Avx2(pub(super) __m256);
 
 operators!(Avx2, |a, b|
     Add::add => _mm256_add_ps(a, b),

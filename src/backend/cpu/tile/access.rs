@@ -2,10 +2,13 @@
 
 use fusegraph_codegen::ir::{Access, Atom, BinaryOp, Index, KernelKind, Scalar, Store, Value};
 
+use super::assemble::Simple;
 use super::builder::{Instruction, SlotInfo};
+use super::chain::Operation;
 use super::copy::MaskRows;
 use super::lanewise::lanewise;
 use super::program::{Affine, Slot, SlotLayout, Span, Step, Storage};
+use super::shuffle::GatherWords;
 use super::{Builder, memory, scalar};
 use crate::DType;
 
@@ -25,9 +28,10 @@ impl Builder<'_> {
         (Affine { offset: index.offset, strides: strides.collect() }, [row, lane], Span { rows, width })
     }
 
-    /// The part of an index that comes from computed values.
-    fn displacement(&mut self, index: &Index<i64>) -> Slot {
-        let mut sum = Self::ZERO;
+    /// The parts of an index that come from computed values: the uniform one, the one that varies only
+    /// along the rows, and the rest.
+    fn displacements(&mut self, index: &Index<i64>) -> [Slot; 3] {
+        let mut sums = [Self::ZERO; 3];
         for &(atom, stride) in &index.terms {
             let Atom::Value(value) = atom else { continue };
             let mut term = self.value(value);
@@ -35,9 +39,16 @@ impl Builder<'_> {
                 let stride = self.integer(stride);
                 term = self.binary(BinaryOp::Mul, term, stride);
             }
-            sum = if sum == Self::ZERO { term } else { self.binary(BinaryOp::Add, sum, term) };
+            let span = self.info[term.0].span;
+            let part = if span.width > 1 { 2 } else { usize::from(span.rows > 1) };
+            sums[part] = self.sum([sums[part], term]);
         }
-        sum
+        sums
+    }
+
+    fn sum(&mut self, terms: impl IntoIterator<Item = Slot>) -> Slot {
+        let terms = terms.into_iter().filter(|&term| term != Self::ZERO);
+        terms.reduce(|sum, term| self.binary(BinaryOp::Add, sum, term)).unwrap_or(Self::ZERO)
     }
 
     pub(super) fn position(&mut self, index: &Index<i64>) -> Slot {
@@ -48,10 +59,8 @@ impl Builder<'_> {
             let [row, lane] = strides.map(|stride| self.integer(stride));
             position = self.apply_over(span, scalar::count(self.simd), DType::I64, &[position, row, lane]);
         }
-        match self.displacement(index) {
-            Self::ZERO => position,
-            displacement => self.binary(BinaryOp::Add, position, displacement),
-        }
+        let displacements = self.displacements(index);
+        self.sum(displacements.into_iter().chain([position]))
     }
 
     pub(super) fn within(&mut self, position: Slot, size: i64) -> Slot {
@@ -81,16 +90,12 @@ impl Builder<'_> {
         self.apply(from_start, DType::I64, &[position, count])
     }
 
-    /// A view of a buffer, and the elements that each point is yet to be displaced by.
-    fn locate(&mut self, access: &Access<i64>) -> (Slot, Slot) {
+    /// A view of a buffer, and the elements that each point is yet to be displaced by: for its row, and for itself.
+    fn locate(&mut self, access: &Access<i64>) -> (Slot, [Slot; 2]) {
         let (origin, strides, span) = self.affine(&access.index);
         let (buffer, dtype) = (access.buffer, self.kernel.buffers[access.buffer].dtype);
         let [row, lane] = strides.map(|stride| (stride as isize).wrapping_mul(dtype.size() as isize));
-        let displacement = self.displacement(&access.index);
-        let (shift, rest) = match self.info[displacement.0].span {
-            Span::POINT => (displacement, Self::ZERO),
-            _ => (Self::ZERO, displacement),
-        };
+        let [shift, rest @ ..] = self.displacements(&access.index);
         let out = self.slot(dtype, span, SlotLayout { storage: Storage::Elsewhere, row, lane });
         self.push(Step::Locate { out, buffer, size: dtype.size(), origin, shift });
         (out, rest)
@@ -99,13 +104,28 @@ impl Builder<'_> {
     /// Whether a view of a buffer can stand in for a register.
     fn is_like_register(&self, view: Slot) -> bool {
         let SlotInfo { dtype, layout, .. } = self.info[view.0];
-        matches!(dtype, DType::F32 | DType::F64 | DType::I64 | DType::U64)
+        matches!(dtype, DType::F32 | DType::F64 | DType::I32 | DType::I64 | DType::U64)
             && (layout.lane == 0 || layout.lane == dtype.size() as isize)
     }
 
+    /// The links that load and store a view whose elements are narrower than a register's, if a chain can.
+    fn transfers(&self, view: Slot) -> [Option<Operation>; 2] {
+        let SlotInfo { dtype, layout, .. } = self.info[view.0];
+        if layout.lane == dtype.size() as isize { Operation::transfers(dtype) } else { [None; 2] }
+    }
+
     pub(super) fn load(&mut self, source: &Access<i64>, guard: Option<Value>) -> Slot {
-        let (view, displacement) = self.locate(source);
-        let dtype = self.info[view.0].dtype;
+        let (view, displacements @ [by_row, rest]) = self.locate(source);
+        let (dtype, span) = (self.info[view.0].dtype, |slot: Slot| self.info[slot.0].span);
+        let is_separable = span(rest).rows == 1 && span(view).union(span(rest)).width > 1;
+        if guard.is_none()
+            && displacements != [Self::ZERO; 2]
+            && matches!(dtype, DType::F32 | DType::I32)
+            && is_separable
+        {
+            return self.apply(self.simd.compiled::<GatherWords>(), dtype, &[view, by_row, rest]);
+        }
+        let displacement = self.sum(displacements);
         if guard.is_some() || displacement != Self::ZERO {
             let (guard, zero) = (self.guard(guard), self.constant(Scalar { dtype: DType::F32, bits: 0 }));
             let masked =
@@ -115,6 +135,8 @@ impl Builder<'_> {
             })
         } else if self.is_like_register(view) {
             view
+        } else if let [Some(load), _] = self.transfers(view) {
+            self.operate(load, dtype.widened(), view, None)
         } else {
             self.apply(memory::read(self.simd, dtype, dtype), dtype.widened(), &[view])
         }
@@ -165,19 +187,35 @@ impl Builder<'_> {
         if let KernelKind::CumSum | KernelKind::TopK { .. } = self.kernel.kind {
             (value, span) = self.whole_row(value);
         }
-        let (target, displacement) = self.locate(&store.target);
+        let (target, displacements) = self.locate(&store.target);
         let dtype = self.info[target.0].dtype;
         if let KernelKind::Scatter(combiner) = self.kernel.kind {
+            let displacement = self.sum(displacements);
+            // A tile of whole rows at one position is stored as any other is.
+            let is_plain = displacement == Self::ZERO
+                && self.is_like_register(target)
+                && self.info[target.0].span == span;
             if let Some(op) = combiner {
-                let always = self.guard(None);
-                let old = self.apply(
-                    memory::gather(self.simd, dtype),
-                    dtype.widened(),
-                    &[target, displacement, always],
-                );
+                let inputs = [target, displacement, self.guard(None)];
+                let old = if is_plain {
+                    target
+                } else {
+                    self.apply(memory::gather(self.simd, dtype), dtype.widened(), &inputs)
+                };
                 value = self.binary(op, old, value);
             }
-            self.emit(memory::scatter(dtype), target, &[value, displacement], span);
+            match is_plain {
+                true => self.copy_into(target, value, span),
+                false => self.emit(memory::scatter(dtype), target, &[value, displacement], span),
+            }
+        } else if let [_, operation @ Some(_)] = self.transfers(target) {
+            self.steps().push(Instruction::Simple(Simple {
+                operation,
+                out: target,
+                first: value,
+                second: None,
+                span,
+            }));
         } else if !self.is_like_register(target) {
             self.emit(memory::write(self.simd, dtype), target, &[value], span);
         } else if !self.compute_in_place(value, target, span) {

@@ -17,8 +17,8 @@ impl Builder<'_> {
         let spare = 64 - 8 * dtype.size();
         let bytes = match Class::of(dtype) {
             Class::Mask => twice(mask(bits != 0)),
-            Class::Single => twice(bits as u32),
-            Class::Integer if dtype.is_signed() => ((bits << spare) as i64 >> spare) as u64,
+            Class::Word if dtype.is_signed() => twice(((bits << spare) as i64 >> spare) as u32),
+            Class::Single | Class::Word => twice(bits as u32),
             Class::Integer | Class::Double => bits,
         };
         self.slot(dtype, Span::POINT, SlotLayout { storage: Storage::Constant(bytes), row: 0, lane: 0 })
@@ -39,6 +39,10 @@ impl Builder<'_> {
         match (Class::of(dtype), Operation::unary(op)) {
             (Class::Mask, _) if op != UnaryOp::Not => x,
             (Class::Mask | Class::Single, Some(operation)) => self.operate(operation, dtype, x, None),
+            (Class::Word, Some(Operation::Not)) => {
+                let result = self.operate(Operation::Not, dtype, x, None);
+                self.wrap(result)
+            }
             _ => {
                 let result = self.apply(scalar::unary(self.simd, op, dtype), dtype, &[x]);
                 self.wrap(result)
@@ -61,13 +65,17 @@ impl Builder<'_> {
     pub(super) fn binary(&mut self, op: BinaryOp, a: Slot, b: Slot) -> Slot {
         let dtype = self.info[a.0].dtype;
         if dtype == DType::Bool && !matches!(op, BinaryOp::And | BinaryOp::Or | BinaryOp::Xor) {
-            let (a, b) = (self.cast(a, DType::I64), self.cast(b, DType::I64));
+            let (a, b) = (self.cast(a, DType::I32), self.cast(b, DType::I32));
             let result = self.binary(op, a, b);
             return self.cast(result, DType::Bool);
         }
         let result = if op.compares() { DType::Bool } else { dtype };
-        let operation = match (Operation::binary(op).filter(|_| Class::of(dtype).size() == 4), self.known(b))
-        {
+        let operation = match Class::of(dtype) {
+            Class::Mask | Class::Single => Operation::binary(op),
+            Class::Word => Operation::of_words(op),
+            Class::Double | Class::Integer => None,
+        };
+        let operation = match (operation, self.known(b)) {
             (Some(Operation::Mul), _) if a == b => return self.operate(Operation::Square, dtype, a, None),
             (Some(Operation::Max), Some(bound)) if !bound.is_nan() => Operation::AtLeast,
             (Some(Operation::Min), Some(bound)) if !bound.is_nan() => Operation::AtMost,
@@ -80,7 +88,8 @@ impl Builder<'_> {
                 return self.wrap(result);
             }
         };
-        self.operate(operation, result, a, Some(b))
+        let result = self.operate(operation, result, a, Some(b));
+        if matches!(op, BinaryOp::And | BinaryOp::Or | BinaryOp::Xor) { result } else { self.wrap(result) }
     }
 
     pub(super) fn select(&mut self, operands @ [mask, set, clear]: [Slot; 3]) -> Slot {
@@ -121,14 +130,39 @@ impl Builder<'_> {
             (Class::Integer, DType::F32) => lanewise!(self.simd, |x: u64| x as f32),
             (Class::Integer, DType::F64) if from.is_signed() => lanewise!(self.simd, |x: i64| x as f64),
             (Class::Integer, DType::F64) => lanewise!(self.simd, |x: u64| x as f64),
-            (Class::Integer, _) if to.is_integer() => {
-                scalar::wrap(self.simd, to).unwrap_or(memory::write(self.simd, DType::U64))
+            (Class::Word, DType::F32) => return self.operate(Operation::ToFloat, to, x, None),
+            (Class::Word, DType::F64) => lanewise!(self.simd, |x: i32| f64::from(x)),
+            (Class::Single, _) if to.is_integer() && to.size() <= 2 => return self.saturate(x, to),
+            (class @ (Class::Word | Class::Integer), _) if to.is_integer() => {
+                let moved = match (class, Class::of(to)) {
+                    (Class::Word, Class::Integer) => {
+                        self.apply(lanewise!(self.simd, |x: i32| i64::from(x)), to, &[x])
+                    }
+                    (Class::Integer, Class::Word) => {
+                        self.apply(lanewise!(self.simd, |x: i64| x as i32), to, &[x])
+                    }
+                    _ => self.copy(x, self.info[x.0].span),
+                };
+                self.info[moved.0].dtype = to;
+                return self.wrap(moved);
             }
-            (Class::Single | Class::Integer, _) => {
+            (Class::Single | Class::Word | Class::Integer, _) => {
                 let double = self.cast(x, DType::F64);
                 return self.cast(double, to);
             }
         };
         self.apply(run, to.widened(), &[x])
+    }
+
+    /// Casts an `f32` to an integer whose bounds it holds exactly.
+    fn saturate(&mut self, x: Slot, to: DType) -> Slot {
+        let count = (1 << (8 * to.size())) as f32;
+        let min = if to.is_signed() { -count / 2.0 } else { 0.0 };
+        let mut x = self.operate(Operation::NanToZero, DType::F32, x, None);
+        for (operation, bound) in [(Operation::AtLeast, min), (Operation::AtMost, min + count - 1.0)] {
+            let bound = self.constant(Scalar { dtype: DType::F32, bits: bound.to_bits().into() });
+            x = self.operate(operation, DType::F32, x, Some(bound));
+        }
+        self.operate(Operation::ToInteger, to, x, None)
     }
 }

@@ -84,13 +84,14 @@ fn chain(operations: &[Simple], is_single_use: impl Fn(Slot) -> bool) -> Option<
             (operation, first, second) = (operation.map(Operation::mirrored), other, Some(first));
         }
         if held != Some(first) {
-            links.push((Operation::Load, first));
+            links.push((operation.take_if(|it| it.widens()).unwrap_or(Operation::Load), first));
         } else if is_single_use(first) {
             links.pop();
         }
+        let narrowing = operation.take_if(|it| it.narrows());
         links.extend(operation.map(|operation| (operation, second.unwrap_or(Builder::ZERO))));
-        links.push((Operation::Store, out));
-        held = Some(out);
+        links.push((narrowing.unwrap_or(Operation::Store), out));
+        held = Some(if narrowing.is_some() { first } else { out });
     }
     Some(Step::Chain { links, span: operations.first()?.span })
 }

@@ -56,13 +56,23 @@ pub(in crate::backend::cpu) struct Builder<'a> {
     pub(super) ahead: Vec<(Slot, Span)>,
     /// The slot of each value that has been computed.
     pub(super) slots: Vec<Option<Slot>>,
+    /// In a prefix sum, the total of the earlier tiles of each row.
+    pub(super) carry: Slot,
 }
 
 impl<'a> Builder<'a> {
     pub fn new(kernel: &'a Kernel<i64>, simd: Simd, tiling: Tiling) -> Self {
         let slots = vec![None; kernel.body.len()];
-        let mut builder =
-            Self { kernel, simd, tiling, info: Vec::new(), sequences: Vec::new(), ahead: Vec::new(), slots };
+        let mut builder = Self {
+            kernel,
+            simd,
+            tiling,
+            info: Vec::new(),
+            sequences: Vec::new(),
+            ahead: Vec::new(),
+            slots,
+            carry: Self::ZERO,
+        };
         builder.integer(0);
         builder
     }
@@ -86,10 +96,11 @@ impl<'a> Builder<'a> {
         (0..self.slots.len()).filter(|&value| stale(Value(value))).for_each(|value| self.slots[value] = None);
     }
 
-    /// A slot of `f32` that the frame's user provides, which stands for `value` if the body has one.
+    /// A slot that the frame's user provides, which stands for `value` if the body has one.
     pub fn given(&mut self, value: Option<Value>) -> Slot {
-        let slot =
-            self.slot(DType::F32, self.tile(), SlotLayout { storage: Storage::Elsewhere, row: 0, lane: 4 });
+        let dtype = value.map_or(DType::F32, |value| self.dtype(value));
+        let layout = SlotLayout { storage: Storage::Elsewhere, row: 0, lane: dtype.size() as isize };
+        let slot = self.slot(dtype, self.tile(), layout);
         value.into_iter().for_each(|value| self.slots[value.0] = Some(slot));
         slot
     }

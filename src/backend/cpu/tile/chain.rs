@@ -1,4 +1,4 @@
-//! Chains: runs of SIMD operations on `f32` and masks whose running value stays in registers.
+//! Chains: runs of SIMD operations on 32-bit lanes whose running value stays in registers.
 //!
 //! A chain is a program for a machine with one accumulator, a few vectors wide. Each [`Link`] combines
 //! the accumulator with one view, so only values that are needed later go through memory, and the
@@ -9,7 +9,8 @@ use std::mem::MaybeUninit;
 use fusegraph_codegen::ir::{BinaryOp, UnaryOp};
 
 use super::{Slot, View};
-use crate::backend::cpu::simd::{CACHE_LINE, Routine, Vector, math, prefetch};
+use crate::DType;
+use crate::backend::cpu::simd::{CACHE_LINE, MAX_LANES, Routine, Vector, math, prefetch};
 
 /// The maximum links of a chain.
 pub(super) const MAX_LINKS: usize = 48;
@@ -25,6 +26,21 @@ struct Ready {
     view: View,
 }
 
+/// Copies fewer than [`MAX_LANES`] elements without a call, around which the accumulator would be spilled.
+///
+/// # Safety
+/// Both places have `count` elements.
+#[inline(always)]
+unsafe fn copy_few<T>(source: *const T, target: *mut T, count: usize) {
+    for length in [8, 4, 2, 1] {
+        let done = count & !(2 * length - 1);
+        if count & length != 0 {
+            // SAFETY: the caller's promise.
+            unsafe { target.add(done).copy_from_nonoverlapping(source.add(done), length) };
+        }
+    }
+}
+
 /// Applies a function to `$length` of the values at a time, while the others wait in memory. Left to itself,
 /// the compiler makes room by keeping some of them there throughout the chain.
 macro_rules! by_parts {
@@ -37,10 +53,13 @@ macro_rules! by_parts {
     }};
 }
 
-/// Defines the operations, each by its effect on the accumulator `$a`, given an operand `$b`.
+/// Defines the operations, each by its effect on the accumulator `$a`, given an operand `$b`, or the address `$at`
+/// of a vector of narrower elements.
 macro_rules! operations {
     (
-        |$a:ident, $b:ident|
+        |$a:ident, $b:ident, $at:ident|
+        widening { $($widening:ident($from:ty) => $load:expr,)* }
+        narrowing { $($narrowing:ident($to:ty) => $store:expr,)* }
         long { $($long:ident => $in_step:path,)* }
         unary { $($unary:ident => $function:expr,)* }
         binary { $($binary:ident => $result:expr,)* }
@@ -53,6 +72,8 @@ macro_rules! operations {
             DivByUniform,
             /// Prefetches the operand, which need not be valid memory.
             Prefetch,
+            $($widening,)*
+            $($narrowing,)*
             $($long,)*
             $($unary,)*
             $($binary,)*
@@ -75,7 +96,26 @@ macro_rules! operations {
                     let step = if DOWN { down } else { size_of::<V>() as isize };
                     let uniform = |vector: usize| *first.wrapping_byte_offset(vector as isize * down);
                     let layout = |vector: usize| first.wrapping_add(lane).wrapping_byte_offset(vector as isize * step);
+                    let narrow = |vector: usize, size: usize| {
+                        first.wrapping_byte_add(lane * size).wrapping_byte_offset(vector as isize * if DOWN { down } else { (V::LANES * size) as isize })
+                    };
                     match link.operation {
+                        $(Operation::$widening => for vector in 0..VECTORS {
+                            let ($a, mut $at, mut part) = (V::splat(0.0), narrow(vector, size_of::<$from>()).cast::<$from>(), [0; MAX_LANES]);
+                            if count < V::LANES {
+                                copy_few($at, part.as_mut_ptr(), count);
+                                $at = part.as_mut_ptr();
+                            }
+                            values[vector] = $load;
+                        },)*
+                        $(Operation::$narrowing => for vector in 0..VECTORS {
+                            let ($a, target, mut part) = (values[vector], narrow(vector, size_of::<$to>()).cast::<$to>(), [0; MAX_LANES]);
+                            let $at = if count < V::LANES { part.as_mut_ptr() } else { target };
+                            $store;
+                            if count < V::LANES {
+                                copy_few($at, target, count);
+                            }
+                        },)*
                         Operation::Prefetch => for vector in 0..VECTORS {
                             if DOWN || (vector * size_of::<V>()).is_multiple_of(CACHE_LINE) {
                                 prefetch(layout(vector).cast());
@@ -122,7 +162,19 @@ macro_rules! operations {
 }
 
 operations! {
-    |a, b|
+    |a, b, at|
+    widening {
+        LoadFlag(u8) => a.less(a.load_bytes::<false>(at).to_float()),
+        LoadU8(u8) => a.load_bytes::<false>(at),
+        LoadI8(u8) => a.load_bytes::<true>(at),
+        LoadF16(u16) => V::load_half(at),
+        LoadBF16(u16) => a.load_bf16(at),
+    }
+    narrowing {
+        StoreFlag(u8) => a.shift_right(31).store_bytes(at),
+        StoreByte(u8) => a.store_bytes(at),
+        StoreF16(u16) => a.store_half(at),
+    }
     long {
         Exp => math::exp,
         Sigmoid => math::sigmoid,
@@ -139,6 +191,9 @@ operations! {
         Round => a.round(),
         Sqrt => a.sqrt(),
         Square => a * a,
+        NanToZero => a & a.equal(a),
+        ToFloat => a.to_float(),
+        ToInteger => a.to_integer(),
     }
     binary {
         Load => b,
@@ -152,6 +207,10 @@ operations! {
         Min => a.min(b),
         AtLeast => a.at_least(b),
         AtMost => a.at_most(b),
+        AddWords => a.add_integer(b),
+        SubWords => a.sub_integer(b),
+        SubWordsFrom => b.sub_integer(a),
+        MulWords => a.mul_integer(b),
         And => a & b,
         Or => a | b,
         Xor => a ^ b,
@@ -202,6 +261,37 @@ impl Operation {
         })
     }
 
+    /// The operation on two `i32`.
+    pub fn of_words(op: BinaryOp) -> Option<Self> {
+        match op {
+            BinaryOp::Add => Some(Self::AddWords),
+            BinaryOp::Sub => Some(Self::SubWords),
+            BinaryOp::Mul => Some(Self::MulWords),
+            BinaryOp::And | BinaryOp::Or | BinaryOp::Xor => Self::binary(op),
+            _ => None,
+        }
+    }
+
+    /// The load and the store of contiguous elements that are narrower than their register.
+    pub fn transfers(dtype: DType) -> [Option<Self>; 2] {
+        match dtype {
+            DType::Bool => [Some(Self::LoadFlag), Some(Self::StoreFlag)],
+            DType::U8 => [Some(Self::LoadU8), Some(Self::StoreByte)],
+            DType::I8 => [Some(Self::LoadI8), Some(Self::StoreByte)],
+            DType::F16 => [Some(Self::LoadF16), Some(Self::StoreF16)],
+            DType::BF16 => [Some(Self::LoadBF16), None],
+            _ => [None; 2],
+        }
+    }
+
+    pub fn widens(self) -> bool {
+        matches!(self, Self::LoadFlag | Self::LoadU8 | Self::LoadI8 | Self::LoadF16 | Self::LoadBF16)
+    }
+
+    pub fn narrows(self) -> bool {
+        matches!(self, Self::StoreFlag | Self::StoreByte | Self::StoreF16)
+    }
+
     /// Roughly its time, in that of an addition.
     pub fn cost(self) -> usize {
         match self {
@@ -216,6 +306,7 @@ impl Operation {
     pub fn mirrored(self) -> Self {
         match self {
             Self::Sub => Self::SubFrom,
+            Self::SubWords => Self::SubWordsFrom,
             Self::Div | Self::DivByUniform => Self::DivInto,
             Self::Less => Self::Greater,
             Self::LessEqual => Self::GreaterEqual,
@@ -226,7 +317,8 @@ impl Operation {
     }
 }
 
-/// A chain to run over a tile. Its slots' views cover the tile with 32-bit lanes that are contiguous or uniform.
+/// A chain to run over a tile. Its slots' views cover the tile with lanes that are contiguous or uniform.
+/// They have 32 bits, but for those that a link widens or narrows, which are contiguous.
 pub(super) struct Chain {
     pub links: *const [Link],
     pub views: *const View,

@@ -1,5 +1,6 @@
 //! SIMD loops that copy tiles of `f32` and `f16`.
 
+use super::shuffle::{MAX_SPAN, deinterleave, interleave};
 use super::{Operands, View};
 use crate::backend::cpu::simd::scalar::{from_half, to_half};
 use crate::backend::cpu::simd::{MAX_LANES, Routine, Vector};
@@ -33,13 +34,13 @@ impl Routine for CopyFloats {
                         transpose::<V>(out.from(row, lane), input.from(row, lane), height, count);
                     }
                 }
-            } else if out.lane == 4 && input.lane == 8 {
-                // The compiler vectorises a stride that it knows.
-                for row in 0..rows {
-                    let (target, source) = (out.at::<f32>(row, 0), input.at::<f32>(row, 0));
-                    for lane in 0..width {
-                        *target.add(lane) = *source.add(2 * lane);
-                    }
+            } else if out.lane == 4 && input.lane.unsigned_abs() <= 4 * MAX_SPAN {
+                deinterleave::<V>(out, input, rows, width);
+            } else if input.lane == 4 && (out.row, out.lane) == (4, 4 * rows as isize) && rows <= MAX_SPAN {
+                match rows {
+                    2 => interleave::<V, 2>(out.at(0, 0), input, width),
+                    3 => interleave::<V, 3>(out.at(0, 0), input, width),
+                    _ => interleave::<V, MAX_SPAN>(out.at(0, 0), input, width),
                 }
             } else {
                 for row in 0..rows {

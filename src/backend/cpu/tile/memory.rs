@@ -44,7 +44,8 @@ macro_rules! stored {
 }
 
 stored!(Flag => u32, |x| mask(x.0 != 0), Self(x as u8 & 1));
-stored!(u8, u16, u32, i8, i16, i32 => i64, |x| x.into(), x as Self);
+stored!(u8, u16, i8, i16 => i32, |x| x.into(), x as Self);
+stored!(u32 => i64, |x| x.into(), x as Self);
 stored!(f16 => f32, |x| from_half(x.to_bits()), Self::from_bits(to_half(x)));
 stored!(bf16 => f32, |x| f32::from_bits(u32::from(x.to_bits()) << 16), Self::from_f32(x));
 stored!(f32, u64 => Self, |x| x, x);
@@ -53,7 +54,7 @@ stored!(f32, u64 => Self, |x| x, x);
 macro_rules! with_stored {
     ($dtype:expr, $T:ident => $body:expr) => {
         with_stored!(@each $dtype, $T, $body, DType::Bool => Flag, DType::U8 => u8, DType::U16 => u16,
-            DType::U32 => u32, DType::I8 => i8, DType::I16 => i16, DType::I32 => i32, DType::F16 => f16,
+            DType::U32 => u32, DType::I8 => i8, DType::I16 => i16, DType::I32 => f32, DType::F16 => f16,
             DType::BF16 => bf16, DType::F32 => f32, _ => u64)
     };
     (@each $dtype:expr, $T:ident, $body:expr, $($pattern:pat => $type:ty),*) => {
@@ -76,7 +77,7 @@ pub(in crate::backend::cpu) fn read(simd: Simd, dtype: DType, rounding: DType) -
     match (dtype, rounding) {
         (DType::F32, DType::F16) => simd.compiled::<Halves<false, false>>(),
         (DType::F32, DType::BF16) => rounded!(f32, bf16),
-        (DType::F32, _) => simd.compiled::<CopyFloats>(),
+        (DType::F32 | DType::I32, _) => simd.compiled::<CopyFloats>(),
         (DType::BF16, DType::F16) => rounded!(bf16, f16),
         (DType::F16, DType::BF16) => rounded!(f16, bf16),
         (DType::F16, _) => simd.compiled::<Halves<true, false>>(),
@@ -87,7 +88,7 @@ pub(in crate::backend::cpu) fn read(simd: Simd, dtype: DType, rounding: DType) -
 /// The loop that writes a register as elements of `dtype`.
 pub(in crate::backend::cpu) fn write(simd: Simd, dtype: DType) -> Loop {
     match dtype {
-        DType::F32 => simd.compiled::<CopyFloats>(),
+        DType::F32 | DType::I32 => simd.compiled::<CopyFloats>(),
         DType::F16 => simd.compiled::<Halves<false, true>>(),
         _ => with_stored!(dtype, T => lanewise!(simd, |x: <T as Stored>::Wide| T::from_wide(x))),
     }

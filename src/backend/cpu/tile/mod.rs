@@ -19,6 +19,7 @@ mod program;
 mod reduce;
 mod rows;
 mod scalar;
+mod shuffle;
 
 pub(super) use builder::{Builder, Tiling};
 pub(super) use fold::{Combine, Max, Sum};
@@ -81,13 +82,16 @@ impl Operands {
 /// A precompiled loop over a tile.
 pub(super) type Loop = Compiled<Operands>;
 
-/// How a value is held in a tile. Narrow integers are extended to 64 bits.
+/// How a value is held in a tile.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Class {
     /// 32 bits, all set or all clear.
     Mask,
     Single,
     Double,
+    /// An `i32`, which also holds the narrower integers.
+    Word,
+    /// 64 bits, which also hold a `u32`.
     Integer,
 }
 
@@ -97,13 +101,14 @@ impl Class {
             DType::Bool => Self::Mask,
             DType::F32 => Self::Single,
             DType::F64 => Self::Double,
-            _ => Self::Integer,
+            DType::U32 | DType::I64 | DType::U64 => Self::Integer,
+            _ => Self::Word,
         }
     }
 
     fn size(self) -> usize {
         match self {
-            Self::Mask | Self::Single => 4,
+            Self::Mask | Self::Single | Self::Word => 4,
             Self::Double | Self::Integer => 8,
         }
     }

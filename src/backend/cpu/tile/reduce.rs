@@ -21,31 +21,39 @@ pub(in crate::backend::cpu) struct Total {
 }
 
 impl Builder<'_> {
+    /// Starts the rows of a prefix sum, whose totals are kept in 64 bits.
+    pub fn begin_running_sum(&mut self) {
+        let zero = match self.dtype(self.kernel.stores[0].value).is_float() {
+            true => Scalar { dtype: DType::F64, bits: (-0.0_f64).to_bits() },
+            false => Scalar { dtype: DType::I64, bits: 0 },
+        };
+        let zero = self.constant(zero);
+        self.carry = self.copy(zero, self.outer());
+    }
+
     pub(super) fn whole_row(&mut self, row: Slot) -> (Slot, Span) {
         let (dtype, tile) = (self.info[row.0].dtype, self.tile());
+        let wide = if matches!(Class::of(dtype), Class::Mask | Class::Word) || dtype == DType::U32 {
+            DType::I64
+        } else {
+            dtype
+        };
+        let row = self.cast(row, wide);
+        let row = self.spread(row, tile);
         match self.kernel.kind {
             KernelKind::CumSum => {
-                let wide = if dtype.is_float() { DType::F64 } else { DType::I64 };
-                let (row, down) = (self.cast(row, wide), self.outer().rows < tile.rows);
-                let inputs = [self.spread(row, tile)];
-                let sums = self.apply_over(
-                    tile,
-                    rows::cumulative_sum(self.simd, Class::of(wide), down),
-                    wide,
-                    &inputs,
+                let run = rows::cumulative_sum(
+                    self.simd,
+                    Class::of(wide),
+                    self.outer().rows < tile.rows || self.outer() == tile,
                 );
+                let sums = self.apply_over(tile, run, wide, &[row, self.carry]);
                 (self.cast(sums, dtype), tile)
             }
             KernelKind::TopK { count, largest } => {
-                let row = if dtype == DType::Bool { self.cast(row, DType::I64) } else { row };
-                let flip = self.integer(-i64::from(largest));
-                let keys = self.apply_over(tile, rows::keys(self.simd, dtype), DType::U64, &[row, flip]);
-                let (packed, inputs) =
-                    (dtype == DType::F32 && u32::try_from(tile.width).is_ok(), [keys, self.integer(count)]);
-                (
-                    self.apply_over(tile, rows::rank(packed), DType::I64, &inputs),
-                    Span { width: count as usize, ..tile },
-                )
+                let inputs = [row, self.integer(count), self.integer(-i64::from(largest))];
+                let run = rows::rank(self.simd, wide, u32::try_from(tile.width).is_ok());
+                (self.apply_over(tile, run, DType::I64, &inputs), Span { width: count as usize, ..tile })
             }
             _ => unreachable!("no other kernel stores a function of the whole row"),
         }
@@ -54,7 +62,7 @@ impl Builder<'_> {
     /// A register that holds the identity of `op` for each row of the kernel in the tile.
     fn empty_total(&mut self, op: ReduceOp, dtype: DType) -> Slot {
         // Truth values are combined as the numbers 0 and 1.
-        let number = if dtype == DType::Bool { DType::I64 } else { dtype };
+        let number = if dtype == DType::Bool { DType::I32 } else { dtype };
         let identity = self.constant(Scalar { dtype: number, ..op.identity(dtype) });
         self.copy(identity, self.outer())
     }
@@ -133,7 +141,7 @@ impl Builder<'_> {
         self.slots[total.value.0] = Some(self.settle(total.slot, self.dtype(total.value)));
     }
 
-    fn dtype(&self, value: Value) -> DType {
+    pub(super) fn dtype(&self, value: Value) -> DType {
         match self.kernel.body[value.0].ty {
             Type::Index => DType::I64,
             Type::Data(dtype) => dtype,

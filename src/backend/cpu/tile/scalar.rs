@@ -105,6 +105,9 @@ pub(super) fn unary(simd: Simd, op: UnaryOp, dtype: DType) -> Loop {
         (Class::Single, UnaryOp::Tan) => lanewise!(simd, |x: f32| functions::tan(x), else x.tan()),
         (Class::Single, _) => single_unary(simd, op),
         (Class::Double, _) => double_unary(simd, op),
+        (Class::Word, UnaryOp::Neg) => lanewise!(simd, |x: i32| x.wrapping_neg()),
+        (Class::Word, UnaryOp::Abs) => lanewise!(simd, |x: i32| x.wrapping_abs()),
+        (Class::Word, UnaryOp::Sign) => lanewise!(simd, |x: i32| x.signum()),
         (_, UnaryOp::Not) => lanewise!(simd, |x: i64| !x),
         (_, UnaryOp::Neg) => lanewise!(simd, |x: i64| x.wrapping_neg()),
         (_, UnaryOp::Abs) if dtype.is_signed() => lanewise!(simd, |x: i64| x.wrapping_abs()),
@@ -132,6 +135,7 @@ pub(super) fn binary(simd: Simd, op: BinaryOp, dtype: DType) -> Loop {
         }
         (Class::Single, _) => single_binary(simd, op),
         (Class::Double, _) => double_binary(simd, op),
+        (Class::Word, _) => word_binary(simd, op),
         (_, BinaryOp::Add) => lanewise!(simd, |a: i64, b: i64| a.wrapping_add(b)),
         (_, BinaryOp::Sub) => lanewise!(simd, |a: i64, b: i64| a.wrapping_sub(b)),
         (_, BinaryOp::Mul) => lanewise!(simd, |a: i64, b: i64| a.wrapping_mul(b)),
@@ -159,6 +163,31 @@ pub(super) fn binary(simd: Simd, op: BinaryOp, dtype: DType) -> Loop {
     }
 }
 
+fn word_binary(simd: Simd, op: BinaryOp) -> Loop {
+    match op {
+        BinaryOp::Div => lanewise!(simd, |a: i32, b: i32| if b == 0 { 0 } else { a.wrapping_div(b) }),
+        BinaryOp::Rem => lanewise!(simd, |a: i32, b: i32| if b == 0 { 0 } else { a.wrapping_rem(b) }),
+        BinaryOp::Pow => {
+            pointwise!(|a: i32, b: i32| if b < 0 && !matches!(a, -1 | 1) {
+                0
+            } else {
+                power(a as u64, b as u64) as i32
+            })
+        }
+        BinaryOp::Add => lanewise!(simd, |a: i32, b: i32| a.wrapping_add(b)),
+        BinaryOp::Mul => lanewise!(simd, |a: i32, b: i32| a.wrapping_mul(b)),
+        BinaryOp::Max => lanewise!(simd, |a: i32, b: i32| a.max(b)),
+        BinaryOp::Min => lanewise!(simd, |a: i32, b: i32| a.min(b)),
+        BinaryOp::ShiftLeft => lanewise!(simd, |a: i32, b: u32| a.unbounded_shl(b)),
+        BinaryOp::ShiftRight => lanewise!(simd, |a: i32, b: u32| a.unbounded_shr(b)),
+        BinaryOp::Equal => lanewise!(simd, |a: i32, b: i32| mask(a == b)),
+        BinaryOp::NotEqual => lanewise!(simd, |a: i32, b: i32| mask(a != b)),
+        BinaryOp::Less => lanewise!(simd, |a: i32, b: i32| mask(a < b)),
+        BinaryOp::LessEqual => lanewise!(simd, |a: i32, b: i32| mask(a <= b)),
+        BinaryOp::Sub | BinaryOp::And | BinaryOp::Or | BinaryOp::Xor => unreachable!("a chain has {op:?}"),
+    }
+}
+
 fn power(mut base: u64, mut exponent: u64) -> u64 {
     let mut result = 1_u64;
     while exponent > 0 {
@@ -168,15 +197,14 @@ fn power(mut base: u64, mut exponent: u64) -> u64 {
     result
 }
 
-/// The loop that brings a 64-bit integer into the range of `dtype`, if that is a narrower integer.
+/// The loop that brings an integer into the range of `dtype`, if that is narrower than its register.
 pub(super) fn wrap(simd: Simd, dtype: DType) -> Option<Loop> {
     Some(match dtype {
-        DType::U8 => lanewise!(simd, |x: i64| i64::from(x as u8)),
-        DType::U16 => lanewise!(simd, |x: i64| i64::from(x as u16)),
+        DType::U8 => lanewise!(simd, |x: i32| i32::from(x as u8)),
+        DType::U16 => lanewise!(simd, |x: i32| i32::from(x as u16)),
         DType::U32 => lanewise!(simd, |x: i64| i64::from(x as u32)),
-        DType::I8 => lanewise!(simd, |x: i64| i64::from(x as i8)),
-        DType::I16 => lanewise!(simd, |x: i64| i64::from(x as i16)),
-        DType::I32 => lanewise!(simd, |x: i64| i64::from(x as i32)),
+        DType::I8 => lanewise!(simd, |x: i32| i32::from(x as i8)),
+        DType::I16 => lanewise!(simd, |x: i32| i32::from(x as i16)),
         _ => return None,
     })
 }
@@ -184,13 +212,13 @@ pub(super) fn wrap(simd: Simd, dtype: DType) -> Option<Loop> {
 /// The loop of a cast from `f64` to a number.
 pub(super) fn from_double(simd: Simd, dtype: DType) -> Loop {
     match dtype {
-        DType::U8 => lanewise!(simd, |x: f64| i64::from(x as u8)),
-        DType::U16 => lanewise!(simd, |x: f64| i64::from(x as u16)),
+        DType::U8 => lanewise!(simd, |x: f64| i32::from(x as u8)),
+        DType::U16 => lanewise!(simd, |x: f64| i32::from(x as u16)),
         DType::U32 => lanewise!(simd, |x: f64| i64::from(x as u32)),
         DType::U64 => lanewise!(simd, |x: f64| x as u64),
-        DType::I8 => lanewise!(simd, |x: f64| i64::from(x as i8)),
-        DType::I16 => lanewise!(simd, |x: f64| i64::from(x as i16)),
-        DType::I32 => lanewise!(simd, |x: f64| i64::from(x as i32)),
+        DType::I8 => lanewise!(simd, |x: f64| i32::from(x as i8)),
+        DType::I16 => lanewise!(simd, |x: f64| i32::from(x as i16)),
+        DType::I32 => lanewise!(simd, |x: f64| x as i32),
         DType::I64 => lanewise!(simd, |x: f64| x as i64),
         DType::F16 => pointwise!(|x: f64| half::f16::from_f64(x).to_f32()),
         DType::BF16 => pointwise!(|x: f64| half::bf16::from_f64(x).to_f32()),
@@ -221,11 +249,16 @@ pub(super) fn fold(simd: Simd, op: ReduceOp, dtype: DType) -> Loop {
             routine!(simd, |operands| fold_lanes(operands, $combine))
         };
     }
+    let is_word = Class::of(dtype) == Class::Word;
     match (op, dtype) {
         (ReduceOp::Sum, DType::F64) => folding!(|a: f64, b| a + b),
         (ReduceOp::Product, DType::F64) => folding!(|a: f64, b| a * b),
         (ReduceOp::Max, DType::F64) => folding!(|a: f64, b| if a < b || b.is_nan() { b } else { a }),
         (ReduceOp::Min, DType::F64) => folding!(|a: f64, b| if a > b || b.is_nan() { b } else { a }),
+        (ReduceOp::Sum, _) if is_word => folding!(i32::wrapping_add),
+        (ReduceOp::Product, _) if is_word => folding!(i32::wrapping_mul),
+        (ReduceOp::Max, _) if is_word => folding!(i32::max),
+        (ReduceOp::Min, _) if is_word => folding!(i32::min),
         (ReduceOp::Sum, _) => folding!(i64::wrapping_add),
         (ReduceOp::Product, _) => folding!(i64::wrapping_mul),
         (ReduceOp::Max, DType::U64) => folding!(u64::max),

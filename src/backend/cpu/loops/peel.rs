@@ -6,10 +6,10 @@
 use std::ops::{Range, RangeInclusive};
 
 use fusegraph_codegen::ir::{
-    Atom, BinaryOp, Index, Inst, Kernel, KernelKind, Op, Role, Scalar, UnaryOp, Value,
+    Atom, BinaryOp, Index, Inst, Kernel, KernelKind, Op, Role, Scalar, Type, UnaryOp, Value,
 };
 
-use super::nest::roots;
+use super::{indices, pruned, without_dead_values};
 use crate::DType;
 
 /// A kernel with fewer points is not worth cutting.
@@ -30,9 +30,8 @@ pub(super) fn pieces(kernel: Kernel<i64>) -> Vec<Kernel<i64>> {
         };
         // The interior comes last, so that it is cut first.
         let parts = [0..inside.start, inside.end..kernel.axes[axis].extent, inside];
-        pending.extend(
-            parts.into_iter().filter(|part| !part.is_empty()).map(|part| narrowed(&kernel, axis, part)),
-        );
+        let parts = parts.into_iter().filter(|part| !part.is_empty());
+        pending.extend(parts.map(|part| with_guards_decided(pruned(shifted(&kernel, axis, part)))));
     }
     done
 }
@@ -69,14 +68,18 @@ fn interior(kernel: &Kernel<i64>) -> Option<(usize, Range<i64>)> {
     })
 }
 
-/// The kernel over a part of one axis, without the guards that this decides.
-fn narrowed(kernel: &Kernel<i64>, axis: usize, part: Range<i64>) -> Kernel<i64> {
+/// The kernel over a part of one axis.
+pub(super) fn shifted(kernel: &Kernel<i64>, axis: usize, part: Range<i64>) -> Kernel<i64> {
     let mut kernel = kernel.clone();
     kernel.axes[axis].extent = part.end - part.start;
-    let targets = kernel.stores.iter_mut().map(|store| &mut store.target.index);
-    for index in kernel.body.iter_mut().filter_map(|inst| inst.op.index_mut()).chain(targets) {
+    for index in indices(&mut kernel) {
         index.offset = index.offset.wrapping_add(index.stride(axis).unwrap_or(0).wrapping_mul(part.start));
     }
+    kernel
+}
+
+/// The kernel without the guards that hold at all its points, or at none.
+pub(super) fn with_guards_decided(mut kernel: Kernel<i64>) -> Kernel<i64> {
     let old = kernel.clone();
     kernel.rewrite_body(|body, _, Inst { op, ty }| {
         let truth = |value: Value| match body[value.0].op {
@@ -101,6 +104,10 @@ fn narrowed(kernel: &Kernel<i64>, axis: usize, part: Range<i64>) -> Kernel<i64> 
             }
             Op::Select(mask, set, _) if truth(mask) == Some(true) => return Some(set),
             Op::Select(mask, _, clear) if truth(mask) == Some(false) => return Some(clear),
+            Op::Load { guard: Some(guard), .. } if truth(guard) == Some(false) => {
+                let Type::Data(dtype) = ty else { unreachable!("a load gives data") };
+                Op::Constant(Scalar { dtype, bits: 0 })
+            }
             Op::Load { source, guard } => {
                 Op::Load { source, guard: guard.filter(|&it| truth(it) != Some(true)) }
             }
@@ -109,12 +116,5 @@ fn narrowed(kernel: &Kernel<i64>, axis: usize, part: Range<i64>) -> Kernel<i64> 
         body.push(Inst { op, ty });
         Some(Value(body.len() - 1))
     });
-    // What is dead would still sway the choice of a tiling.
-    let live = kernel.needed(kernel.stores.iter().flat_map(roots), |_| false);
-    kernel.rewrite_body(|body, value, inst| {
-        live.binary_search(&value).ok()?;
-        body.push(inst);
-        Some(Value(body.len() - 1))
-    });
-    kernel
+    without_dead_values(kernel)
 }
