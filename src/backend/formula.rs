@@ -8,7 +8,6 @@
 use std::sync::Arc;
 
 use fusegraph_codegen::cuda::{Count, Operation};
-use fusegraph_codegen::ir::Size;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
@@ -96,7 +95,7 @@ impl Formulas {
         shared: &mut FxHashMap<*const [Count; 2], Expr>,
     ) -> Expr {
         let (operation, operands) = match count {
-            Count::Size(size) => return Expr::of(*size, params),
+            Count::Size(size) => return size.get(params),
             Count::Binary(operation, operands) => (*operation, operands),
         };
         if let Some(&value) = shared.get(&Arc::as_ptr(operands)) {
@@ -177,11 +176,7 @@ impl Formula {
         Ok(match dim.form() {
             DimForm::Known(value) => return Err(value),
             DimForm::Name(name) => Self::Size(name.to_string()),
-            DimForm::Sum(a, b) => Self::Sum(operand(a), operand(b)),
-            DimForm::Product(a, b) => Self::Product(operand(a), operand(b)),
-            DimForm::Quotient(a, b) => Self::Quotient(operand(a), operand(b)),
-            DimForm::Min(a, b) => Self::Min(operand(a), operand(b)),
-            DimForm::Max(a, b) => Self::Max(operand(a), operand(b)),
+            DimForm::Binary(operation, a, b) => Self::binary(operation, operand(a), operand(b)),
             DimForm::Undefined => Self::Quotient(Expr::Known(0), Expr::Known(0)),
         })
     }
@@ -197,7 +192,7 @@ impl Formula {
     }
 
     /// The operation and its operands, or else the size's name.
-    fn parts(&self) -> Result<(Operation, Expr, Expr), &str> {
+    pub fn parts(&self) -> Result<(Operation, Expr, Expr), &str> {
         Ok(match *self {
             Self::Size(ref name) => return Err(name),
             Self::Sum(a, b) => (Operation::Sum, a, b),
@@ -208,11 +203,6 @@ impl Formula {
         })
     }
 
-    /// The operands, unless this is a named size.
-    pub fn operands(&self) -> Option<[Expr; 2]> {
-        self.parts().ok().map(|(_, a, b)| [a, b])
-    }
-
     fn evaluate(&self, sizes: &Sizes, earlier: &[Option<i64>]) -> Option<i64> {
         match self.parts() {
             Ok((operation, a, b)) => operation.checked(a.get(earlier)?, b.get(earlier)?),
@@ -221,15 +211,13 @@ impl Formula {
     }
 }
 
-impl Expr {
-    /// A kernel's `size` in a launch whose arguments are `params`.
-    pub fn of(size: Size, params: &[Self]) -> Self {
-        match size {
-            Size::Fixed(value) => Self::Known(value),
-            Size::Param(param) => params[param],
-        }
+impl From<i64> for Expr {
+    fn from(value: i64) -> Self {
+        Self::Known(value)
     }
+}
 
+impl Expr {
     fn get(self, values: &[Option<i64>]) -> Option<i64> {
         match self {
             Self::Known(value) => Some(value),
@@ -269,6 +257,8 @@ impl<'a> Values<'a> {
 
 #[cfg(test)]
 mod tests {
+    use fusegraph_codegen::ir::Size;
+
     use super::*;
 
     fn examples() -> [Dim; 7] {

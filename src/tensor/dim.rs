@@ -10,6 +10,7 @@ use std::hash::{Hash, Hasher};
 use std::ops::{Add, Div, Mul, Neg, Rem, Sub};
 use std::sync::Arc;
 
+use fusegraph_codegen::cuda::Operation::{self, Max, Min, Product, Quotient, Sum};
 use rustc_hash::{FxBuildHasher, FxHashSet};
 
 use crate::fork::Mutex;
@@ -91,12 +92,7 @@ impl PartialOrd for Interned {
 pub(crate) enum DimForm {
     Known(i64),
     Name(Arc<str>),
-    Sum(Dim, Dim),
-    Product(Dim, Dim),
-    /// Rounded down.
-    Quotient(Dim, Dim),
-    Min(Dim, Dim),
-    Max(Dim, Dim),
+    Binary(Operation, Dim, Dim),
     Undefined,
 }
 
@@ -126,6 +122,17 @@ impl Dim {
     /// The larger of two sizes.
     pub fn max(self, other: impl Into<Self>) -> Self {
         self.extreme(other.into(), Ordering::Greater)
+    }
+
+    /// The result of `operation` on two sizes.
+    pub(crate) fn combine(self, operation: Operation, other: Self) -> Self {
+        match operation {
+            Sum => self + other,
+            Product => self * other,
+            Quotient => self / other,
+            Min => self.min(other),
+            Max => self.max(other),
+        }
     }
 
     fn extreme(self, other: Self, side: Ordering) -> Self {
@@ -223,15 +230,20 @@ impl Dim {
         match terms {
             [(atoms, 1)] if atoms.len() == 1 => match atoms[0].clone() {
                 Atom::Name(name) => DimForm::Name(name),
-                Atom::Quotient(a, b) => DimForm::Quotient(Self(a), Self(b)),
-                Atom::Min(a, b) => DimForm::Min(Self(a), Self(b)),
-                Atom::Max(a, b) => DimForm::Max(Self(a), Self(b)),
+                Atom::Quotient(a, b) => DimForm::Binary(Quotient, Self(a), Self(b)),
+                Atom::Min(a, b) => DimForm::Binary(Min, Self(a), Self(b)),
+                Atom::Max(a, b) => DimForm::Binary(Max, Self(a), Self(b)),
             },
-            [(atoms, factor)] => DimForm::Product(
+            [(atoms, factor)] => DimForm::Binary(
+                Product,
                 Self::from_terms([(atoms[1..].to_vec(), *factor)]),
                 Self::atom(atoms[0].clone()),
             ),
-            _ => DimForm::Sum(Self::from_terms(terms[1..].to_vec()), Self::from_terms(terms[..1].to_vec())),
+            _ => DimForm::Binary(
+                Sum,
+                Self::from_terms(terms[1..].to_vec()),
+                Self::from_terms(terms[..1].to_vec()),
+            ),
         }
     }
 
@@ -442,13 +454,15 @@ impl fmt::Display for Dim {
         match self.form() {
             DimForm::Known(value) => write!(f, "{value}"),
             DimForm::Name(name) => f.write_str(&name),
-            DimForm::Sum(a, b) if b.known().is_some_and(|b| b < 0) => write!(f, "({a} - {})", -b),
-            DimForm::Sum(a, b) => write!(f, "({a} + {b})"),
-            DimForm::Product(a, b) => write!(f, "{a}*{b}"),
-            DimForm::Quotient(a, b) if matches!(b.form(), DimForm::Product(..)) => write!(f, "({a} / ({b}))"),
-            DimForm::Quotient(a, b) => write!(f, "({a} / {b})"),
-            DimForm::Min(a, b) => write!(f, "min({a}, {b})"),
-            DimForm::Max(a, b) => write!(f, "max({a}, {b})"),
+            DimForm::Binary(Sum, a, b) if b.known().is_some_and(|b| b < 0) => write!(f, "({a} - {})", -b),
+            DimForm::Binary(Sum, a, b) => write!(f, "({a} + {b})"),
+            DimForm::Binary(Product, a, b) => write!(f, "{a}*{b}"),
+            DimForm::Binary(Quotient, a, b) if matches!(b.form(), DimForm::Binary(Product, ..)) => {
+                write!(f, "({a} / ({b}))")
+            }
+            DimForm::Binary(Quotient, a, b) => write!(f, "({a} / {b})"),
+            DimForm::Binary(Min, a, b) => write!(f, "min({a}, {b})"),
+            DimForm::Binary(Max, a, b) => write!(f, "max({a}, {b})"),
             DimForm::Undefined => f.write_str("undefined"),
         }
     }

@@ -31,39 +31,30 @@ impl ShapeEnv {
 
     /// `dim` without the names that have only one value, and the minima and maxima that the ranges decide.
     pub fn simplify(&self, dim: Dim) -> Dim {
-        let extreme = |a, b, undecided: fn(Dim, Dim) -> Dim, is_max: bool| {
-            let (a, b) = (self.simplify(a), self.simplify(b));
-            let sorted =
-                [[a, b], [b, a]].into_iter().find(|&[smaller, larger]| self.at_most(smaller, larger));
-            sorted.map_or_else(|| undecided(a, b), |sorted| sorted[usize::from(is_max)])
-        };
         match dim.form() {
             DimForm::Name(name) => match self.range(&name).into_inner() {
                 (min, max) if min == max => min.into(),
                 _ => dim,
             },
-            DimForm::Sum(a, b) => self.simplify(a) + self.simplify(b),
-            DimForm::Product(a, b) => self.simplify(a) * self.simplify(b),
-            DimForm::Quotient(a, b) => self.simplify(a) / self.simplify(b),
-            DimForm::Min(a, b) => extreme(a, b, Dim::min, false),
-            DimForm::Max(a, b) => extreme(a, b, Dim::max, true),
+            DimForm::Binary(operation, a, b) => match (operation, self.simplify(a), self.simplify(b)) {
+                (Operation::Min, a, b) if self.at_most(a, b) => a,
+                (Operation::Min, a, b) if self.at_most(b, a) => b,
+                (Operation::Max, a, b) if self.at_most(a, b) => b,
+                (Operation::Max, a, b) if self.at_most(b, a) => a,
+                (_, a, b) => a.combine(operation, b),
+            },
             DimForm::Known(_) | DimForm::Undefined => dim,
         }
     }
 
     /// The minimum and the maximum of `dim`. They saturate.
     fn interval(&self, dim: Dim) -> (i64, i64) {
-        let (operation, a, b) = match dim.form() {
-            DimForm::Known(value) => return (value, value),
-            DimForm::Name(name) => return self.range(&name).into_inner(),
-            DimForm::Undefined => return (i64::MIN, i64::MAX),
-            DimForm::Sum(a, b) => (Operation::Sum, a, b),
-            DimForm::Product(a, b) => (Operation::Product, a, b),
-            DimForm::Quotient(a, b) => (Operation::Quotient, a, b),
-            DimForm::Min(a, b) => (Operation::Min, a, b),
-            DimForm::Max(a, b) => (Operation::Max, a, b),
-        };
-        operation.range(self.interval(a), self.interval(b))
+        match dim.form() {
+            DimForm::Known(value) => (value, value),
+            DimForm::Name(name) => self.range(&name).into_inner(),
+            DimForm::Binary(operation, a, b) => operation.range(self.interval(a), self.interval(b)),
+            DimForm::Undefined => (i64::MIN, i64::MAX),
+        }
     }
 
     /// A typical value of `dim`, for choices that bear only on speed or memory.

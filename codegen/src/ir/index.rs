@@ -10,10 +10,10 @@ pub enum Size {
 }
 
 impl Size {
-    /// The value, given the kernel's arguments.
-    pub fn get(self, params: &[i64]) -> i64 {
+    /// The value, given the kernel's arguments, which may be numbers or symbolic sizes.
+    pub fn get<T: Copy + From<i64>>(self, params: &[T]) -> T {
         match self {
-            Self::Fixed(value) => value,
+            Self::Fixed(value) => value.into(),
             Self::Param(param) => params[param],
         }
     }

@@ -232,8 +232,8 @@ impl Lowering<'_> {
         let blocks = self.formulas.count(&geometry.blocks, params);
         let map = |map: &codegen::TensorMap| TensorMap {
             pointer: map.buffer,
-            offset: Expr::of(map.offset, params),
-            axes: map.axes.iter().map(|axis| axis.map(|size| Expr::of(size, params))).collect(),
+            offset: map.offset.get(params),
+            axes: map.axes.iter().map(|axis| axis.map(|size| size.get(params))).collect(),
             box_dims: map.box_dims,
             windows: map.windows.clone(),
         };

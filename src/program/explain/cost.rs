@@ -1,6 +1,6 @@
 //! The bytes, operations and memory of a plan, as formulas over the named sizes.
 
-use fusegraph_codegen::ir::{Access, Atom, Kernel, KernelKind, Op, Role, Size, Type};
+use fusegraph_codegen::ir::{Access, Atom, Kernel, KernelKind, Op, Role, Type};
 use rustc_hash::FxHashSet;
 
 use super::MemoryUse;
@@ -25,7 +25,7 @@ impl Cost {
     /// With `narrows_weights`, GEMMs keep their constant operands in the type that they round them to.
     pub fn of(work: &Work, launch: usize, narrows_weights: bool) -> Self {
         let Launch { kernel, arguments, params, scope, .. } = &work.launches[launch];
-        let kernel = work.kernels[*kernel].map_sizes(&mut |size| dim(size, params));
+        let kernel = work.kernels[*kernel].map_sizes(&mut |size| size.get(params));
         let bytes = touched(&kernel).into_iter().enumerate().map(|(place, elements)| {
             let dtype = stored_type(&kernel, place, narrows_weights);
             elements.min(work.buffers[arguments[place].buffer].elements) * dtype.size()
@@ -39,13 +39,6 @@ impl Cost {
     pub fn at(&self, sizes: &Sizes) -> (u64, u64) {
         let launches = value(self.launches, sizes);
         [self.bytes, self.flops].map(|each| value(each, sizes).saturating_mul(launches)).into()
-    }
-}
-
-pub(super) fn dim(size: Size, params: &[Dim]) -> Dim {
-    match size {
-        Size::Fixed(value) => value.into(),
-        Size::Param(param) => params[param],
     }
 }
 

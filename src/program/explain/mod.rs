@@ -194,7 +194,7 @@ fn extents(plan: &Plan, launch: usize) -> String {
             Role::Tap => "taps",
             Role::Depth => "depth",
         };
-        let extents: Vec<_> = axes.iter().map(|axis| cost::dim(axis.extent, params).to_string()).collect();
+        let extents: Vec<_> = axes.iter().map(|axis| axis.extent.get(params).to_string()).collect();
         format!("{role} {}", extents.join(" x "))
     });
     roles.collect::<Vec<_>>().join(", ")

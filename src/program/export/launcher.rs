@@ -4,11 +4,12 @@
 
 use std::convert::Infallible;
 
+use fusegraph_codegen::cuda::Operation;
 use rustc_hash::FxHashMap;
 
 use super::{Contents, Exposed, prefixed};
 use crate::backend::cuda::plan::{Argument, Function, TensorMap, Variant};
-use crate::backend::formula::{Expr, Formula};
+use crate::backend::formula::Expr;
 use crate::backend::plan::{Base, Launch, Pointer};
 use crate::fuse::Motion;
 use crate::schedule::Walker;
@@ -124,18 +125,13 @@ impl Launcher<'_> {
             code.line(format_args!("require(run, sizes[{number}] >= {}{max});", range.start()));
         }
         for (number, formula) in plan.formulas.iter().enumerate() {
-            let operands = joined(formula.operands().into_iter().flatten().map(integer), ", ");
-            let value = match formula {
-                Formula::Size(name) => match self.size_number(name) {
+            let value = match formula.parts() {
+                Ok((operation, a, b)) => arithmetic(operation, &integer(a), &integer(b)),
+                Err(name) => match self.size_number(name) {
                     Some(size) => format!("sizes[{size}]"),
                     // No input gives this size, so no run can be made.
                     None => "require(run, false)".to_owned(),
                 },
-                Formula::Sum(..) => format!("add(run, {operands})"),
-                Formula::Product(..) => format!("multiply(run, {operands})"),
-                Formula::Quotient(..) => format!("divide(run, {operands})"),
-                Formula::Min(..) => format!("smaller({operands})"),
-                Formula::Max(..) => format!("larger({operands})"),
             };
             code.line(format_args!("v[{number}] = {value};"));
         }
@@ -255,6 +251,16 @@ impl Walker for StepWriter<'_> {
         self.code.depth -= 1;
         self.code.line("}");
         Ok(())
+    }
+}
+
+fn arithmetic(operation: Operation, a: &str, b: &str) -> String {
+    match operation {
+        Operation::Sum => format!("add(run, {a}, {b})"),
+        Operation::Product => format!("multiply(run, {a}, {b})"),
+        Operation::Quotient => format!("divide(run, {a}, {b})"),
+        Operation::Min => format!("smaller({a}, {b})"),
+        Operation::Max => format!("larger({a}, {b})"),
     }
 }
 

@@ -127,13 +127,9 @@ impl Decoder<'_> {
     }
 
     fn formula(&self, formula: &Formula) -> Result<Dim> {
-        let size = match *formula {
-            Formula::Size(ref name) => Dim::named(name),
-            Formula::Sum(a, b) => self.size(a)? + self.size(b)?,
-            Formula::Product(a, b) => self.size(a)? * self.size(b)?,
-            Formula::Quotient(a, b) => self.size(a)? / self.size(b)?,
-            Formula::Min(a, b) => self.size(a)?.min(self.size(b)?),
-            Formula::Max(a, b) => self.size(a)?.max(self.size(b)?),
+        let size = match formula.parts() {
+            Ok((operation, a, b)) => self.size(a)?.combine(operation, self.size(b)?),
+            Err(name) => Dim::named(name),
         };
         size.is_defined()
             .then_some(size)
