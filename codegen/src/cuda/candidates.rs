@@ -30,8 +30,8 @@ pub struct Candidates {
     first: Option<Config>,
     /// The GPU that the configurations are for.
     pub hardware: Hardware,
-    /// How to rearrange the kernel's packable buffer, if it has one.
-    pub packing: Option<Packing>,
+    /// The number of the kernel's packable buffer, if it has one, and how to rearrange it.
+    pub packing: Option<(usize, Packing)>,
     /// The first whose limits hold is used. The last has none.
     pub configs: Vec<Config>,
 }

@@ -24,7 +24,9 @@ impl LaunchPlan {
             Base::Workspace(_) => true,
         });
         let weights = self.weights.iter().all(|weight| {
-            let fits = |tensor: &Tensor| weight.packing.as_ref().is_none_or(|it| it.fits(tensor.elements()));
+            let fits = |tensor: &Tensor| {
+                weight.packing.as_ref().is_none_or(|it| is_in_bounds(it, tensor.elements()))
+            };
             tensors.get(weight.tensor).is_some_and(fits)
         });
         let launches = run.launches.iter().zip(&self.variants).all(|(launch, variants)| {
@@ -68,26 +70,24 @@ impl LaunchPlan {
     }
 }
 
-impl Packing {
-    /// Whether the copy stays within a source of this many elements and within its target.
-    fn fits(&self, source_elements: usize) -> bool {
-        let points = self
-            .axes
-            .iter()
-            .try_fold(1_usize, |points, axis| points.checked_mul(axis.extent.try_into().ok()?));
-        let is_small = self.axes.len() <= MAX_PACKED_AXES && self.elements <= MAX_PACKED_ELEMENTS;
-        let is_inside = |start: i64, stride: fn(&PackedAxis) -> i64, elements: usize| {
-            let spans = self.axes.iter().map(|axis| i128::from(axis.extent - 1) * i128::from(stride(axis)));
-            let (low, high) = spans.fold((0, 0), |(low, high), span| (low + span.min(0), high + span.max(0)));
-            i128::from(start) + low >= 0 && i128::from(start) + high < elements as i128
-        };
-        match points.filter(|&points| is_small && points <= self.elements) {
-            None => false,
-            Some(0) => true,
-            Some(_) => {
-                is_inside(self.offset, |axis| axis.source_stride, source_elements)
-                    && is_inside(0, |axis| axis.target_stride, self.elements)
-            }
+/// Whether a packing's copy stays within a source of this many elements and within its target.
+fn is_in_bounds(packing: &Packing, source_elements: usize) -> bool {
+    let points = packing
+        .axes
+        .iter()
+        .try_fold(1_usize, |points, axis| points.checked_mul(axis.extent.try_into().ok()?));
+    let is_small = packing.axes.len() <= MAX_PACKED_AXES && packing.elements <= MAX_PACKED_ELEMENTS;
+    let is_inside = |start: i64, stride: fn(&PackedAxis) -> i64, elements: usize| {
+        let spans = packing.axes.iter().map(|axis| i128::from(axis.extent - 1) * i128::from(stride(axis)));
+        let (low, high) = spans.fold((0, 0), |(low, high), span| (low + span.min(0), high + span.max(0)));
+        i128::from(start) + low >= 0 && i128::from(start) + high < elements as i128
+    };
+    match points.filter(|&points| is_small && points <= packing.elements) {
+        None => false,
+        Some(0) => true,
+        Some(_) => {
+            is_inside(packing.offset, |axis| axis.source_stride, source_elements)
+                && is_inside(0, |axis| axis.target_stride, packing.elements)
         }
     }
 }

@@ -5,9 +5,7 @@ use std::ops::RangeInclusive;
 use fusegraph_codegen::cuda::{self as codegen, Candidates, Count, Hardware, MAX_INDEX32};
 use rustc_hash::FxHashMap;
 
-use super::plan::{
-    ALIGNMENT, Argument, Call, Function, LaunchPlan, Lookup, PackedAxis, Packing, TensorMap, Variant, Weight,
-};
+use super::plan::{ALIGNMENT, Argument, Call, Function, LaunchPlan, Lookup, TensorMap, Variant, Weight};
 use super::sources::Sources;
 use crate::backend::formula::{Expr, Formula, Formulas, Limit, Verdict};
 use crate::backend::plan::{Base, Buffer, Pointer, RunPlan, WeightForm};
@@ -49,8 +47,8 @@ pub(crate) fn lower_with(
     let (mut weights, mut tensors, mut numbers) = (Vec::new(), Vec::new(), FxHashMap::default());
     let run = RunPlan::new(plan, &mut formulas, |launch, place, tensor| {
         let (launch, buffer) = (&work.launches[launch], work.launches[launch].arguments[place].buffer);
-        let packing =
-            candidate_sets[launch.kernel].packing.as_ref().filter(|it| it.buffer == place).map(Packing::from);
+        let packing = candidate_sets[launch.kernel].packing.clone();
+        let packing = packing.and_then(|(packed, packing)| (packed == place).then_some(packing));
         let fuse::Buffer { dtype, elements, .. } = work.buffers[buffer];
         let (dtype, elements) =
             packing.as_ref().map_or((dtype, elements), |it| (it.dtype, it.elements.into()));
@@ -231,7 +229,7 @@ impl Lowering<'_> {
         let geometry = &self.candidate_sets[launch.kernel].configs[variant.config].geometry;
         let blocks = self.formulas.count(&geometry.blocks, params);
         let map = |map: &codegen::TensorMap| TensorMap {
-            pointer: map.buffer,
+            pointer: map.pointer,
             offset: map.offset.get(params),
             axes: map.axes.iter().map(|axis| axis.map(|size| size.get(params))).collect(),
             box_dims: map.box_dims,
@@ -254,17 +252,5 @@ impl Lowering<'_> {
         let calls = (0..geometry.passes).map(call).collect();
         let scratch = Formula::Product(blocks, Expr::Known(geometry.scratch_per_block as i64));
         Variant { limits: Vec::new(), scratch_bytes: self.formulas.push(scratch), calls }
-    }
-}
-
-impl From<&codegen::Packing> for Packing {
-    fn from(packing: &codegen::Packing) -> Self {
-        let &codegen::Packing { buffer: _, dtype, elements, offset, ref axes } = packing;
-        let axis = |&codegen::PackedAxis { extent, source_stride, target_stride }| PackedAxis {
-            extent,
-            source_stride,
-            target_stride,
-        };
-        Self { dtype, elements, offset, axes: axes.iter().map(axis).collect() }
     }
 }

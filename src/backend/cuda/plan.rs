@@ -1,12 +1,13 @@
 //! The launch plan: a run plan, and all that the driver must be told in order to launch its kernels, as plain data.
 //!
-//! It is made with no GPU, for one target and for bounds on the named sizes, and it refers to nothing
-//! of the compiler's. A live run, a saved program and an export all work from it.
+//! It is made with no GPU, for one target and for bounds on the named sizes, and it refers to no graph
+//! and no kernel IR. A live run, a saved program and an export all work from it.
+
+pub(crate) use fusegraph_codegen::cuda::{PackedAxis, Packing};
 
 use crate::backend::formula::{Expr, Limit, Values};
 use crate::backend::plan::RunPlan;
 use crate::error::{Result, error};
-use crate::tensor::DType;
 
 /// Weights and parts of the workspace start on multiples of this many bytes.
 pub(crate) const ALIGNMENT: usize = 256;
@@ -46,24 +47,6 @@ pub(crate) struct Weight {
     pub packing: Option<Packing>,
 }
 
-/// A strided copy into zeroed memory, with a conversion. All numbers count elements.
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub(crate) struct Packing {
-    pub dtype: DType,
-    pub elements: usize,
-    /// Where the first element is in the tensor.
-    pub offset: i64,
-    /// Outermost first.
-    pub axes: Vec<PackedAxis>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct PackedAxis {
-    pub extent: i64,
-    pub source_stride: i64,
-    pub target_stride: i64,
-}
-
 /// A `__global__` function. Its grid and its blocks have one dimension.
 #[derive(Clone)]
 pub(crate) struct Function {
@@ -98,20 +81,8 @@ pub(crate) struct Call {
     pub maps: Vec<TensorMap>,
 }
 
-/// A TMA descriptor: the layout of a tensor of 16-bit elements, and the box that one load copies.
-#[derive(Clone)]
-pub(crate) struct TensorMap {
-    /// The launch's pointer with this number, and how many elements after it the first is.
-    pub pointer: usize,
-    pub offset: Expr,
-    /// The extent and the stride of each axis, from the innermost, whose stride is 1.
-    pub axes: Vec<[Expr; 2]>,
-    /// A box's extent along the first axis, which is the swizzle's width, and its number of rows.
-    pub box_dims: [u32; 2],
-    /// Empty for a tiled map. For an im2col map, the lower corner, the upper corner and the traversal stride
-    /// of each axis but the first and the last.
-    pub windows: Vec<[i32; 3]>,
-}
+/// A TMA descriptor over one of the launch's pointers.
+pub(crate) type TensorMap = fusegraph_codegen::cuda::TensorMap<Expr>;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Argument {

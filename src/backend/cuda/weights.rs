@@ -39,10 +39,10 @@ impl Weight {
         Tensor::build(packing.dtype, &[packing.elements], |target| {
             target.fill(0);
             match packing.dtype.size() {
-                1 => packing.copy::<1>(source, target),
-                2 => packing.copy::<2>(source, target),
-                4 => packing.copy::<4>(source, target),
-                _ => packing.copy::<8>(source, target),
+                1 => pack::<1>(packing, source, target),
+                2 => pack::<2>(packing, source, target),
+                4 => pack::<4>(packing, source, target),
+                _ => pack::<8>(packing, source, target),
             }
             Ok(())
         })
@@ -64,12 +64,10 @@ fn convert(source: &Tensor, dtype: DType) -> Result<Tensor> {
     })
 }
 
-impl Packing {
-    /// Copies elements of `N` bytes.
-    fn copy<const N: usize>(&self, source: &[u8], target: &mut [u8]) {
-        if self.axes.iter().all(|axis| axis.extent > 0) {
-            copy(source.as_chunks::<N>().0, self.offset, target.as_chunks_mut().0, 0, &self.axes);
-        }
+/// Copies elements of `N` bytes.
+fn pack<const N: usize>(packing: &Packing, source: &[u8], target: &mut [u8]) {
+    if packing.axes.iter().all(|axis| axis.extent > 0) {
+        copy(source.as_chunks::<N>().0, packing.offset, target.as_chunks_mut().0, 0, &packing.axes);
     }
 }
 

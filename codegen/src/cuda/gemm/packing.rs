@@ -4,13 +4,11 @@
 use super::problem::is_small_n;
 use crate::DType;
 use crate::cuda::vector::VECTOR_BYTES;
-use crate::ir::{Atom, Index, Kernel, KernelKind, Role, Size};
+use crate::ir::{Atom, Contract, Index, Kernel, KernelKind, Role, Size};
 
 /// A strided copy of a kernel's buffer into zeroed memory, with a conversion.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Packing {
-    /// Which of the kernel's buffers.
-    pub buffer: usize,
     /// The type and the number of the packed elements.
     pub dtype: DType,
     pub elements: usize,
@@ -28,15 +26,14 @@ pub struct PackedAxis {
     pub target_stride: i64,
 }
 
-/// Makes the kernel read its weights packed, if it may.
-pub(crate) fn pack(kernel: &mut Kernel) -> Option<Packing> {
+/// Makes the kernel read its weights packed, if it may. Gives the number of their buffer, and the packing.
+pub(crate) fn pack(kernel: &mut Kernel) -> Option<(usize, Packing)> {
     let (packing, index) = plan(kernel)?;
-    let buffer = &mut kernel.buffers[packing.buffer];
+    let KernelKind::Contract(Contract { rhs, .. }) = &mut kernel.kind else { return None };
+    let buffer = &mut kernel.buffers[rhs.buffer];
     (buffer.dtype, buffer.alignment, buffer.packed) = (packing.dtype, VECTOR_BYTES, true);
-    if let KernelKind::Contract(contract) = &mut kernel.kind {
-        contract.rhs.index = index;
-    }
-    Some(packing)
+    rhs.index = index;
+    Some((rhs.buffer, packing))
 }
 
 /// Each column becomes contiguous along K, padded to whole vectors. In a grouped conv with one thread per
@@ -66,7 +63,6 @@ fn plan(kernel: &Kernel) -> Option<(Packing, Index)> {
         elements = elements.next_multiple_of(VECTOR_BYTES / dtype.size());
     }
     terms.sort_by_key(|&(atom, _)| atom);
-    let packing =
-        Packing { buffer: contract.rhs.buffer, dtype, elements, offset: source.offset.fixed()?, axes };
+    let packing = Packing { dtype, elements, offset: source.offset.fixed()?, axes };
     Some((packing, Index { offset: Size::Fixed(0), terms }))
 }

@@ -107,7 +107,7 @@ impl<'k> TmaOperand<'k> {
     pub fn map(&self, tile_mn: i64, tile_k: i64) -> TensorMap {
         let (length, rows) = if self.is_transposed { (tile_mn, tile_k) } else { (tile_k, tile_mn) };
         TensorMap {
-            buffer: self.operand.access.buffer,
+            pointer: self.operand.access.buffer,
             offset: self.operand.access.index.offset,
             axes: self.axes.iter().map(|axis| [axis.extent, axis.stride]).collect(),
             box_dims: [if length % 64 == 0 { 64 } else { 32 }, rows as u32],
