@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use super::formula::Values;
 use super::plan::{Base, Cursor, Pointer, RunPlan};
 use crate::error::{Error, Result};
-use crate::schedule::{Step, Walker};
+use crate::schedule::Step;
 
 /// How many sets of sizes a program keeps bound.
 pub(super) const KEPT_BINDINGS: usize = 64;
@@ -82,8 +82,28 @@ impl<K> Binding<K> {
     }
 
     /// Visits the launches of `step` in order, at every step of every loop.
-    pub fn walk<E>(&self, step: &Step, visit: impl FnMut(Visit<'_, K>) -> Result<(), E>) -> Result<(), E> {
-        step.walk(&mut Walk { binding: self, positions: smallvec::smallvec![0; self.steps.len()], visit })
+    pub fn walk<E>(
+        &self,
+        step: &Step,
+        mut visit: impl FnMut(Visit<'_, K>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        self.walk_at(step, &mut SmallVec::<[usize; 4]>::from_elem(0, self.steps.len()), &mut visit)
+    }
+
+    /// `positions` has the step that each loop is at.
+    fn walk_at<E>(
+        &self,
+        step: &Step,
+        positions: &mut [usize],
+        visit: &mut impl FnMut(Visit<'_, K>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        match *step {
+            Step::Launch(number) => visit(Visit { number, launch: &self.launches[number], positions }),
+            Step::Loop(scope, ref body) => (0..self.steps[scope]).try_for_each(|position| {
+                positions[scope] = position;
+                body.iter().try_for_each(|step| self.walk_at(step, positions, visit))
+            }),
+        }
     }
 }
 
@@ -99,28 +119,6 @@ impl<'a, K> Visit<'a, K> {
                 it.stride.wrapping_mul(it.motion.position(self.positions[it.scope]) as i64)
             };
             (*base, cursors.iter().map(moved).fold(0, i64::wrapping_add))
-        })
-    }
-}
-
-struct Walk<'a, K, F> {
-    binding: &'a Binding<K>,
-    /// The step that each loop is at.
-    positions: SmallVec<[usize; 4]>,
-    visit: F,
-}
-
-impl<K, E, F: FnMut(Visit<'_, K>) -> Result<(), E>> Walker for Walk<'_, K, F> {
-    type Error = E;
-
-    fn launch(&mut self, number: usize) -> Result<(), E> {
-        (self.visit)(Visit { number, launch: &self.binding.launches[number], positions: &self.positions })
-    }
-
-    fn repeat(&mut self, scope: usize, body: impl Fn(&mut Self) -> Result<(), E>) -> Result<(), E> {
-        (0..self.binding.steps[scope]).try_for_each(|position| {
-            self.positions[scope] = position;
-            body(self)
         })
     }
 }

@@ -11,7 +11,7 @@ mod plan;
 mod streams;
 
 pub(crate) use donate::donate;
-pub(crate) use plan::{Concurrency, Plan, SLOT_ALIGNMENT, Slot, Step, Task, Walker};
+pub(crate) use plan::{Concurrency, Plan, SLOT_ALIGNMENT, Slot, Step, Task};
 
 use crate::error::Result;
 use crate::fuse::Work;

@@ -51,33 +51,10 @@ pub(crate) enum Concurrency {
     Loops,
 }
 
-/// What a pass over a step does: run it, on any device, or write it down.
-pub(crate) trait Walker {
-    type Error;
-
-    fn launch(&mut self, launch: usize) -> Result<(), Self::Error>;
-
-    /// Calls `body` for each step of the loop `scope`, or once if it only describes the loop.
-    fn repeat(
-        &mut self,
-        scope: usize,
-        body: impl Fn(&mut Self) -> Result<(), Self::Error>,
-    ) -> Result<(), Self::Error>;
-}
-
 /// A launch, and the loops around it from the outermost.
 type Nested = (usize, SmallVec<[usize; 2]>);
 
 impl Step {
-    pub fn walk<W: Walker>(&self, walker: &mut W) -> Result<(), W::Error> {
-        match self {
-            Self::Launch(launch) => walker.launch(*launch),
-            Self::Loop(scope, body) => {
-                walker.repeat(*scope, |walker| body.iter().try_for_each(|step| step.walk(walker)))
-            }
-        }
-    }
-
     /// Its launches in order, each once.
     pub fn launches(&self) -> SmallVec<[Nested; 1]> {
         match self {

@@ -2,8 +2,6 @@
 //!
 //! Tensors and sizes go by number. The user's names for them appear only as escaped string literals.
 
-use std::convert::Infallible;
-
 use fusegraph_codegen::cuda::Operation;
 use rustc_hash::FxHashMap;
 
@@ -12,7 +10,7 @@ use crate::backend::cuda::plan::{Argument, Function, TensorMap, Variant};
 use crate::backend::formula::Expr;
 use crate::backend::plan::{Base, Launch, Pointer};
 use crate::fuse::Motion;
-use crate::schedule::Walker;
+use crate::schedule::Step;
 use crate::tensor::Dim;
 
 const INDENT: &str = "    ";
@@ -85,8 +83,7 @@ impl Launcher<'_> {
             code.line("const int64_t *v = run->values;");
             code.line("(void)v;");
             let names = self.0.kernels.iter().map(|kernel| (kernel.launch, kernel.name.as_str())).collect();
-            let mut writer = StepWriter { launcher: self, names, code };
-            let Ok(()) = plan.run.tasks.iter().try_for_each(|task| task.step.walk(&mut writer));
+            plan.run.tasks.iter().for_each(|task| self.step(code, &task.step, &names));
         });
         // The user's names go in last, so that nothing in them is taken for a place to fill.
         prefixed(include_str!("c/plan.h"), self.0.prefix)
@@ -142,6 +139,22 @@ impl Launcher<'_> {
             code.line(format_args!("run->extents[{number}] = {};", integer(extent)));
         }
         code.line(format_args!("run->buffer_bytes = {};", integer(plan.workspace_bytes)));
+    }
+
+    /// `names` has the name of each launch.
+    fn step(&self, code: &mut Code, step: &Step, names: &FxHashMap<usize, &str>) {
+        code.line("");
+        match *step {
+            Step::Launch(launch) => {
+                code.line(format_args!("/* {} */", names[&launch]));
+                self.launch(code, launch);
+            }
+            Step::Loop(scope, ref body) => {
+                let (step, steps) = (format!("step{scope}"), integer(self.0.lowered.plan.run.loops[scope]));
+                let head = format!("for (int64_t {step} = 0; {step} < steps(run, {steps}); {step}++)");
+                code.block(&head, |code| body.iter().for_each(|step| self.step(code, step, names)));
+            }
+        }
     }
 
     fn launch(&self, code: &mut Code, number: usize) {
@@ -217,40 +230,6 @@ impl Launcher<'_> {
                 Motion::Next => format!("{address} + (step{scope} + 1) % 2 * {stride}"),
             }
         })
-    }
-}
-
-/// Writes the steps of the plan as C.
-struct StepWriter<'a> {
-    launcher: &'a Launcher<'a>,
-    /// Of each launch.
-    names: FxHashMap<usize, &'a str>,
-    code: &'a mut Code,
-}
-
-impl Walker for StepWriter<'_> {
-    type Error = Infallible;
-
-    fn launch(&mut self, launch: usize) -> Result<(), Infallible> {
-        self.code.line("");
-        self.code.line(format_args!("/* {} */", self.names[&launch]));
-        self.launcher.launch(self.code, launch);
-        Ok(())
-    }
-
-    fn repeat(
-        &mut self,
-        scope: usize,
-        body: impl Fn(&mut Self) -> Result<(), Infallible>,
-    ) -> Result<(), Infallible> {
-        let (step, steps) = (format!("step{scope}"), integer(self.launcher.0.lowered.plan.run.loops[scope]));
-        self.code.line("");
-        self.code.line(format_args!("for (int64_t {step} = 0; {step} < steps(run, {steps}); {step}++) {{"));
-        self.code.depth += 1;
-        body(self)?;
-        self.code.depth -= 1;
-        self.code.line("}");
-        Ok(())
     }
 }
 
