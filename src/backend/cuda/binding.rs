@@ -7,13 +7,13 @@ use smallvec::SmallVec;
 
 use super::CudaExecutable;
 use super::health::Fault;
-use super::plan::{ALIGNMENT, Argument, TensorMap, Variant};
+use super::plan::{ALIGNMENT, Argument, LaunchPlan, TensorMap, Variant};
 use crate::backend::binding::Binding;
 use crate::backend::formula::Values;
 use crate::backend::plan::Base;
-use crate::device::cuda::{Address, Dispatch, Function, TmaDescriptor};
+use crate::device::cuda::{Address, Dispatch, Function, Gpu, TmaDescriptor};
 use crate::error::{Result, error};
-use crate::schedule::Step;
+use crate::schedule::Task;
 use crate::tensor::Sizes;
 
 pub(super) struct CudaBinding {
@@ -57,6 +57,15 @@ pub(super) struct Addresses {
     pub workspace: Address,
     pub inputs: SmallVec<[Address; 4]>,
     pub outputs: SmallVec<[Address; 4]>,
+}
+
+/// A run whose sizes and addresses are known, so that its calls can be made or recorded.
+#[derive(Clone, Copy)]
+pub(super) struct PlacedRun<'a> {
+    pub gpu: Gpu,
+    pub plan: &'a LaunchPlan,
+    pub binding: &'a CudaBinding,
+    pub addresses: &'a Addresses,
 }
 
 impl Addresses {
@@ -109,33 +118,30 @@ impl CudaBinding {
             workspace_bytes: end,
         })
     }
+}
 
-    /// Hands `take` the calls that `step` makes on `stream`, in order, each with its launch's number.
-    pub fn calls(
-        &self,
-        step: &Step,
-        stream: usize,
-        addresses: &Addresses,
-        take: &mut dyn FnMut(usize, Dispatch<'_>) -> Result<()>,
-    ) -> Result<()> {
+impl PlacedRun<'_> {
+    /// Hands `take` the calls that `task` makes, in order, each with its launch's number.
+    pub fn calls(self, task: &Task, take: &mut dyn FnMut(usize, Dispatch<'_>) -> Result<()>) -> Result<()> {
+        let (Self { binding, addresses, .. }, stream) = (self, task.stream);
         let address = |(base, moved): (Base, i64)| {
             let start = match base {
                 Base::Input(input) => addresses.inputs[input],
                 Base::Output(output) => addresses.outputs[output],
-                Base::Weight(weight) => self.weights[weight],
+                Base::Weight(weight) => binding.weights[weight],
                 Base::Workspace(offset) => addresses.in_workspace(offset),
             };
             start.wrapping_add_signed(moved)
         };
-        self.launches.walk(step, |launch| {
+        binding.launches.walk(&task.step, |launch| {
             let pointers: SmallVec<[Address; 16]> = launch.pointers().map(address).collect();
             let word = |word: &Word| match *word {
                 Word::Integer(value) => value as u64,
                 Word::Pointer(pointer) => pointers[pointer],
                 Word::FailureFlag => {
-                    addresses.in_workspace(self.failure_flags.unwrap_or(0) + stream * size_of::<u32>())
+                    addresses.in_workspace(binding.failure_flags.unwrap_or(0) + stream * size_of::<u32>())
                 }
-                Word::Scratch => addresses.in_workspace(self.scratch[stream]),
+                Word::Scratch => addresses.in_workspace(binding.scratch[stream]),
             };
             launch.kernel().iter().try_for_each(|call| {
                 let arguments: SmallVec<[u64; 32]> = call.arguments.iter().map(word).collect();

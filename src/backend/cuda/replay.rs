@@ -8,11 +8,10 @@ use std::ops::RangeInclusive;
 
 use smallvec::SmallVec;
 
-use super::binding::{Addresses, CudaBinding};
+use super::binding::{Addresses, PlacedRun};
 use super::health::Switch;
-use super::plan::LaunchPlan;
 use crate::backend::recent::Recent;
-use crate::device::cuda::{CudaGraph, Dispatch, Gpu, GraphBuilder};
+use crate::device::cuda::{CudaGraph, Dispatch, GraphBuilder};
 use crate::error::{ErrorKind, Result};
 
 /// Runs with this many calls get a CUDA graph: fewer gain nothing, and more take much memory.
@@ -31,13 +30,8 @@ type Graph = (Addresses, CudaGraph);
 
 impl Replays {
     /// The graph of a run, unless its sizes are new, it is not worth one, or the driver cannot make one.
-    pub fn prepare(
-        &mut self,
-        gpu: Gpu,
-        plan: &LaunchPlan,
-        binding: &CudaBinding,
-        addresses: &Addresses,
-    ) -> Result<Option<&CudaGraph>> {
+    pub fn prepare(&mut self, run: PlacedRun<'_>) -> Result<Option<&CudaGraph>> {
+        let PlacedRun { gpu, binding, addresses, .. } = run;
         if !GRAPH_CALLS.contains(&binding.call_count) || !Switch::Graphs.is_on(gpu)? {
             return Ok(None);
         }
@@ -50,11 +44,11 @@ impl Replays {
         let graph =
             match same.or((graphs.len() == GRAPHS_FOR_EACH).then_some(0)).and_then(|it| graphs.remove(it)) {
                 Some((_, cuda_graph)) if same.is_some() => Some(cuda_graph),
-                Some((_, cuda_graph)) => match update_graph(cuda_graph, plan, binding, addresses) {
+                Some((_, cuda_graph)) => match update_graph(cuda_graph, run) {
                     Ok(cuda_graph) => Some(cuda_graph),
                     Err(why) => Switch::Graphs.give_up(gpu, why).map(|()| None)?,
                 },
-                None => build_any_graph(gpu, plan, binding, addresses)?,
+                None => build_any_graph(run)?,
             };
         let Some(graph) = graph else { return Ok(None) };
         graphs.push_back((addresses.clone(), graph));
@@ -63,15 +57,11 @@ impl Replays {
 }
 
 /// A graph with programmatic edges. If the driver refuses that, one without, and then none.
-fn build_any_graph(
-    gpu: Gpu,
-    plan: &LaunchPlan,
-    binding: &CudaBinding,
-    addresses: &Addresses,
-) -> Result<Option<CudaGraph>> {
+fn build_any_graph(run: PlacedRun<'_>) -> Result<Option<CudaGraph>> {
+    let PlacedRun { gpu, plan, .. } = run;
     while Switch::Graphs.is_on(gpu)? {
         let pdl = plan.functions.iter().any(|function| function.pdl) && Switch::Pdl.is_on(gpu)?;
-        match build_graph(gpu, plan, binding, addresses, pdl) {
+        match build_graph(run, pdl) {
             Ok(cuda_graph) => return Ok(Some(cuda_graph)),
             Err(why) if why.kind() == ErrorKind::OutOfMemory => break,
             Err(why) => if pdl { Switch::Pdl } else { Switch::Graphs }.give_up(gpu, why)?,
@@ -80,13 +70,8 @@ fn build_any_graph(
     Ok(None)
 }
 
-fn build_graph(
-    gpu: Gpu,
-    plan: &LaunchPlan,
-    binding: &CudaBinding,
-    addresses: &Addresses,
-    pdl: bool,
-) -> Result<CudaGraph> {
+fn build_graph(run: PlacedRun<'_>, pdl: bool) -> Result<CudaGraph> {
+    let PlacedRun { gpu, plan, binding, .. } = run;
     let _span = tracing::debug_span!("build_graph", calls = binding.call_count).entered();
     let mut builder = GraphBuilder::new(gpu)?;
     // The calls that must end before each stream goes on, and before each task counts as ended.
@@ -98,7 +83,7 @@ fn build_graph(
         front.extend(task.waits.iter().flat_map(|&earlier| ends[earlier].iter().copied()));
         front.sort_unstable();
         front.dedup();
-        binding.calls(&task.step, task.stream, addresses, &mut |_, call| {
+        run.calls(task, &mut |_, call| {
             *front = smallvec::smallvec![builder.add(Dispatch { pdl: pdl && call.pdl, ..call }, front)?];
             Ok(())
         })?;
@@ -107,16 +92,11 @@ fn build_graph(
     builder.finish()
 }
 
-fn update_graph(
-    mut cuda_graph: CudaGraph,
-    plan: &LaunchPlan,
-    binding: &CudaBinding,
-    addresses: &Addresses,
-) -> Result<CudaGraph> {
+fn update_graph(mut cuda_graph: CudaGraph, run: PlacedRun<'_>) -> Result<CudaGraph> {
     let _span = tracing::debug_span!("update_graph").entered();
     let mut number = 0;
-    for task in &plan.run.tasks {
-        binding.calls(&task.step, task.stream, addresses, &mut |_, call| {
+    for task in &run.plan.run.tasks {
+        run.calls(task, &mut |_, call| {
             number += 1;
             cuda_graph.update(number - 1, call)
         })?;

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use smallvec::SmallVec;
 
-use super::binding::{Addresses, CudaBinding, reserve};
+use super::binding::{Addresses, CudaBinding, PlacedRun, reserve};
 use super::health::Switch;
 use super::plan::{LaunchPlan, PORT_ALIGNMENT};
 use super::replay::Replays;
@@ -97,8 +97,9 @@ impl Runner {
         let (Run { plan, binding, inputs, outputs }, first) = (run, stream.unwrap_or(&queues.streams[0]));
         // The handle of a stream that has been destroyed may be given to a new one.
         unfinished.back().map(|earlier| first.wait_for(&earlier.end)).transpose()?;
+        let placed = PlacedRun { gpu: *gpu, plan, binding, addresses: &addresses };
         let cuda_graph = match how {
-            Launching::Fastest => replays.prepare(*gpu, plan, binding, &addresses)?,
+            Launching::Fastest => replays.prepare(placed)?,
             _ => None,
         };
         // SAFETY: each buffer has the bytes that the plan gives it, and the plan's streams and waits order
@@ -120,15 +121,12 @@ impl Runner {
             let flags = binding.failure_flags.map(|offset| addresses.in_workspace(offset));
             flags.map(|flags| first.clear(flags, plan.run.streams * size_of::<u32>())).transpose()?;
 
-            let launch_all =
-                || queues.launch_all(first, plan, binding, &addresses).map_err(|it| midway(it, plan));
+            let launch_all = || queues.launch_all(placed, first).map_err(|it| midway(it, plan));
             match (cuda_graph, how) {
                 (Some(cuda_graph), _) => first
                     .replay(cuda_graph)
                     .or_else(|refusal| Switch::Graphs.give_up(*gpu, refusal).and_then(|()| launch_all()))?,
-                (_, Launching::Timed(stopwatch)) => {
-                    launch_timed(*gpu, first, plan, binding, &addresses, stopwatch)?
-                }
+                (_, Launching::Timed(stopwatch)) => launch_timed(placed, first, stopwatch)?,
                 _ => launch_all()?,
             }
 
@@ -248,23 +246,17 @@ impl Queues {
     /// Launches each call, with `first` as the plan's stream 0.
     ///
     /// # Safety
-    /// `addresses` must hold the buffers that the plan needs at these sizes, until the run has ended.
-    unsafe fn launch_all(
-        &self,
-        first: &Stream,
-        plan: &LaunchPlan,
-        binding: &CudaBinding,
-        addresses: &Addresses,
-    ) -> Result<()> {
+    /// The run's addresses must hold the buffers that the plan needs at these sizes, until the run has ended.
+    unsafe fn launch_all(&self, run: PlacedRun<'_>, first: &Stream) -> Result<()> {
         let (Self { boundaries, signals, .. }, others) = (self, &self.streams[1..]);
         if !others.is_empty() {
             first.signal(&boundaries[0])?;
         }
         others.iter().try_for_each(|stream| stream.wait_for(&boundaries[0]))?;
-        for (number, task) in plan.run.tasks.iter().enumerate() {
+        for (number, task) in run.plan.run.tasks.iter().enumerate() {
             let stream = if task.stream == 0 { first } else { &self.streams[task.stream] };
             task.waits.iter().try_for_each(|earlier| stream.wait_for(&signals[earlier]))?;
-            binding.calls(&task.step, task.stream, addresses, &mut |_, call| {
+            run.calls(task, &mut |_, call| {
                 // SAFETY: the caller's promise, and the plan has the arguments that each function declares.
                 unsafe { stream.launch(call) }
             })?;

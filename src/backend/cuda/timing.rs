@@ -1,24 +1,17 @@
 //! A run in which each call goes between two events, on one stream, so that it is timed alone.
 
-use super::binding::{Addresses, CudaBinding};
-use super::plan::LaunchPlan;
+use super::binding::PlacedRun;
 use crate::backend::Stopwatch;
-use crate::device::cuda::{Event, Gpu, Stream};
+use crate::device::cuda::{Event, Stream};
 use crate::error::Result;
 
 /// The host waits after this many calls, which bounds the events that a long loop needs.
 const CALLS_IN_FLIGHT: usize = 1024;
 
 /// # Safety
-/// `addresses` must hold the buffers that the plan needs at these sizes, until `stream` is synchronised.
-pub(super) unsafe fn launch_timed(
-    gpu: Gpu,
-    stream: &Stream,
-    plan: &LaunchPlan,
-    binding: &CudaBinding,
-    addresses: &Addresses,
-    stopwatch: &Stopwatch,
-) -> Result<()> {
+/// The run's addresses must hold the buffers that the plan needs at these sizes, until `stream` is synchronised.
+pub(super) unsafe fn launch_timed(run: PlacedRun<'_>, stream: &Stream, stopwatch: &Stopwatch) -> Result<()> {
+    let PlacedRun { gpu, plan, binding, .. } = run;
     let events =
         (0..binding.call_count.min(CALLS_IN_FLIGHT)).map(|_| Ok([Event::timed(gpu)?, Event::timed(gpu)?]));
     let events = events.collect::<Result<Vec<_>>>()?;
@@ -29,7 +22,7 @@ pub(super) unsafe fn launch_timed(
     };
     let mut launches = Vec::new();
     for task in &plan.run.tasks {
-        binding.calls(&task.step, task.stream, addresses, &mut |launch, call| {
+        run.calls(task, &mut |launch, call| {
             let [start, end] = &events[launches.len()];
             stream.signal(start)?;
             // SAFETY: the caller's promise, and the tasks may always run one after another.
