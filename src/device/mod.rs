@@ -181,6 +181,8 @@ impl fmt::Display for Device {
 pub(crate) enum Memory {
     Host(HostMemory),
     Cuda(GpuMemory),
+    /// Host bytes that something else allocated, and that never change: a vector, or a whole file.
+    Foreign(Box<dyn AsRef<[u8]> + Send + Sync>),
     /// Counts as the CPU's, but has to be read before it is used.
     File(FileMemory),
     /// The same, for any number of zeros. It takes no memory.
@@ -195,7 +197,9 @@ type Reader = dyn Fn(usize, &mut [u8]) -> Result<()> + Send + Sync;
 impl Memory {
     pub fn device(&self) -> Device {
         match self {
-            Self::Host(_) | Self::File(_) | Self::Zeros | Self::Deferred(_) => Device::cpu(),
+            Self::Host(_) | Self::Foreign(_) | Self::File(_) | Self::Zeros | Self::Deferred(_) => {
+                Device::cpu()
+            }
             Self::Cuda(memory) => Device(DeviceKind::Cuda(memory.gpu())),
         }
     }
@@ -204,6 +208,7 @@ impl Memory {
     pub fn host(&self) -> Option<&[u8]> {
         match self {
             Self::Host(memory) => Some(memory.bytes()),
+            Self::Foreign(owner) => Some((**owner).as_ref()),
             Self::Cuda(_) | Self::File(_) | Self::Zeros | Self::Deferred(_) => None,
         }
     }
@@ -212,6 +217,7 @@ impl Memory {
     pub fn read(&self, offset: usize, target: &mut [u8]) -> Result<()> {
         match self {
             Self::Host(memory) => target.copy_from_slice(&memory.bytes()[offset..][..target.len()]),
+            Self::Foreign(owner) => target.copy_from_slice(&(**owner).as_ref()[offset..][..target.len()]),
             Self::Cuda(memory) => memory.read(offset, target)?,
             Self::File(memory) => memory.read(offset as u64, target)?,
             Self::Zeros => target.fill(0),
@@ -225,8 +231,8 @@ impl Memory {
         match self {
             Self::Host(memory) => memory.bytes_mut()[..source.len()].copy_from_slice(source),
             Self::Cuda(memory) => memory.write(0, source)?,
-            Self::File(_) | Self::Zeros | Self::Deferred(_) => {
-                bail!(Internal, "a tensor that is not in memory was to be written")
+            Self::Foreign(_) | Self::File(_) | Self::Zeros | Self::Deferred(_) => {
+                bail!(Internal, "read-only memory was to be written")
             }
         }
         Ok(())

@@ -22,15 +22,9 @@ use crate::error::{Result, ensure, error};
 pub struct Tensor {
     dtype: DType,
     shape: SmallVec<[usize; 4]>,
-    storage: Arc<Storage>,
+    storage: Arc<Memory>,
     /// Where the elements start in `storage`, in bytes. Always aligned for `dtype`.
     offset: usize,
-}
-
-enum Storage {
-    Memory(Memory),
-    /// Bytes that something else allocated: a vector, or a whole file.
-    Foreign(Box<dyn AsRef<[u8]> + Send + Sync>),
 }
 
 /// Where a tensor's elements are.
@@ -68,7 +62,7 @@ impl Tensor {
         let (shape, count) = (shape.as_ref(), elements.len());
         let fits = byte_count(T::DTYPE, shape).is_ok_and(|bytes| bytes == size_of_val(&elements[..]));
         ensure!(fits, Input, "{count} elements do not fill the shape {shape:?}");
-        Ok(Self::over(T::DTYPE, shape, Storage::Foreign(Box::new(Elements(elements)))))
+        Ok(Self::from_memory(T::DTYPE, shape, Memory::Foreign(Box::new(Elements(elements)))))
     }
 
     /// A tensor whose element at each position is what `element` gives for it.
@@ -85,7 +79,7 @@ impl Tensor {
 
     /// A tensor with no axes and one element.
     pub fn scalar<T: Element>(value: T) -> Self {
-        Self::over(T::DTYPE, &[], Storage::Foreign(Box::new(Elements(vec![value]))))
+        Self::from_memory(T::DTYPE, &[], Memory::Foreign(Box::new(Elements(vec![value]))))
     }
 
     /// A tensor over row-major GPU memory of the caller's, with no copy. It waits for the work on
@@ -134,13 +128,9 @@ impl Tensor {
         }
     }
 
-    fn over(dtype: DType, shape: &[usize], storage: Storage) -> Self {
-        Self { dtype, shape: shape.into(), storage: Arc::new(storage), offset: 0 }
-    }
-
     /// A vector of `U8` over bytes that never move or change.
     pub(crate) fn over_bytes(bytes: impl AsRef<[u8]> + Send + Sync + 'static) -> Self {
-        Self::over(DType::U8, &[bytes.as_ref().len()], Storage::Foreign(Box::new(bytes)))
+        Self::from_memory(DType::U8, &[bytes.as_ref().len()], Memory::Foreign(Box::new(bytes)))
     }
 
     /// The elements that start `offset` bytes into this tensor. They are copied only if they are not
@@ -167,7 +157,7 @@ impl Tensor {
 
     /// Wraps memory that holds at least this many valid elements.
     pub(crate) fn from_memory(dtype: DType, shape: &[usize], memory: Memory) -> Self {
-        Self::over(dtype, shape, Storage::Memory(memory))
+        Self { dtype, shape: shape.into(), storage: Arc::new(memory), offset: 0 }
     }
 
     /// A [lazy](Self::is_lazy) tensor of zeros.
@@ -189,11 +179,11 @@ impl Tensor {
     }
 
     pub(crate) fn is_in_file(&self) -> bool {
-        matches!(*self.storage, Storage::Memory(Memory::File(_)))
+        matches!(*self.storage, Memory::File(_))
     }
 
     pub(crate) fn is_zeros(&self) -> bool {
-        matches!(*self.storage, Storage::Memory(Memory::Zeros))
+        matches!(*self.storage, Memory::Zeros)
     }
 
     /// A host tensor whose bytes, all of them, `fill` writes.
@@ -226,10 +216,18 @@ impl Tensor {
         shape: &[usize],
         numbers: impl IntoIterator<Item = Number>,
     ) -> Result<Self> {
-        Self::build(dtype, shape, |bytes| {
-            with_element!(dtype, T => for (target, number) in bytes.chunks_exact_mut(size_of::<T>()).zip(numbers) {
-                target.copy_from_slice(bytemuck::bytes_of(&T::from_number(number)));
-            });
+        with_element!(dtype, T => Self::from_elements(shape, numbers.into_iter().map(T::from_number)))
+    }
+
+    /// A host tensor of `elements`. There must be enough to fill it.
+    pub(crate) fn from_elements<T: Element>(
+        shape: &[usize],
+        elements: impl Iterator<Item = T>,
+    ) -> Result<Self> {
+        Self::build(T::DTYPE, shape, |bytes| {
+            for (target, element) in bytes.chunks_exact_mut(size_of::<T>()).zip(elements) {
+                target.copy_from_slice(bytemuck::bytes_of(&element));
+            }
             Ok(())
         })
     }
@@ -251,10 +249,7 @@ impl Tensor {
 
     /// The device that holds the data.
     pub fn device(&self) -> Device {
-        match &*self.storage {
-            Storage::Memory(memory) => memory.device(),
-            Storage::Foreign(_) => Device::cpu(),
-        }
+        self.storage.device()
     }
 
     /// The same data in another shape with as many elements. Nothing is copied.
@@ -294,7 +289,7 @@ impl Tensor {
     /// or is yet to be computed.
     /// Users never see one.
     pub(crate) fn is_lazy(&self) -> bool {
-        matches!(*self.storage, Storage::Memory(Memory::File(_) | Memory::Zeros | Memory::Deferred(_)))
+        matches!(*self.storage, Memory::File(_) | Memory::Zeros | Memory::Deferred(_))
     }
 
     pub(crate) fn to_host(&self) -> Result<Self> {
@@ -351,14 +346,10 @@ impl Tensor {
     }
 
     pub(crate) fn location(&self) -> Location<'_> {
-        let bytes = match &*self.storage {
-            Storage::Foreign(owner) => (**owner).as_ref(),
-            Storage::Memory(memory) => match memory.host() {
-                Some(bytes) => bytes,
-                None => return Location::Device(memory, self.offset),
-            },
-        };
-        Location::Host(&bytes[self.offset..][..self.byte_len()])
+        match self.storage.host() {
+            Some(bytes) => Location::Host(&bytes[self.offset..][..self.byte_len()]),
+            None => Location::Device(&self.storage, self.offset),
+        }
     }
 
     /// The bytes of a tensor on the host.
@@ -375,8 +366,8 @@ impl Tensor {
     /// Makes this the only handle to its memory, on `device`, by a copy if need be.
     pub(crate) fn make_unique(&mut self, device: &Device) -> Result<()> {
         let is_own = match Arc::get_mut(&mut self.storage) {
-            Some(Storage::Memory(Memory::Cuda(memory))) => !memory.is_borrowed(),
-            storage => matches!(storage, Some(Storage::Memory(Memory::Host(_)))),
+            Some(Memory::Cuda(memory)) => !memory.is_borrowed(),
+            storage => matches!(storage, Some(Memory::Host(_))),
         };
         if !is_own || self.device() != *device {
             *self = self.copy_to(device)?;
@@ -386,7 +377,7 @@ impl Tensor {
 
     /// The memory, if this is the only handle to it.
     pub(crate) fn into_memory(self) -> Option<Memory> {
-        if let Storage::Memory(memory) = Arc::into_inner(self.storage)? { Some(memory) } else { None }
+        Arc::into_inner(self.storage)
     }
 
     /// A key that is equal for live tensors that are the same data, in any shape.
@@ -408,7 +399,8 @@ impl<T: Element, S: Data<Elem = T>, D: Dimension> From<ArrayBase<S, D>> for Tens
         }
         let shape = array.raw_dim();
         let (elements, first) = array.into_owned().into_raw_vec_and_offset();
-        let tensor = Self::over(T::DTYPE, shape.slice(), Storage::Foreign(Box::new(Elements(elements))));
+        let tensor =
+            Self::from_memory(T::DTYPE, shape.slice(), Memory::Foreign(Box::new(Elements(elements))));
         Self { offset: first.unwrap_or(0) * size_of::<T>(), ..tensor }
     }
 }
@@ -416,7 +408,7 @@ impl<T: Element, S: Data<Elem = T>, D: Dimension> From<ArrayBase<S, D>> for Tens
 impl<T: Element, S: Data<Elem = T>, D: Dimension> From<&ArrayBase<S, D>> for Tensor {
     fn from(array: &ArrayBase<S, D>) -> Self {
         let elements = Elements(array.iter().copied().collect());
-        Self::over(T::DTYPE, array.shape(), Storage::Foreign(Box::new(elements)))
+        Self::from_memory(T::DTYPE, array.shape(), Memory::Foreign(Box::new(elements)))
     }
 }
 

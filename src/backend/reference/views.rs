@@ -78,14 +78,9 @@ fn rearrange(
         advance(&mut at, shape);
         offset(from.iter().copied(), source.shape())
     });
-    Tensor::build(source.dtype(), shape, |bytes| {
-        with_element!(source.dtype(), T => {
-            let (elements, fill) = (source.as_slice::<T>()?, T::from_number(fill));
-            for (target, offset) in bytes.chunks_exact_mut(size_of::<T>()).zip(offsets) {
-                target.copy_from_slice(bytemuck::bytes_of(offset.map_or(&fill, |offset| &elements[offset])));
-            }
-        });
-        Ok(())
+    with_element!(source.dtype(), T => {
+        let (elements, fill) = (source.as_slice::<T>()?, T::from_number(fill));
+        Tensor::from_elements(shape, offsets.map(|offset| offset.map_or(fill, |offset| elements[offset])))
     })
 }
 

@@ -106,13 +106,8 @@ impl Header {
         }
         let reversed: Vec<usize> = self.shape.iter().rev().copied().collect();
         let stored = read_elements(reader, length, dtype, &reversed, swap)?;
-        Tensor::build(dtype, &self.shape, |bytes| {
-            with_element!(dtype, T => {
-                for (target, element) in bytes.chunks_exact_mut(size_of::<T>()).zip(stored.view::<T>()?.reversed_axes()) {
-                    target.copy_from_slice(bytemuck::bytes_of(element));
-                }
-            });
-            Ok(())
+        with_element!(dtype, T => {
+            Tensor::from_elements(&self.shape, stored.view::<T>()?.reversed_axes().into_iter().copied())
         })
     }
 
