@@ -1,13 +1,14 @@
 //! Regions: runs of nodes and guards that are built in the graph like any others, and then move to a body.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
 use super::builder::with_origins;
-use super::dag::{Dag, Guard, NodeId};
-use super::op::Op;
+use super::dag::{Dag, Guard, NodeData, NodeId};
+use super::op::{Op, ScanId};
 use super::{Graph, Node};
 use crate::error::{Result, ensure};
 use crate::tensor::{DType, Dim, Shape};
@@ -94,36 +95,46 @@ impl Graph {
                 self.require(*smaller, *larger, || message.to_string())
             })?;
         }
-        let scans = body
-            .ids()
-            .filter_map(|id| if let Op::Scan { scan, .. } = body[id].op { Some(scan) } else { None });
-        let scans: FxHashMap<_, _> = std::collections::BTreeSet::from_iter(scans)
-            .into_iter()
-            .map(|scan| (scan, self.open_scan()))
-            .collect();
-        let mut copies: Vec<Node<'g>> = Vec::new();
-        for node in body.ids().map(|id| &body[id]) {
-            let mut op = node.op.clone();
-            match &mut op {
-                Op::Input(input) => {
-                    copies.push(arguments[*input]);
-                    continue;
-                }
-                Op::Carry { scan, .. } | Op::Element(scan) | Op::Scan { scan, .. } => *scan = scans[scan],
-                _ => {}
+        let (mut copies, mut nodes) = (FxHashMap::default(), Vec::new());
+        for id in body.ids() {
+            match body[id].op {
+                Op::Input(input) => _ = copies.insert(id, arguments[input]),
+                _ => nodes.push((id, body[id].clone())),
             }
-            let operands: Vec<_> = node.operands.iter().map(|operand| copies[operand.index()]).collect();
-            let copy = with_origins(node.origins.clone(), || {
-                self.push(op, &operands, node.dtype, node.shape.clone())
-            })?;
+        }
+        self.copy_nodes(nodes, 0, &mut copies)?;
+        Ok(body.outputs.iter().map(|(_, id)| copies[id]).collect())
+    }
+
+    /// Builds a copy of each of `nodes` and adds it to `copies`. An operand that has no copy is read as it is.
+    /// Their scans from `first_scan` on become new scans, and a copy is detached if the node's `original` is.
+    pub(super) fn copy_nodes<'g>(
+        &'g self,
+        nodes: Vec<(NodeId, NodeData)>,
+        first_scan: ScanId,
+        copies: &mut FxHashMap<NodeId, Node<'g>>,
+    ) -> Result<()> {
+        let scans = nodes.iter().filter_map(|(_, node)| match node.op {
+            Op::Scan { scan, .. } if scan >= first_scan => Some(scan),
+            _ => None,
+        });
+        let scans: FxHashMap<_, _> =
+            BTreeSet::from_iter(scans).into_iter().map(|scan| (scan, self.open_scan())).collect();
+        for (id, NodeData { mut op, operands, dtype, shape, origins, original, .. }) in nodes {
+            if let Op::Carry { scan, .. } | Op::Element(scan) | Op::Scan { scan, .. } = &mut op {
+                *scan = scans.get(scan).copied().unwrap_or(*scan);
+            }
+            let operands: Vec<_> =
+                operands.iter().map(|id| copies.get(id).copied().unwrap_or(self.at(*id))).collect();
+            let copy = with_origins(origins, || self.push(op, &operands, dtype, shape))?;
             let detached = &mut self.store().detached;
-            if node.original.is_some_and(|original| detached.contains(&original)) {
+            if original.is_some_and(|original| detached.contains(&original)) {
                 detached.insert(copy.id);
             }
-            copies.push(copy);
+            copies.insert(id, copy);
         }
         scans.into_values().for_each(|scan| self.store().open_scans[scan] = false);
-        Ok(body.outputs.iter().map(|(_, id)| copies[id.index()]).collect())
+        Ok(())
     }
 }
 

@@ -3,11 +3,9 @@
 
 use std::collections::BTreeSet;
 
-use rustc_hash::FxHashMap;
-
 use super::{Backward, zeros_like};
 use crate::error::Result;
-use crate::graph::{Graph, Node, NodeId, Op, Scan, ScanId, with_origins};
+use crate::graph::{Node, NodeData, NodeId, Op, Scan, ScanId, with_origins};
 
 /// A scan taken apart.
 struct Parts<'g> {
@@ -133,7 +131,12 @@ impl<'g> Backward<'g> {
     ) -> Result<()> {
         let first = NodeId::new(self.graph.store().dag.len());
         let old_leaves = parts.carries.iter().chain(&parts.elements).map(|node| node.id);
-        let copies = copy_body(self.graph, parts, old_leaves.zip(leaves.iter().copied()).collect())?;
+        let mut copies = old_leaves.zip(leaves.iter().copied()).collect();
+        let body = parts
+            .body
+            .iter()
+            .map(|node| (node.id, NodeData { original: Some(node.id), ..node.read(Clone::clone) }));
+        self.graph.copy_nodes(body.collect(), parts.scan + 1, &mut copies)?;
         let last = NodeId::new(self.graph.store().dag.len() - 1);
         self.activate(first, last);
         for (number, seed) in seeds {
@@ -142,34 +145,4 @@ impl<'g> Backward<'g> {
         }
         self.run(first)
     }
-}
-
-/// Adds a copy of each node of the body to `copies`. Nested scans become new scans.
-fn copy_body<'g>(
-    graph: &'g Graph,
-    parts: &Parts<'g>,
-    mut copies: FxHashMap<NodeId, Node<'g>>,
-) -> Result<FxHashMap<NodeId, Node<'g>>> {
-    let scans = parts
-        .body
-        .iter()
-        .filter_map(|node| if let Op::Scan { scan, .. } = node.primitive() { Some(scan) } else { None });
-    let scans: BTreeSet<ScanId> = scans.filter(|&scan| scan > parts.scan).collect();
-    let nested: FxHashMap<ScanId, ScanId> = scans.into_iter().map(|scan| (scan, graph.open_scan())).collect();
-    for node in &parts.body {
-        let mut data = node.read(Clone::clone);
-        if let Op::Carry { scan, .. } | Op::Element(scan) | Op::Scan { scan, .. } = &mut data.op {
-            *scan = nested.get(scan).copied().unwrap_or(*scan);
-        }
-        let operands: Vec<_> =
-            data.operands.iter().map(|id| copies.get(id).copied().unwrap_or(graph.at(*id))).collect();
-        let copy = with_origins(data.origins, || graph.push(data.op, &operands, data.dtype, data.shape))?;
-        let mut store = graph.store();
-        if store.detached.contains(&node.id) {
-            store.detached.insert(copy.id);
-        }
-        copies.insert(node.id, copy);
-    }
-    nested.into_values().for_each(|scan| graph.store().open_scans[scan] = false);
-    Ok(copies)
 }
