@@ -9,7 +9,7 @@ use super::fallback::Version;
 use super::host::{HostProgram, Segments, is_never_runnable};
 use super::signature::Signature;
 use super::{Compiled, Engine, Explanation, Inputs, KernelInfo, Options, Outputs, Program, Source};
-use crate::backend::{Executable, cpu, cuda, reference};
+use crate::backend::{cpu, cuda, reference};
 use crate::device::{Device, DeviceKind};
 use crate::error::{Result, ensure, error};
 use crate::fuse::{Work, fuse};
@@ -123,7 +123,7 @@ impl Program {
             );
             let explanation = whole.clone().joined(parts.iter().map(|part| &*part.0.explanation));
             let for_target = options.targets.first().map(|_| whole.joined(parts.iter().map(Self::explain)));
-            let compiled = Compiled::with_engine(device, source, signature, Engine::Host(host.into()));
+            let compiled = Compiled::new(device, source, signature, Engine::Host(host.into()));
             return Ok(Self::from(Compiled {
                 explanation: LazyLock::new(Box::new(|| explanation)),
                 for_target,
@@ -131,17 +131,18 @@ impl Program {
             }));
         }
         if *device == Device::reference() {
-            return Ok(Self::from(Compiled::new(device, source, signature, reference::compile(dag)?)));
+            let engine = Engine::Kernels(reference::compile(dag)?);
+            return Ok(Self::from(Compiled::new(device, source, signature, engine)));
         }
         drop(dag);
         let (plan, explanation, for_target) = plan(&source, &signature, device)?;
         let in_place = in_place(&plan.work.in_place, plan.work.donations.iter().map(|it| it.output));
-        let executable = prepare(plan, device, options)?;
+        let engine = prepare(plan, device, options)?;
         Ok(Self::from(Compiled {
             in_place,
             explanation: LazyLock::new(Box::new(|| explanation)),
             for_target,
-            ..Compiled::new(device, source, signature, executable)
+            ..Compiled::new(device, source, signature, engine)
         }))
     }
 
@@ -151,16 +152,7 @@ impl Program {
 }
 
 impl Compiled {
-    pub(super) fn new(
-        device: &Device,
-        source: Source,
-        signature: Signature,
-        executable: Box<dyn Executable>,
-    ) -> Self {
-        Self::with_engine(device, source, signature, Engine::Kernels(executable))
-    }
-
-    fn with_engine(device: &Device, source: Source, signature: Signature, engine: Engine) -> Self {
+    pub(super) fn new(device: &Device, source: Source, signature: Signature, engine: Engine) -> Self {
         let source = source.kept();
         let mut explanation = Explanation::default();
         explanation.target = device.to_string();
@@ -245,11 +237,12 @@ fn concurrency(device: &Device) -> Concurrency {
     if let DeviceKind::Cuda(_) = device.0 { Concurrency::Streams(CUDA_STREAMS) } else { Concurrency::Loops }
 }
 
-fn prepare(plan: Plan, device: &Device, options: &Options) -> Result<Box<dyn Executable>> {
-    match &device.0 {
+fn prepare(plan: Plan, device: &Device, options: &Options) -> Result<Engine> {
+    let executable = match &device.0 {
         DeviceKind::Cuda(gpu) => cuda::compile(plan, *gpu, &options.env, options.tune),
         _ => cpu::compile(plan, cpu::Settings { threads: options.threads, winograd: options.winograd }),
-    }
+    };
+    executable.map(Engine::Kernels)
 }
 
 /// Computes the outputs of a graph of constants on the CPU, in full precision.
@@ -258,8 +251,8 @@ fn evaluator(options: &Options) -> Evaluate {
     Arc::new(move |dag| {
         let (device, source) = (Device::cpu(), Source::new(Dag::default(), options.clone())?);
         let plan = schedule(fuse(dag, options.precision, true), concurrency(&device))?;
-        let (signature, executable) = (Signature::of(dag, &options.env)?, prepare(plan, &device, &options)?);
-        Ok(Program::from(Compiled::new(&device, source, signature, executable)).run(())?.tensors.into_vec())
+        let (signature, engine) = (Signature::of(dag, &options.env)?, prepare(plan, &device, &options)?);
+        Ok(Program::from(Compiled::new(&device, source, signature, engine)).run(())?.tensors.into_vec())
     })
 }
 

@@ -154,10 +154,8 @@ pub(super) fn describe(plan: &Plan, narrows_weights: bool) -> Vec<KernelInfo> {
     for ((launch, scopes), stream) in launches {
         let Launch { kernel, arguments, params, notes, .. } = &plan.work.launches[launch];
         let kernel = &shared[*kernel];
-        let (kind, uses) = (kernel.kind.name(), arguments.iter().zip(&kernel.buffers));
+        let uses = arguments.iter().zip(&kernel.buffers);
         kernels.push(KernelInfo {
-            name: format!("{kind}_{}", kernels.len()),
-            kind,
             ops: notes.ops.iter().map(ToString::to_string).collect(),
             places: notes.origins.iter().map(ToString::to_string).collect(),
             results: notes.results.clone(),
@@ -165,17 +163,10 @@ pub(super) fn describe(plan: &Plan, narrows_weights: bool) -> Vec<KernelInfo> {
             stream,
             loop_depth: scopes.len(),
             cut: notes.cut.into(),
-            launches: 0,
-            bytes: 0,
-            flops: 0,
-            time: None,
-            registers: None,
-            spill_bytes: None,
-            source: None,
-            launch,
             cost: Cost::of(&plan.work, launch, narrows_weights),
             code: Some((kernel.clone(), params.clone())),
             buffers: uses.map(|(argument, formal)| (argument.buffer, formal.written)).collect(),
+            ..KernelInfo::new(kernels.len(), launch, kernel.kind.name())
         });
     }
     kernels
@@ -201,8 +192,8 @@ fn extents(plan: &Plan, launch: usize) -> String {
 }
 
 impl KernelInfo {
-    /// A kernel of a saved plan that this release would not have made, so that its cost is unknown.
-    pub(super) fn uncosted(number: usize, launch: usize, kind: &str) -> Self {
+    /// A kernel of which nothing else is known yet. A saved plan may have a kind that this release lacks.
+    pub(super) fn new(number: usize, launch: usize, kind: &str) -> Self {
         let kinds = ["map", "row", "contract", "attention", "scatter", "sweep"];
         let kind = kinds.into_iter().find(|known| *known == kind).unwrap_or("kernel");
         Self {
@@ -214,7 +205,7 @@ impl KernelInfo {
             extents: String::new(),
             stream: 0,
             loop_depth: 0,
-            cut: "another release fused it".into(),
+            cut: String::new(),
             launches: 0,
             bytes: 0,
             flops: 0,

@@ -23,7 +23,7 @@ use crate::program::compile::{cuda_plan, in_place};
 use crate::program::explain::{Unfused, describe};
 use crate::program::signature::Signature;
 use crate::program::source::PORTABLE_ARCHITECTURE;
-use crate::program::{Compiled, Explanation, KernelInfo, Options, Program, Source};
+use crate::program::{Compiled, Engine, Explanation, KernelInfo, Options, Program, Source};
 use crate::schedule::Plan;
 use crate::tensor::{DType, ShapeEnv, Tensor};
 
@@ -262,7 +262,7 @@ impl Chosen<'_> {
         let (saved, dag) = (&self.plan.saved, source.dag()?);
         let signature = Signature::of(&dag, &source.options.env)?;
         let (unfused, run) = (Unfused::of(&dag, &signature), saved.plan.load().run);
-        let compiled = Compiled::new(device, source, signature, executable);
+        let compiled = Compiled::new(device, source, signature, Engine::Kernels(executable));
         let (mut source, device, saved_notes) =
             (compiled.source.clone(), device.clone(), saved.notes.clone());
         source.options.env = env.clone();
@@ -283,7 +283,8 @@ fn explain(source: &Source, unfused: &Unfused, device: &Device, saved: &[Notes])
         return explanation;
     }
     explanation.with_kernels(saved.iter().enumerate().map(|(number, notes)| {
-        let mut kernel = KernelInfo::uncosted(number, notes.launch, &notes.kind);
+        let mut kernel = KernelInfo::new(number, notes.launch, &notes.kind);
+        kernel.cut = "another release fused it".into();
         (kernel.ops, kernel.results) = (notes.ops.clone(), notes.results.clone());
         (kernel.stream, kernel.loop_depth) = (notes.stream, notes.loop_depth);
         kernel
