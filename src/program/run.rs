@@ -10,8 +10,8 @@ use super::values::Given;
 use super::{Compiled, Engine, Inputs, Outputs};
 use crate::backend::{Destination, Stopwatch};
 use crate::device::{Device, Memory};
-use crate::error::{Error, ErrorKind, Result, ensure};
-use crate::graph::{Port, State};
+use crate::error::{Error, ErrorKind, Result, bail};
+use crate::graph::State;
 use crate::tensor::{DType, Location, Sizes, Tensor, byte_count};
 
 /// State by name.
@@ -156,8 +156,7 @@ impl Compiled {
                 }
             }
         }
-        let assigned = signature.states.iter().filter(|state| state.output.is_some());
-        states.extend(assigned.map(|state| signature.ports[state.input].name.clone()).zip(new_values));
+        states.extend(signature.assigned().cloned().zip(new_values));
         Ok(Outputs { ports: signature.outputs.clone(), tensors })
     }
 
@@ -167,14 +166,9 @@ impl Compiled {
 
     /// Refuses a program whose assignments would be lost.
     pub(super) fn require_no_assignments(&self) -> Result<()> {
-        let assigned = self.signature.states.iter().find(|state| state.output.is_some());
-        let name = assigned.map(|state| Port::name(&self.signature.ports[state.input]));
-        ensure!(
-            name.is_none(),
-            Input,
-            "the program assigns the state {:?}: run it in a `Session`",
-            name.unwrap_or("")
-        );
+        if let Some(name) = self.signature.assigned().next() {
+            bail!(Input, "the program assigns the state {name:?}: run it in a `Session`");
+        }
         Ok(())
     }
 }

@@ -10,7 +10,7 @@ use super::values::{Given, Inputs, check_filled, names};
 use crate::device::Device;
 use crate::error::{Error, Result, bail, ensure, error};
 use crate::graph::{Constant, Dag, Guard, Port, State, is_countable};
-use crate::tensor::{DimForm, Location, Shape, ShapeEnv, Sizes, Tensor};
+use crate::tensor::{Location, Shape, ShapeEnv, Sizes, Tensor};
 
 pub(super) struct Signature {
     /// All inputs of the executable: the user's and the states.
@@ -102,6 +102,11 @@ impl Signature {
         Ok(if output.is_some() { value } else { resident.get_or_init(|| value).clone() })
     }
 
+    /// The names of the states that a run assigns, in the order of their new values among the outputs.
+    pub fn assigned(&self) -> impl Iterator<Item = &Arc<str>> {
+        self.states.iter().filter(|state| state.output.is_some()).map(|state| &self.ports[state.input].name)
+    }
+
     /// The name of one of the executable's outputs: the user's, or the state whose new value it is.
     pub fn output_name(&self, output: usize) -> &str {
         let state = self.states.iter().find(|state| state.output == Some(output));
@@ -130,13 +135,7 @@ impl Signature {
     fn sizes(&self, values: &[Given<'_>]) -> Result<Sizes> {
         let mut sizes = Sizes::default();
         let given = || self.ports.iter().zip(values.iter().map(|value| value.layout().1));
-        for (dim, &size) in given().flat_map(|(port, shape)| port.shape.iter().zip(shape)) {
-            if let DimForm::Name(name) = dim.form()
-                && sizes.get(&name).is_none()
-            {
-                sizes.insert(name, size as i64);
-            }
-        }
+        given().for_each(|(port, shape)| sizes.learn(&port.shape, shape));
         for (Port { name, shape: declared, .. }, shape) in given() {
             if sizes.shape(declared)?[..] != *shape {
                 let when = if declared.known().is_some() { String::new() } else { format!(" where {sizes}") };

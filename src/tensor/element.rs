@@ -47,6 +47,15 @@ impl Number {
         f64::from_number(self)
     }
 
+    /// The order of a sort: NaN is larger than any number, and equal to itself.
+    pub fn sort_order(self, other: Self) -> std::cmp::Ordering {
+        if let (Self::Integer(a), Self::Integer(b)) = (self, other) {
+            return a.cmp(&b);
+        }
+        let (a, b) = (self.to_f64(), other.to_f64());
+        a.partial_cmp(&b).unwrap_or(a.is_nan().cmp(&b.is_nan()))
+    }
+
     /// This number after a cast to `dtype`.
     pub fn cast(self, dtype: DType) -> Self {
         with_element!(dtype, T => T::from_number(self).to_number())

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::Dim;
+use super::{Dim, DimForm};
 use crate::error::{Result, error};
 
 /// The sizes of a value's axes, outermost first. It dereferences to a slice of [`Dim`].
@@ -126,6 +126,17 @@ impl Sizes {
 
     pub fn insert(&mut self, name: Arc<str>, value: i64) {
         self.0.push((name, value));
+    }
+
+    /// Gives each axis of `declared` that is a bare name with no value yet its size in `given`.
+    pub fn learn(&mut self, declared: &Shape, given: &[usize]) {
+        for (dim, &size) in declared.iter().zip(given) {
+            if let DimForm::Name(name) = dim.form()
+                && self.get(&name).is_none()
+            {
+                self.insert(name, size as i64);
+            }
+        }
     }
 
     /// `dim` with the names that have a value replaced by it.

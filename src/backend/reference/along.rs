@@ -1,7 +1,5 @@
 //! Ops that work along axes: reductions, running sums, ranking, gather and scatter.
 
-use std::cmp::Ordering;
-
 use fusegraph_codegen::ir::{BinaryOp, ReduceOp};
 
 use super::collected;
@@ -54,18 +52,9 @@ pub(super) fn cumsum(axis: usize, source: &Tensor) -> Result<Tensor> {
 }
 
 pub(super) fn top_k(axis: usize, largest: bool, source: &Tensor, shape: &[usize]) -> Result<Tensor> {
-    let ascending = |a: Number, b: Number| -> Ordering {
-        match (a, b) {
-            (Number::Integer(a), Number::Integer(b)) => a.cmp(&b),
-            _ => {
-                let (a, b) = (a.to_f64(), b.to_f64());
-                a.partial_cmp(&b).unwrap_or(a.is_nan().cmp(&b.is_nan()))
-            }
-        }
-    };
     by_lines(axis, DType::I64, shape, |line| {
         let mut ranked: Vec<_> = (0..).zip(line.of(source)?).collect();
-        ranked.sort_by(|&(_, a), &(_, b)| if largest { ascending(b, a) } else { ascending(a, b) });
+        ranked.sort_by(|&(_, a), &(_, b)| if largest { b.sort_order(a) } else { a.sort_order(b) });
         Ok(ranked[..shape[axis]].iter().map(|&(position, _)| Number::Integer(position)).collect())
     })
 }

@@ -46,10 +46,7 @@ fn write_cases(oracle: &Program, cases: Vec<Inputs<'_>>, file: &mut File) -> Res
             file.put(bytes)?;
         }
         let outputs = compiled.run(inputs, None, &mut states)?;
-        let assigned = signature.states.iter().filter(|state| state.output.is_some());
-        for output in
-            outputs.tensors.iter().chain(assigned.map(|state| &states[&signature.ports[state.input].name]))
-        {
+        for output in outputs.tensors.iter().chain(signature.assigned().map(|name| &states[name])) {
             let Tolerance { relative, absolute } = Tolerance::of(output, compiled.source.options.precision)?;
             file.put([relative, absolute].map(f64::to_le_bytes).as_flattened())?;
             file.put(output.bytes()?)?;

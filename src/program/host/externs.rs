@@ -48,10 +48,7 @@ fn nonzero(mask: &Tensor) -> Result<Tensor> {
 /// NaN is larger than any number, and equal to itself.
 fn unique(rows: &Tensor, sorted: bool) -> Result<Vec<Tensor>> {
     let (count, width, numbers) = (rows.shape()[0], rows.shape()[1], Vec::from_iter(rows.numbers()?));
-    let by_value = |(a, b): (&Number, &Number)| match (*a, *b) {
-        (Number::Integer(a), Number::Integer(b)) => a.cmp(&b),
-        _ => a.to_f64().partial_cmp(&b.to_f64()).unwrap_or(a.to_f64().is_nan().cmp(&b.to_f64().is_nan())),
-    };
+    let by_value = |(a, b): (&Number, &Number)| a.sort_order(*b);
     let row = |number: usize| numbers[number * width..][..width].iter();
     let compare = |&a: &usize, &b: &usize| {
         row(a).zip(row(b)).map(by_value).find(|it| it.is_ne()).unwrap_or(Ordering::Equal)

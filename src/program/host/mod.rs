@@ -11,7 +11,7 @@ use super::{Inputs, Program};
 use crate::backend::Stopwatch;
 use crate::error::{Error, ErrorKind, Result, ensure};
 use crate::graph::{Dag, Extern, Guard, HostKind, NodeId, Op};
-use crate::tensor::{DType, Dim, DimForm, Shape, Sizes, Tensor};
+use crate::tensor::{DType, Dim, Shape, Sizes, Tensor};
 
 pub(super) struct HostProgram {
     dag: Dag,
@@ -233,13 +233,7 @@ fn call<'a>(
 /// Gives each name in `shape` that has no value yet the size that `value` has there, and checks the rest.
 fn bind(dtype: DType, shape: &Shape, value: &Given<'_>, sizes: &mut Sizes) -> Result<()> {
     let (given_type, given) = value.layout();
-    for (dim, &size) in shape.iter().zip(given) {
-        if let DimForm::Name(name) = dim.form()
-            && sizes.get(&name).is_none()
-        {
-            sizes.insert(name, size as i64);
-        }
-    }
+    sizes.learn(shape, given);
     let fits = given_type == Some(dtype) && sizes.shape(shape)?[..] == *given;
     ensure!(fits, Format, "a value that should be {dtype}{shape} has the shape {given:?} when {sizes}");
     Ok(())
