@@ -13,20 +13,30 @@ pub type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
 
 /// The file `name` in `folder`, or with no folder, that of `model` on the hub, which is downloaded
 /// once. `HF_HOME`, `HF_ENDPOINT` and `HF_TOKEN` mean what they do to Hugging Face's own tools.
+#[allow(dead_code, reason = "the chat example takes a whole folder")]
 pub fn model_file(folder: Option<&Path>, model: &str, name: &str) -> Result<PathBuf> {
     if let Some(path) = folder.map(|folder| folder.join(name)) {
         return if path.is_file() { Ok(path) } else { Err(format!("{} is missing", path.display()).into()) };
     }
+    Ok(model_folder(model, &[name])?.join(name))
+}
+
+/// A folder that has these files of `model`: that of Hugging Face's cache if it has them all, or else one beside it.
+pub fn model_folder(model: &str, names: &[&str]) -> Result<PathBuf> {
     let cache = Cache::from_env();
-    let own = cache.path().with_file_name("assets").join("fusegraph").join(model).join(name);
-    let path = cache.model(model.into()).get(name).unwrap_or(own);
-    if !path.is_file() {
+    let cached = names.iter().map(|name| {
+        Some(cache.model(model.into()).get(name)?.ancestors().nth(name.split('/').count())?.to_owned())
+    });
+    let own = cache.path().with_file_name("assets").join("fusegraph").join(model);
+    let folder = cached.collect::<Option<Vec<_>>>().and_then(|mut folders| folders.pop()).unwrap_or(own);
+    for (name, path) in names.iter().map(|name| (name, folder.join(name))).filter(|(_, path)| !path.is_file())
+    {
         let endpoint = env::var("HF_ENDPOINT").unwrap_or("https://huggingface.co".into());
         let url = format!("{}/{model}/resolve/main/{name}", endpoint.trim_end_matches('/'));
         download(&url, env::var("HF_TOKEN").ok(), &path)
             .map_err(|why| format!("cannot download {url} ({why}); --model names a folder to use instead"))?;
     }
-    Ok(path)
+    Ok(folder)
 }
 
 /// Downloads with a progress bar, trusting the system's certificates. The file appears only when whole.

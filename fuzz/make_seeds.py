@@ -12,6 +12,7 @@ from __future__ import annotations
 import hashlib
 import io
 import json
+import struct
 import subprocess
 import sys
 import tempfile
@@ -106,11 +107,25 @@ def tensor_files() -> Iterator[bytes]:
     yield b'\2{"metadata": {"total_size": 1}, "weight_map": {"a": "shard.safetensors"}}'
 
 
+def gguf_files() -> Iterator[bytes]:
+    """Each has an alignment, a list of texts, and one tensor of 256 elements, of each type in turn."""
+
+    def text(value: bytes) -> bytes:
+        return struct.pack("<Q", len(value)) + value
+
+    keys = text(b"general.alignment") + struct.pack("<II", 4, 1) + text(b"a") + struct.pack("<IIQ", 9, 8, 1) + text(b"b")
+    for kind in (0, 1, 2, 3, 6, 8, 12, 13, 14, 30):
+        entry = text(b"w") + struct.pack("<IQQIQ", 2, 256, 1, kind, 0)
+        yield b"GGUF" + struct.pack("<IQQ", 3, 1, 2) + keys + entry + bytes(range(256)) * 4
+
+
 def main() -> None:
     if len(sys.argv) < 3:
         sys.exit(__doc__)
     for seed in tensor_files():
         write("tensors", seed)
+    for seed in gguf_files():
+        write("gguf", seed)
     write("saved", unframed((HERE.parent / "tests/saved/version-1.fgp").read_bytes()))
     with tempfile.TemporaryDirectory() as scratch:
         source, saved = Path(scratch, "model.onnx"), Path(scratch, "model.fgp")

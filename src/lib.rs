@@ -29,6 +29,7 @@ mod error;
 mod files;
 mod fork;
 mod fuse;
+mod gguf;
 mod graph;
 mod onnx;
 mod optimize;
@@ -40,11 +41,13 @@ mod tensor;
 pub use device::{Device, DeviceMemory, PoolStats};
 pub use error::{Error, ErrorKind, Result};
 pub use fusegraph_codegen::Precision;
+pub use gguf::{Gguf, Metadata};
 pub use graph::{
-    Attention, Axes, Conv, Graph, Layers, Node, Nodes, Operand, Optimizer, PerAxis, Pool, Port, Recurrent,
-    Scan,
+    Attention, Axes, Conv, Graph, KvCache, Layers, Node, Nodes, Operand, Optimizer, PerAxis, Pool, Port,
+    Recurrent, Sampling, Scan,
 };
 pub use onnx::Onnx;
+pub use optimize::Quantization;
 pub use program::{
     Buffers, Difference, Enqueued, Explanation, Export, GpuFeature, InputValue, Inputs, Kernel,
     KernelArgument, KernelInfo, KernelLaunch, MemoryUse, Options, Outputs, Pending, Program, ProgramFile,

@@ -91,6 +91,9 @@ pub enum Precision {
     F16,
     /// Bfloat16, which also halves the memory that operands take.
     BF16,
+    /// For matmuls by block-quantised weights: the other operand is rounded to 8-bit integers, with a scale for each 32
+    /// elements, or to TensorFloat-32 on a GPU. All else runs as in [`F32`](Self::F32).
+    INT8,
 }
 
 impl Precision {
@@ -101,6 +104,7 @@ impl Precision {
             Self::F32 | Self::TF32 => DType::F32,
             Self::F16 => DType::F16,
             Self::BF16 => DType::BF16,
+            Self::INT8 => DType::I8,
         }
     }
 }

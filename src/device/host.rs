@@ -110,8 +110,21 @@ pub(crate) struct HostMemory {
 impl HostMemory {
     /// `len` bytes whose contents are unspecified.
     pub fn allocate(len: usize) -> Result<Self> {
+        Self::charged(len, || Block::take(len))
+    }
+
+    /// `len` zeros. Many of them take no memory, and no time, until they are written, as befits a KV cache.
+    pub fn zeros(len: usize) -> Result<Self> {
+        let new = || match len < LARGE {
+            true => Block::new(len),
+            false => MmapMut::map_anon(len).ok().map(Block::Large),
+        };
+        Self::charged(len, new)
+    }
+
+    fn charged(len: usize, block: impl FnOnce() -> Option<Block>) -> Result<Self> {
         let failure = || error!(OutOfMemory, "could not allocate {len} bytes of host memory");
-        let (block, _charge) = ACCOUNTING.charge(len, || Block::take(len).ok_or_else(failure))?;
+        let (block, _charge) = ACCOUNTING.charge(len, || block().ok_or_else(failure))?;
         Ok(Self { block, len, _charge })
     }
 

@@ -38,8 +38,10 @@ fn positions(kernel: &mut Kernel<Dim>) -> Vec<&mut Position> {
 }
 
 fn remove_dead_values(kernel: &mut Kernel<Dim>) {
-    let score =
-        if let KernelKind::Attention(attention) = &kernel.kind { Some(attention.score) } else { None };
+    let score = match &kernel.kind {
+        KernelKind::Attention(it) => it.range.into_iter().flatten().chain([it.score]).collect(),
+        _ => Vec::new(),
+    };
     let stored = kernel.stores.iter().flat_map(|store| store.target.index.values().chain([store.value]));
     // A position out of range is an error even where the value that it picks is the same anywhere.
     let lookups =

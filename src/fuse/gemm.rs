@@ -16,7 +16,9 @@ pub(super) struct Gemm {
     /// Left and right, or query, key and value.
     pub operands: Vec<Direct>,
     pub windows: Vec<Window<Dim>>,
+    /// Never `INT8`. Where that is asked for, it `rounds_lhs`.
     pub precision: Precision,
+    pub rounds_lhs: bool,
     /// In attention, the mapping of the scores.
     pub scores: Mapping,
 }
@@ -30,12 +32,16 @@ pub(super) fn lay_out(dag: &Dag, layouts: &Layouts<'_>, precision: Precision) ->
 }
 
 fn prepare(dag: &Dag, id: NodeId, layouts: &Layouts<'_>, precision: Precision) -> Option<Prepared> {
+    let asked = dag[id].held_precision().unwrap_or(precision);
+    let rounds_lhs = asked == Precision::INT8;
     let precision = match dag[id].dtype {
         DType::F16 => Precision::F16,
         DType::BF16 => Precision::BF16,
-        _ => dag[id].held_precision().unwrap_or(precision),
+        DType::F32 if !rounds_lhs => asked,
+        _ => Precision::F32,
     };
-    let gemm = Gemm { operands: Vec::new(), windows: Vec::new(), precision, scores: Mapping::new() };
+    let gemm =
+        Gemm { operands: Vec::new(), windows: Vec::new(), precision, rounds_lhs, scores: Mapping::new() };
     let mut builder = Builder { dag, id, layouts, body: Body::new(Space::default(), &dag.env), gemm };
     let mapping = match &dag[id].op {
         Op::MatMul => builder.matmul(),
@@ -73,7 +79,7 @@ impl Builder<'_> {
     /// Reads the next operand at `at`.
     fn read(&mut self, at: &[Position]) {
         let operand = self.dag[self.id].operands[self.gemm.operands.len()];
-        self.gemm.operands.push(self.layouts.direct(&mut self.body, operand, at));
+        self.gemm.operands.push(self.layouts.direct(&mut self.body, operand, at, true));
     }
 
     fn read_matrices(&mut self, batch: &Mapping, rows: &Digits, columns: &Digits) {

@@ -47,8 +47,11 @@ impl<'d> Layouts<'d> {
         for id in dag.ids() {
             let node = &dag[id];
             let inherited = node.operands.iter().any(|operand| channels_last[operand.index()]);
-            let feeds_conv = || {
+            let is_image = |id: NodeId| {
                 dag.users(id).any(|user| matches!(dag[user].op, Op::Conv(_)) && dag[user].operands[0] == id)
+            };
+            let feeds_conv = || {
+                is_image(id) || dag.users(id).any(|user| dag.widened_from(user).is_some() && is_image(user))
             };
             channels_last[id.index()] = node.shape.len() > 2
                 && match &node.op {
@@ -96,7 +99,7 @@ impl<'d> Layouts<'d> {
             self.dag[sequence].shape.iter().map(|&size| space.add_digits(size, Role::Outer, true)).collect();
         let mut body = Body::new(space, &self.dag.env);
         let at = body.positions(&mapping);
-        let Direct { base, address } = self.direct(&mut body, sequence, &at);
+        let Direct { base, address } = self.direct(&mut body, sequence, &at, false);
         let strides = (0..at.len()).map(|axis| address.stride(axis).unwrap_or(Dim::ZERO)).collect();
         Sequence { base, offset: address.offset, strides }
     }
@@ -110,11 +113,19 @@ impl<'d> Layouts<'d> {
     }
 
     /// The affine address of the element `at` of `id`. It looks through as many views as keep the address affine.
-    pub fn direct(&self, body: &mut Body<'_>, mut id: NodeId, at: &[Position]) -> Direct {
+    /// For a GEMM, which `widens` its operands itself, it looks through casts that do that too.
+    pub fn direct(&self, body: &mut Body<'_>, mut id: NodeId, at: &[Position], widens: bool) -> Direct {
         let (dag, mut at) = (self.dag, at.to_vec());
         let address = |id, at: &[Position]| combine(Dim::ZERO, at.iter().zip(self.strides(id)));
         let mut best = Direct { base: id, address: address(id, &at) };
         for _ in 0..MAX_VIEWS {
+            if let Some(narrow) = dag.widened_from(id).filter(|_| widens) {
+                id = narrow;
+                best = Some(Direct { base: id, address: address(id, &at) })
+                    .filter(|it| it.address.values().next().is_none())
+                    .unwrap_or(best);
+                continue;
+            }
             let Op::View(view) = &dag[id].op else { break };
             let operand = dag[id].operands[0];
             let (source, inside) = body.look_through(view, &at, &dag[id].shape, &dag[operand].shape);

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use fusegraph_codegen::ir::{
-    self, Access, Atom, Attention, BinaryOp, Contract, Kernel, KernelKind, ReduceOp, Store, Type, Value,
+    self, Access, Atom, Attention, BinaryOp, Contract, Encoding, Kernel, KernelKind, ReduceOp, Store, Type,
+    Value,
 };
 use rustc_hash::FxHashMap;
 
@@ -15,6 +16,7 @@ use super::partition::Source;
 use super::space::Mapping;
 use super::storage::{Region, Storage};
 use super::work::{Argument, Lookup, Notes, StorageClass};
+use crate::Precision;
 use crate::graph::{Dag, Map, NodeId, Op, Origin, View};
 use crate::tensor::{DType, Dim, Number};
 
@@ -133,15 +135,34 @@ impl<'d> Lowering<'d> {
     }
 
     fn contract(&mut self, gemm: &Gemm) -> KernelKind<Dim> {
-        let [lhs, rhs] = [0, 1].map(|operand| self.direct(&gemm.operands[operand], operand == 1));
-        KernelKind::Contract(Contract { lhs, rhs, windows: gemm.windows.clone(), precision: gemm.precision })
+        let Gemm { ref operands, ref windows, mut precision, rounds_lhs, .. } = *gemm;
+        let (lhs, weights) = (self.direct(&operands[0], false), &self.dag[operands[1].base]);
+        let (rhs, encoding) = if let Op::Decode(blocks) = weights.op {
+            let regions: Vec<_> = weights.operands.iter().map(|&part| self.storage.region(part)).collect();
+            let parts: Vec<_> = regions.iter().map(|region| self.slot(region, false, true)).collect();
+            if rounds_lhs && precision == Precision::F32 {
+                precision = Precision::TF32;
+            }
+            let encoding = Encoding { blocks, scales: parts[1], shifts: parts.get(2).copied(), rounds_lhs };
+            (Access { buffer: parts[0], index: operands[1].address.clone() }, Some(encoding))
+        } else {
+            (self.direct(&operands[1], true), None)
+        };
+        if [&lhs, &rhs].map(|it| self.lowered.kernel.buffers[it.buffer].dtype) == [DType::U8, DType::I8] {
+            precision = Precision::INT8;
+        }
+        KernelKind::Contract(Contract { lhs, rhs, windows: windows.clone(), precision, encoding })
     }
 
     fn attention(&mut self, gemm: &Gemm) -> KernelKind<Dim> {
         let (id, mapping) = &self.group.members[0];
         let [query, key, value] = [0, 1, 2].map(|operand| self.direct(&gemm.operands[operand], false));
-        let at = self.body().positions(&gemm.scores);
+        let mut at = self.body().positions(&gemm.scores);
         let score = self.value(self.dag[*id].operands[3], &at, Inside::Always);
+        at.last_mut().into_iter().for_each(|key| *key = fixed(Dim::ZERO));
+        let range = self.dag[*id].operands[4..]
+            .first_chunk()
+            .map(|bounds| bounds.map(|it| self.value(it, &at, Inside::Always)));
         let (at, region) = (self.body().positions(mapping), self.storage.region(*id));
         let output = self.target(*id, &region, &at);
         let Op::Attention(zeroed) = self.dag[*id].op else { unreachable!("the group is of attention") };
@@ -152,6 +173,7 @@ impl<'d> Lowering<'d> {
             value,
             output,
             score,
+            range,
             zeroed,
             precision: gemm.precision,
         })
@@ -182,7 +204,7 @@ impl<'d> Lowering<'d> {
         match node.op {
             Op::MatMul | Op::Conv(_) => {
                 self.note(id);
-                self.emit(ir::Op::Accumulator, DType::F32)
+                self.emit(ir::Op::Accumulator, node.dtype)
             }
             Op::Reduce(op, _) => {
                 let at = self.lowered.body.positions(&self.group.reduced[&id]);

@@ -11,7 +11,7 @@ use super::group::{Budget, Group, Kind, repeats};
 use super::materialize::{Decision, Readers};
 use super::space::{Digits, Mapping, Space};
 use super::storage::{Region, Storage};
-use crate::graph::{AxisList, Dag, NodeId, Op, ScanId, View};
+use crate::graph::{AxisList, Dag, Map, NodeId, Op, ScanId, View};
 use crate::tensor::Shape;
 
 /// The most nodes in an inlined expression, counted as a tree. It bounds the lowering's recursion.
@@ -117,9 +117,12 @@ impl Partitioner<'_> {
             return self.enter(id, group, mapping);
         }
         match node.op {
-            Op::Input(_) | Op::Constant(_) | Op::Carry { .. } | Op::Element(_) | Op::Result(_) => {
-                self.in_memory(id, latest)
-            }
+            Op::Input(_)
+            | Op::Constant(_)
+            | Op::Decode(_)
+            | Op::Carry { .. }
+            | Op::Element(_)
+            | Op::Result(_) => self.in_memory(id, latest),
             Op::Reduce(_, ref axes) => self.place_reduction(id, axes),
             Op::ArgReduce { axis, .. } => self.place_reduction(id, &AxisList::from_slice(&[axis])),
             Op::Scan { scan, carries, .. } => self.close_scan(id, scan, carries),
@@ -147,6 +150,14 @@ impl Partitioner<'_> {
             _ if decision.pinned || !materialize && matches!(node.op, Op::View(_)) => {
                 self.sources[id.index()] = Source::Inline
             }
+            // Bytes that are stored anyway are widened by each reader.
+            Op::Map(Map::Cast)
+                if !materialize
+                    && self.dag[node.operands[0]].dtype.size() == 1
+                    && self.is_operand(node.operands[0]) =>
+            {
+                self.sources[id.index()] = Source::Inline
+            }
             _ => match self.try_join(id, materialize) {
                 Ok((group, mapping)) => {
                     if let Op::Map(_) = node.op {
@@ -163,6 +174,14 @@ impl Partitioner<'_> {
                 Err(_) => self.sources[id.index()] = Source::Inline,
             },
         }
+    }
+
+    /// Whether a GEMM of integers reads these bytes.
+    fn is_operand(&self, id: NodeId) -> bool {
+        let is_gemm = |user: NodeId| matches!(self.dag[user].op, Op::MatMul | Op::Conv(_));
+        self.dag
+            .users(id)
+            .any(|cast| self.dag.widened_from(cast).is_some() && self.dag.users(cast).any(is_gemm))
     }
 
     /// The latest group that `id` depends on, if there is room in it for `id`.

@@ -15,7 +15,7 @@ use crate::tensor::DType;
 pub(super) fn choose(dag: &Dag, gemms: &Gemms, exact: &Exact) -> Vec<DType> {
     let mut narrow = through_pools(dag, gemms);
     let mut is_operand = vec![false; dag.len()];
-    for (gemm, ..) in gemms.values() {
+    for (_, (gemm, ..)) in gemms.iter().filter(|&(&id, _)| dag[id].dtype.widened() == DType::F32) {
         for base in gemm.operands.iter().map(|operand| operand.base.index()) {
             // GEMMs that want different types share an f32.
             let dtype = Some(gemm.precision.storage());

@@ -9,7 +9,7 @@ use petgraph::visit::{Dfs, Reversed, Visitable, Walker};
 use smallvec::SmallVec;
 
 use super::broadcast::Fallback;
-use super::op::{Constant, Op, ScanId};
+use super::op::{Constant, Map, Op, ScanId};
 use crate::Precision;
 use crate::error::{Error, Place};
 use crate::tensor::{DType, Dim, Shape, ShapeEnv, Tensor};
@@ -193,6 +193,14 @@ impl Dag {
     /// The nodes that read `id`, once for each time that they do.
     pub fn users(&self, id: NodeId) -> impl Iterator<Item = NodeId> {
         self.nodes.neighbors(id)
+    }
+
+    /// The operand of `id`, if that is a cast which a GEMM can do as it reads: from 16 bits to `F32`, or from a byte to `I32`.
+    pub fn widened_from(&self, id: NodeId) -> Option<NodeId> {
+        let operand = *self[id].operands.first().filter(|_| self[id].op == Op::Map(Map::Cast))?;
+        let types = (self[operand].dtype, self[id].dtype);
+        matches!(types, (DType::F16 | DType::BF16, DType::F32) | (DType::U8 | DType::I8, DType::I32))
+            .then_some(operand)
     }
 
     /// The state that is the input with this number, if it is one.

@@ -156,9 +156,9 @@ impl<'g> Node<'g> {
             let (rows, columns) = (lhs.dim(-2), rhs.dim(-1));
             let lhs = lhs.conform(lhs.rank() - 1, depth, message)?.expand(matrices(rows, depth));
             let rhs = rhs.conform(rhs.rank() - 2, depth, message)?.expand(matrices(depth, columns));
-            let result = match self.dtype().widened() {
-                DType::F32 => self.graph.apply(Op::MatMul, &[lhs, rhs])?,
-                _ => (lhs.unsqueeze(-1) * rhs.unsqueeze(-3)).sum(-2),
+            let result = match self.require_type_for(&Op::MatMul) {
+                Ok(()) => self.graph.apply(Op::MatMul, &[lhs, rhs])?,
+                Err(_) => (lhs.unsqueeze(-1) * rhs.unsqueeze(-3)).sum(-2),
             };
             let result = if self.rank() == 1 { result.squeeze(-2) } else { result };
             Ok(if other.rank() == 1 { result.squeeze(-1) } else { result })
@@ -193,11 +193,11 @@ impl<'g> Node<'g> {
                 *dilation,
             )?);
         }
-        if self.dtype().widened() == DType::F32 {
+        if self.require_type_for(&Op::MatMul).is_ok() {
             let op = Op::Conv(Convolution { axes: axes.iter().map(|axis| axis.0).collect(), groups });
             return self.graph.push(op, &[image, weight], self.dtype(), shape.into());
         }
-        // Other types are rare enough to be a sum over [batch, group, column, depth, places.., taps..].
+        // Other integers are rare enough to be a sum over [batch, group, column, depth, places.., taps..].
         let patches = (2..).zip(axes).fold(image, |image, (axis, (sliding, after))| {
             let padded = image.pad(axis as isize, sliding.padding, *after, 0);
             padded.windows(axis as isize, filter[axis], sliding.stride as usize, sliding.dilation as usize)

@@ -1,6 +1,6 @@
 //! The primitive ops. Everything else is built from these.
 
-use fusegraph_codegen::ir::{BinaryOp, ReduceOp, Scalar, UnaryOp, ZeroedRows};
+use fusegraph_codegen::ir::{BinaryOp, Blocks, ReduceOp, Scalar, UnaryOp, ZeroedRows};
 use smallvec::SmallVec;
 
 use super::host::Host;
@@ -53,7 +53,7 @@ pub(crate) enum Op {
         axis: usize,
         largest: bool,
     },
-    /// `[.., m, k]` times `[.., k, n]`, with equal leading axes, on `F32`, `F16` or `BF16`.
+    /// `[.., m, k]` times `[.., k, n]`, with equal leading axes, on floats or `I32`.
     MatMul,
     /// `[batch, channels, ..]` with `[filters, channels / groups, ..]`, on the same types.
     Conv(Convolution),
@@ -78,10 +78,14 @@ pub(crate) enum Op {
     /// A carry of a `while` loop while its body is being built. In the body it is an input.
     Parameter,
     /// Made by the optimiser only. `[query, transposed key, value, score]`, where `score` is an
-    /// elementwise function of this node's own `RawScores`: `softmax(score) · value`.
+    /// elementwise function of this node's own `RawScores`: `softmax(score) · value`. Two more operands may give each
+    /// query's first key and the one after its last, as `I64` with the scores' shape but one key. The others are hidden.
     Attention(ZeroedRows),
     /// Made by the optimiser only. The raw scores of one `Attention`, told apart by the number.
     RawScores(usize),
+    /// Made by the optimiser only, as the right operand of GEMMs. `[codes, scales]`, and any shifts: constant matrices
+    /// with a row for each row of the result.
+    Decode(Blocks),
 }
 
 impl Op {

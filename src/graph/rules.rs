@@ -38,7 +38,7 @@ pub(super) fn wanted_instead(op: &Op, dtype: DType) -> Option<&'static str> {
         Op::Map(Map::Unary(Not) | Map::Binary(And | Or | Xor)) => (!dtype.is_float(), "integers or bool"),
         Op::Map(Map::Unary(_)) => (dtype.is_float(), "floats"),
         Op::Map(Map::Binary(ShiftLeft | ShiftRight)) => (dtype.is_integer(), "integers"),
-        Op::MatMul | Op::Conv(_) => (dtype.widened() == DType::F32, "floats of up to 32 bits"),
+        Op::MatMul | Op::Conv(_) => (dtype.is_float() || dtype == DType::I32, "floats or i32"),
         _ => return None,
     };
     (!fits).then_some(wanted)
@@ -154,7 +154,7 @@ pub(super) fn check(dag: &Dag, node: &NodeData) -> Option<Guards> {
             host.fits(operands.len()) && node.scopes.is_empty() && dtype == DType::Bool && shape.is_empty(),
         ),
         // A file cannot hold these.
-        (Op::Attention(_) | Op::RawScores(_) | Op::Parameter, _) => holds(true),
+        (Op::Attention(_) | Op::RawScores(_) | Op::Decode(_) | Op::Parameter, _) => holds(true),
         _ => None,
     }
 }

@@ -40,7 +40,7 @@ impl Graph {
     /// Gives a state a new value when the run ends. Within the run, the state keeps its old value.
     ///
     /// A state's shape is fixed, and `value` must broadcast to it. For a cache that grows, make a state of the
-    /// full capacity and scatter into it.
+    /// full capacity and scatter into it, as a [`KvCache`](super::KvCache) does.
     ///
     /// An elementwise update, as an optimiser's is, takes no memory beyond the state's own.
     /// If `value` is a [`scatter`](Node::scatter) into the state and nothing else reads the state, as

@@ -4,6 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
 
 use super::algebra::{Element, Item};
+use super::cache::Caches;
 use super::evaluate::{self, Evaluator, Pin};
 use super::import::Version;
 use super::{proto, tensors};
@@ -23,8 +24,11 @@ pub struct Context<'m, 'g> {
     pub evaluator: Evaluator,
     /// The axes that a `Squeeze` has been guessed to keep.
     pub squeezes: RefCell<BTreeSet<usize>>,
+    /// The initializers whose type in the model has 4 bits.
+    pub nibbles: RefCell<BTreeSet<NodeId>>,
     /// The number of the step, for each loop that the walk is in.
     pub steps: RefCell<Vec<NodeId>>,
+    pub caches: Caches<'g>,
 }
 
 /// An integer that decides a shape.

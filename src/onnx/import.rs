@@ -7,6 +7,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use super::cache::Plan;
 use super::call::Context;
 use super::inputs::Inputs;
 use super::tensors::{Decoded, Files};
@@ -68,6 +69,7 @@ struct Source {
     folder: Option<PathBuf>,
     file: Option<FileMemory>,
     decoded: Decoded,
+    cache: Option<Plan>,
 }
 
 pub fn import(
@@ -87,9 +89,14 @@ pub fn import(
     }
     let Some(main) = model.graph else { bail!(Format, "not an ONNX model: it has no graph") };
     let has_defaults = model.ir_version >= DEFAULTS_SINCE && main.true_inputs().len() < main.inputs.len();
-    let mut source =
-        Source { main, opset, options, folder: folder.map(Into::into), file, decoded: Decoded::default() };
+    let (folder, decoded) = (folder.map(Into::into), Decoded::default());
+    let mut source = Source { main, opset, options, folder, file, decoded, cache: None };
     let (graph, guesses) = source.build(&Version::default())?;
+    if let Some(capacity) = source.options.capacity {
+        let plan = source.cache.insert(Plan::new(&graph, capacity)?);
+        source.options.dims.extend(plan.batch.take());
+        return source.build(&Version::default()).map(|(graph, _)| graph);
+    }
 
     let assumes_sizes =
         !graph.store().dag.guards.is_empty() || Inputs::new(&source.main, &source.options)?.repeat_a_name();
@@ -115,7 +122,7 @@ impl Source {
         let files = &Files::new(self.folder.as_deref(), self.file.clone());
         loop {
             let graph = if version.is_general { Graph::general() } else { Graph::new() };
-            let (wanted_pins, evaluator, squeezes, steps) = Default::default();
+            let (wanted_pins, evaluator, squeezes, nibbles, steps, caches) = Default::default();
             let (opset, decoded) = (self.opset, &self.decoded);
             let context = Context {
                 graph: &graph,
@@ -126,10 +133,12 @@ impl Source {
                 wanted_pins,
                 evaluator,
                 squeezes,
+                nibbles,
                 steps,
+                caches,
             };
             let mut walk = Walk::new(&context);
-            let built = walk.main(&self.main, &inputs);
+            let built = walk.main(&self.main, &inputs, self.cache.as_ref());
             let branches = walk.assumed.iter().map(|it| (it.node, it.side));
             let guesses =
                 branches.chain(context.squeezes.take().into_iter().map(|choice| (choice, false))).collect();

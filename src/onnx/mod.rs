@@ -4,6 +4,7 @@
 //! derived from data where it cannot. [`import`] makes the versions of the graph, and [`walk`] each one.
 
 mod algebra;
+mod cache;
 mod call;
 mod control;
 mod cut;
@@ -48,6 +49,7 @@ pub struct Onnx {
     only_example: Option<Tensor>,
     starts: Vec<String>,
     ends: Vec<String>,
+    capacity: Option<usize>,
 }
 
 impl Onnx {
@@ -98,6 +100,24 @@ impl Onnx {
     /// and rank of its [`example`](Self::example). It is an error if no output depends on it.
     pub fn start_at(self, values: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self { starts: values.into_iter().map(Into::into).collect(), ..self }
+    }
+
+    /// Keeps a decoder's KV cache in a [`Session`](crate::Session), with room for `capacity` tokens.
+    ///
+    /// Each input `past…` that has an output `present…` becomes a state, and new keys and values are written into it in
+    /// place. The length of `attention_mask` says how many tokens there are, the new ones included, so a shorter mask
+    /// takes tokens back. A model that has no such input gets one. The batch is 1 unless [`dim`](Self::dim) pins it.
+    ///
+    /// ```no_run
+    /// # use fusegraph::{Device, Onnx, Options, ndarray::array};
+    /// let graph = Onnx::new().kv_cache(4096).load("decoder.onnx")?;
+    /// let mut session = graph.compile(&Device::cpu(), Options::new())?.session()?;
+    /// session.run([("input_ids", &array![[1_i64, 504]]), ("attention_mask", &array![[1, 1]])])?;
+    /// session.run([("input_ids", &array![[3575_i64]]), ("attention_mask", &array![[1, 1, 1]])])?;
+    /// # Ok::<(), fusegraph::Error>(())
+    /// ```
+    pub fn kv_cache(self, capacity: usize) -> Self {
+        Self { capacity: Some(capacity), ..self }
     }
 
     /// Loads a model from a file, and any external data from beside it.

@@ -7,12 +7,14 @@ use std::path::{Component, Path};
 use prost::bytes::Bytes;
 use rustc_hash::FxHashMap;
 
+use super::call::Context;
 use super::proto;
 use crate::device::{FileMemory, Memory};
 use crate::error::{Result, bail, ensure, error};
 use crate::files::FileKind;
 use crate::fork::Mutex;
-use crate::tensor::{DType, Tensor, byte_count};
+use crate::graph::Node;
+use crate::tensor::{DType, Shape, Tensor, byte_count};
 
 /// A tensor of this many bytes is left in its file until it is needed.
 pub const LARGE: usize = 64 << 10;
@@ -48,8 +50,8 @@ impl Decoded {
             |stored: &mut proto::Tensor| match self.0.lock().contains_key(&std::ptr::from_ref(stored).addr())
             {
                 true => {
-                    let (name, element_type) = (std::mem::take(&mut stored.name), stored.element_type);
-                    *stored = proto::Tensor { name, element_type, ..Default::default() };
+                    let proto::Tensor { name, element_type, shape, .. } = std::mem::take(stored);
+                    *stored = proto::Tensor { name, element_type, shape, ..Default::default() };
                 }
                 false => stored.raw.iter_mut().for_each(copy),
             };
@@ -91,15 +93,34 @@ pub fn element_type(code: i64) -> Result<DType> {
     bail!(Unsupported, "the element type {code} ({name})")
 }
 
-/// Reads a tensor.
+/// The type that holds the elements of a 4-bit type, if the number is that of one.
+pub fn nibble_type(code: i64) -> Option<DType> {
+    [(21, DType::U8), (22, DType::I8)].into_iter().find(|it| it.0 == code).map(|it| it.1)
+}
+
+/// An initializer as a node. One of a 4-bit type stays packed, and the node unpacks it to bytes.
+pub fn constant<'g>(context: &Context<'_, 'g>, stored: &proto::Tensor) -> Result<Node<'g>> {
+    let node = context.graph.tensor(&context.decoded.get(stored, context.files)?)?;
+    let Some(dtype) = nibble_type(stored.element_type) else { return Ok(node) };
+    let shape = Shape::from(&stored.shape[..]);
+    let codes = node.unpack(4)?.slice(0, ..shape.elements()).reshape(shape);
+    let codes = if dtype == DType::I8 { codes.cast(dtype) << 4 >> 4 } else { codes };
+    context.nibbles.borrow_mut().insert(codes.id);
+    Ok(codes)
+}
+
+/// Reads a tensor. That of a 4-bit type is a vector of its bytes.
 ///
 /// Nothing is allocated until the data is known to be as large as the shape says.
 fn decode(stored: &proto::Tensor, files: &Files<'_>) -> Result<Tensor> {
-    let dtype = element_type(stored.element_type)?;
+    let is_packed = nibble_type(stored.element_type).is_some();
+    let dtype = if is_packed { DType::U8 } else { element_type(stored.element_type)? };
     let damaged = || error!(Format, "a tensor cannot have the shape {:?}", stored.shape);
     let shape = stored.shape.iter().map(|&size| usize::try_from(size).map_err(|_| damaged()));
     let shape = shape.collect::<Result<Vec<_>>>()?;
     let length = byte_count(dtype, &shape).map_err(|_| damaged())?;
+    let (shape, length) =
+        if is_packed { (vec![length.div_ceil(2)], length.div_ceil(2)) } else { (shape, length) };
     if stored.is_external {
         let (data, stays_open) = files.find(stored, length as u64)?;
         // Truth values have to be checked.

@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::cache::Plan;
 use super::call::{Call, Context};
 use super::control::Assumption;
 use super::evaluate::Pin;
 use super::inputs::Inputs;
 use super::ops::{self, Built};
 use super::sequence::Value;
-use super::{order, proto};
+use super::{order, proto, tensors};
 use crate::error::{Error, ErrorKind, Result, bail, ensure, error};
 use crate::graph::{Constant, Node};
 use crate::tensor::Dim;
@@ -46,11 +47,18 @@ impl<'c, 'm, 'g> Walk<'c, 'm, 'g> {
         }
     }
 
-    pub fn main(&mut self, main: &'m proto::Graph, inputs: &Inputs<'m>) -> Result<()> {
+    pub fn main(&mut self, main: &'m proto::Graph, inputs: &Inputs<'m>, cache: Option<&Plan>) -> Result<()> {
         let Context { graph, files, decoded, .. } = *self.context;
         let mut scope = Scope::default();
-        for input in &inputs.declared {
-            let node = self.build("input", &input.name, |_| inputs.declare(graph, input))?;
+        let mut declared = Vec::from_iter(
+            inputs.declared.iter().map(|it| (it, cache.filter(|plan| plan.replaces(&it.name)))),
+        );
+        declared.sort_by_key(|(_, plan)| plan.is_some());
+        for (input, plan) in declared {
+            let node = self.build("input", &input.name, |walk| match plan {
+                Some(plan) => walk.context.caches.declare(graph, plan, &input.name),
+                None => inputs.declare(graph, input),
+            })?;
             scope.insert(&input.name, node.map(Value::Tensor));
         }
         let listed: FxHashMap<_, _> = main.inputs.iter().map(|input| (&input.name, input)).collect();
@@ -83,7 +91,7 @@ impl<'c, 'm, 'g> Walk<'c, 'm, 'g> {
         self.inlined.iter().for_each(|(name, node)| _ = node.named(name));
         let mut declared = FxHashSet::default();
         for (output, value) in main.outputs.iter().zip(values.into_iter().flatten()) {
-            if declared.insert(&output.name) {
+            if declared.insert(&output.name) && !self.context.caches.assign(&output.name, value.tensor()?) {
                 graph.output(&output.name, value.tensor()?);
             }
         }
@@ -109,12 +117,11 @@ impl<'c, 'm, 'g> Walk<'c, 'm, 'g> {
     }
 
     fn graph(&mut self, body: &'m proto::Graph, mut scope: Scope<'m, 'g>) -> Result<Vec<Option<Value<'g>>>> {
-        let Context { graph, files, decoded, .. } = *self.context;
         let has_defaults = self.context.version.has_defaults && self.scopes.is_empty();
         for stored in &body.initializers {
             if !(has_defaults && scope.contains_key(&stored.name[..])) {
                 let node =
-                    self.build("initializer", &stored.name, |_| graph.tensor(&decoded.get(stored, files)?))?;
+                    self.build("initializer", &stored.name, |walk| tensors::constant(walk.context, stored))?;
                 scope.insert(&stored.name, node.map(Value::Tensor));
             }
         }

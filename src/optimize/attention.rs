@@ -4,7 +4,8 @@
 use fusegraph_codegen::ir::{BinaryOp, ReduceOp, UnaryOp, ZeroedRows};
 use rustc_hash::FxHashMap;
 
-use super::rewrite::{Rewriter, rewrite};
+use super::key_range;
+use super::rewrite::{Rewriter, rewrite, under_views};
 use super::simplify::{float_literal, reshaped};
 use crate::error::Result;
 use crate::graph::{Dag, Map, Node, NodeId, Op, Origins, View, with_origins};
@@ -107,8 +108,13 @@ fn find(rewriter: &Rewriter<'_>, second: NodeId) -> Option<Found> {
         all().all(|id| rewriter.uses[id.index()] == uses_within(id) + usize::from(*id == probabilities));
     let fits =
         |id: NodeId| matrix(id).and_then(|[_, features]| features.known()).is_some_and(|n| n <= MAX_FEATURES);
-    let is_supported = fits(dag[first].operands[0]) && fits(second) && dag[first].dtype == dag[second].dtype;
-    (is_private && is_supported && scores.last() == Some(&score)).then_some(Found { scores, softmax, zeroed })
+    let is_supported = fits(dag[first].operands[0])
+        && fits(second)
+        && dag[first].dtype == dag[second].dtype
+        && dag[first].dtype.widened() == DType::F32;
+    let is_encoded = |id: NodeId| matches!(dag[under_views(dag, dag[id].operands[1])].op, Op::Decode(_));
+    (is_private && is_supported && !is_encoded(first) && !is_encoded(second) && scores.last() == Some(&score))
+        .then_some(Found { scores, softmax, zeroed })
 }
 
 fn build<'g>(rewriter: &Rewriter<'g>, second: NodeId, found: &Found) -> Result<Node<'g>> {
@@ -138,7 +144,14 @@ fn build<'g>(rewriter: &Rewriter<'g>, second: NodeId, found: &Found) -> Result<N
             with_origins(dag[id].origins.clone(), || rewriter.copy_with(id, &inputs.collect::<Vec<_>>()))?;
         copies.insert(id, scores);
     }
+    let (scores, range) = match scores.shape().last_chunk::<2>() == matrices.last_chunk() {
+        true => key_range::extract(scores, |node| copies.values().any(|copy| copy.id == node.id))?,
+        false => (scores, None),
+    };
     operands.extend([rewriter.get(result.operands[1]), reshaped(scores, matrices)?]);
+    for bound in range.into_iter().flatten() {
+        operands.push(reshaped(bound, &matrices.with(matrices.len() - 1, 1))?);
+    }
     let origins: Origins =
         [first, second].iter().chain(&found.softmax).flat_map(|&id| dag[id].origins.clone()).collect();
     with_origins(origins, || {

@@ -6,10 +6,11 @@
 use rustc_hash::FxHashMap;
 
 use super::Evaluate;
+use super::narrow::{self, Folding, only_changes_ones};
 use super::rewrite::{constants, rewrite};
 use crate::error::Result;
 use crate::graph::{Dag, NodeId, Op, View};
-use crate::tensor::{Dim, Tensor};
+use crate::tensor::Tensor;
 
 /// A value larger than the weights that it is made from is folded only up to this many elements.
 const MAX_GROWTH: i64 = 1 << 20;
@@ -24,20 +25,24 @@ const FMAS_PER_STEP: i64 = 256;
 const MIN_DEFERRED_ELEMENTS: i64 = 1 << 12;
 const MAX_DEFERRED_STEPS: i64 = 32;
 
-pub(super) fn fold_constants(dag: &Dag, evaluate: &Evaluate) -> Result<Dag> {
-    let (deferred, eager) = choose(dag);
-    if deferred.is_empty() && eager.is_empty() {
+pub(super) fn fold_constants(dag: &Dag, is_final: bool, evaluate: &Evaluate) -> Result<Dag> {
+    let (later, eager) = choose(dag, is_final);
+    if later.is_empty() && eager.is_empty() {
         return Ok(dag.clone());
     }
     let computed = if eager.is_empty() { Vec::new() } else { evaluate(&subgraph(dag, &eager))? };
     let mut values: FxHashMap<_, _> = eager.into_iter().zip(computed).collect();
-    for id in deferred {
-        let (program, evaluate) = (subgraph(dag, &[id]), evaluate.clone());
-        let shape = dag[id].shape.known().expect("a constant has no named size");
-        values
-            .insert(id, Tensor::deferred(dag[id].dtype, &shape, move || Ok(evaluate(&program)?.remove(0)))?);
+    for id in later {
+        values.insert(id, deferred(dag, id, evaluate)?);
     }
     rewrite(dag, |rewriter, id| values.get(&id).map(|value| rewriter.graph.tensor(value)).transpose())
+}
+
+/// A constant node as a lazy tensor.
+pub(super) fn deferred(dag: &Dag, id: NodeId, evaluate: &Evaluate) -> Result<Tensor> {
+    let (program, evaluate) = (subgraph(dag, &[id]), evaluate.clone());
+    let shape = dag[id].shape.known().expect("a constant has no named size");
+    Tensor::filled_later(dag[id].dtype, &shape, move |bytes| evaluate(&program)?[0].read(bytes))
 }
 
 /// The graph that computes these constant nodes.
@@ -46,7 +51,7 @@ fn subgraph(dag: &Dag, outputs: &[NodeId]) -> Dag {
 }
 
 /// The constant nodes to defer, and those to compute now: the last ones, but for views that cost nothing.
-fn choose(dag: &Dag) -> (Vec<NodeId>, Vec<NodeId>) {
+fn choose(dag: &Dag, is_final: bool) -> (Vec<NodeId>, Vec<NodeId>) {
     let (constant, live) = (constants(dag), dag.live());
     let elements = |id: NodeId| dag[id].shape.elements().known().unwrap_or(i64::MAX);
     // Whether a node is a leaf or a strided view of one, and the elements of the weights under it.
@@ -56,10 +61,9 @@ fn choose(dag: &Dag) -> (Vec<NodeId>, Vec<NodeId>) {
     let (mut is_slow, mut total_steps) = (vec![false; dag.len()], vec![0_i64; dag.len()]);
     for id in dag.ids().filter(|id| constant[id.index()]) {
         let (node, source) = (&dag[id], *dag[id].operands.first().unwrap_or(&id));
-        let sizes = |id: NodeId| dag[id].shape.iter().filter(|&&size| size != Dim::ONE);
         let is_strided = match node.op {
             Op::View(View::Pad { .. } | View::Col2Im { .. }) => false,
-            Op::View(View::Reshape) => sizes(id).eq(sizes(source)),
+            Op::View(View::Reshape) => only_changes_ones(dag, id),
             _ => matches!(node.op, Op::View(_)),
         };
         free[id.index()] = matches!(node.op, Op::Constant(_) | Op::Literal(_) | Op::Iota)
@@ -84,14 +88,17 @@ fn choose(dag: &Dag) -> (Vec<NodeId>, Vec<NodeId>) {
     }
 
     let (mut wanted, mut folded, mut room) = (dag.returned(), Vec::new(), MAX_TOTAL_GROWTH);
+    let folding = narrow::decide(dag, &constant, is_final);
     for id in dag.ids().rev().filter(|id| live[id.index()]) {
-        if constant[id.index()] && (!wanted[id.index()] || free[id.index()]) {
+        let folding = folding[id.index()];
+        if constant[id.index()] && (!wanted[id.index()] || free[id.index()] && folding != Folding::Always) {
             continue;
         }
         let growth = (elements(id) - weights[id.index()]).max(0);
         let fits = growth == 0 || elements(id) <= MAX_GROWTH && growth <= room;
         let is_view = is_alias[id.index()] || dag[id].op == Op::View(View::Expand);
-        if constant[id.index()] && fits && !is_slow[id.index()] && !is_view {
+        let is_cheap = constant[id.index()] && fits && !is_slow[id.index()] && !is_view;
+        if folding == Folding::Always || folding == Folding::Free && is_cheap {
             room -= growth;
             folded.push(id);
         } else {

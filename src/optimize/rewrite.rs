@@ -64,6 +64,14 @@ pub(super) fn unbroadcast(dag: &Dag, mut id: NodeId) -> NodeId {
     id
 }
 
+/// The node under any views of `id`.
+pub(super) fn under_views(dag: &Dag, mut id: NodeId) -> NodeId {
+    while matches!(dag[id].op, Op::View(_)) {
+        id = dag[id].operands[0];
+    }
+    id
+}
+
 /// Copies the nodes that the outputs depend on. Where `rule` gives a node of the same type and
 /// shape, that stands for the old one; what it leaves unused goes in the next pass.
 pub(super) fn rewrite(

@@ -53,12 +53,38 @@ pub(super) fn simplify(dag: &Dag) -> Result<Dag> {
                 Some(number) => Some(reshaped(filled(number.to_scalar(node.dtype))?, &node.shape)?),
                 None => None,
             },
+            Op::View(_) | Op::Concat(_)
+                if rewriter.constant[id.index()] && moves_under_cast(&node.op, &operands) =>
+            {
+                let narrow: Vec<_> = operands.iter().map(|it| it.operand(0)).collect();
+                let op = match node.op.clone() {
+                    Op::View(View::Pad { axis, before, .. }) => Op::View(View::Pad {
+                        axis,
+                        before,
+                        value: Number::Integer(0).to_scalar(narrow[0].dtype()),
+                    }),
+                    op => op,
+                };
+                Some(graph.push(op, &narrow, narrow[0].dtype(), node.shape.clone())?.cast(node.dtype))
+            }
             Op::View(view) => simplify_view(view, operands[0], &node.shape)?,
             Op::Map(map) => Some(simplify_map(*map, &operands, node.dtype)?),
             Op::Conv(convolution) => Some(absorb_padding(convolution.clone(), &operands, &node.shape)?),
             _ => None,
         })
     })
+}
+
+/// Whether a view or a concat of constants is of widened 16-bit floats, and can be done on those, which then stay narrow.
+fn moves_under_cast(op: &Op, operands: &[Node<'_>]) -> bool {
+    let narrow = |node: &Node<'_>| {
+        (node.primitive() == Op::Map(Map::Cast) && node.dtype() == DType::F32)
+            .then(|| node.operand(0).dtype())
+    };
+    let is_free = matches!(op, Op::View(View::Expand | View::Stretch(_)))
+        || matches!(op, Op::View(View::Pad { value, .. }) if value.bits != 0);
+    !is_free
+        && [DType::F16, DType::BF16].iter().any(|&dtype| operands.iter().all(|it| narrow(it) == Some(dtype)))
 }
 
 /// `node` in a shape with as many elements, by one reshape at most.

@@ -14,7 +14,7 @@ use crate::device::{Device, DeviceKind};
 use crate::error::{Result, ensure, error};
 use crate::fuse::{Work, fuse};
 use crate::graph::{Dag, Graph, NodeId};
-use crate::optimize::{Evaluate, optimize, optimize_primitives, segment};
+use crate::optimize::{Evaluate, compress, optimize, optimize_primitives, segment};
 use crate::schedule::{Concurrency, Plan, donate, schedule};
 
 const CUDA_STREAMS: usize = 4;
@@ -218,7 +218,7 @@ pub(super) fn kernels(mut dag: Dag, options: &Options) -> Result<Work> {
         "a program in segments has no one list of kernels to give or export"
     );
     dag.env = options.env.clone();
-    let dag = optimize(dag, options.fuse, &evaluator(options))?;
+    let dag = optimize(quantized(dag, options)?, options.fuse, &evaluator(options))?;
     let mut work = fuse(&dag, options.precision, options.fuse);
     donate(&mut work, &dag.states);
     Ok(work)
@@ -226,7 +226,13 @@ pub(super) fn kernels(mut dag: Dag, options: &Options) -> Result<Work> {
 
 /// The graph optimised as far as it can be with the primitives that users build.
 pub(super) fn primitives(dag: Dag, options: &Options) -> Result<Dag> {
-    optimize_primitives(dag, options.fuse, &evaluator(options))
+    optimize_primitives(quantized(dag, options)?, options.fuse, &evaluator(options))
+}
+
+fn quantized(mut dag: Dag, options: &Options) -> Result<Dag> {
+    let Some(quantization) = options.quantization else { return Ok(dag) };
+    dag.ids().for_each(|id| dag.set_original(id, id));
+    compress(&dag, quantization, &evaluator(options))
 }
 
 pub(super) fn cuda_plan(dag: Dag, options: &Options) -> Result<Plan> {

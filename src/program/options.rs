@@ -2,9 +2,9 @@
 
 use std::ops::{Bound, RangeBounds};
 
-use crate::Precision;
 use crate::graph::Dag;
 use crate::tensor::ShapeEnv;
+use crate::{Precision, Quantization};
 
 /// How [`Graph::compile`](crate::Graph::compile) builds a program.
 ///
@@ -16,6 +16,7 @@ use crate::tensor::ShapeEnv;
 #[must_use]
 pub struct Options {
     pub(super) precision: Precision,
+    pub(super) quantization: Option<Quantization>,
     pub(super) threads: Option<usize>,
     pub(super) fuse: bool,
     pub(super) winograd: bool,
@@ -32,6 +33,7 @@ impl Default for Options {
         let (precision, targets, env) = Default::default();
         Self {
             precision,
+            quantization: None,
             threads: None,
             fuse: true,
             winograd: true,
@@ -54,6 +56,15 @@ impl Options {
     /// What the `f32` operands of matmul, conv and attention are rounded to.
     pub fn precision(self, precision: Precision) -> Self {
         Self { precision, ..self }
+    }
+
+    /// Stores the constant matrices of matmuls and embeddings in blocks of 8 or 4 bits, in the program and in its saved
+    /// file. That changes the results: [`Program::verify`](crate::Program::verify) says by how much.
+    ///
+    /// A matrix is left alone if it has fewer than 4,096 elements, if its summed axis is no multiple of 32, or if
+    /// any other op reads it. With [`Precision::INT8`] the CPU multiplies the codes as integers, which is faster.
+    pub fn quantize(self, quantization: Quantization) -> Self {
+        Self { quantization: Some(quantization), ..self }
     }
 
     /// How many threads a run on the CPU uses. 0 means one for each core that the process may use.

@@ -10,7 +10,7 @@ use super::{Buffers, Inputs, Outputs, Program};
 use crate::device::InFlight;
 use crate::error::{Result, ensure, error};
 use crate::fork;
-use crate::tensor::{Tensor, Tensors};
+use crate::tensor::{DType, Tensor, Tensors};
 
 /// Runs a [`Program`] again and again, keeping its [state](crate::Graph::state) on the device.
 ///
@@ -183,6 +183,24 @@ impl Session {
         let fits = (old.dtype(), old.shape()) == (value.dtype(), value.shape());
         ensure!(fits, Input, "the state {name:?} is {old:?}, and cannot take {value:?}");
         value.to_device(self.program.device())
+    }
+
+    /// Shortens each sequence of the [KV cache](crate::KvCache) `name` to at most its length in `lengths`. Zeros empty it.
+    pub fn truncate(&mut self, name: &str, lengths: &[usize]) -> Result<()> {
+        let old = self.stored(name)?;
+        let fits = old.dtype() == DType::I64 && old.shape() == [lengths.len()];
+        ensure!(
+            fits,
+            Input,
+            "the state {name:?} is {old:?}, and not the lengths of {} sequences",
+            lengths.len()
+        );
+        let shorter = old
+            .to_vec::<i64>()?
+            .into_iter()
+            .zip(lengths)
+            .map(|(old, &new)| old.min(new.try_into().unwrap_or(old)));
+        self.set_state(name, Tensor::from_vec(shorter.collect(), [lengths.len()])?)
     }
 
     /// Puts every state back to its initial value.

@@ -46,7 +46,7 @@ impl Graph {
     /// Runs the graph on `device` and on the [reference](Device::reference), and compares.
     ///
     /// Integers must be equal. A float may be off by 0.1% of its own size plus the tensor's median
-    /// size; with a narrower precision or type, by 2% (`F16`, `TF32`) or 10% (`BF16`). A failed
+    /// size; with a narrower precision or type, by 2% (`F16`, `TF32`) or 10% (`BF16`, `INT8`). A failed
     /// [self-check](Device::self_check) is an error.
     ///
     /// ```
@@ -74,12 +74,14 @@ impl Program {
         let options = Options { targets: Vec::new(), keep_graph: true, ..self.0.source.options.clone() };
         let compile = |dag: &Dag, device| Program::new(Source::new(dag.clone(), options.clone())?, device);
         let reference = Device::reference();
+        let rounds_to_bytes = dag.ids().any(|id| dag[id].held_precision() == Some(Precision::INT8));
+        let precision = if rounds_to_bytes { Precision::INT8 } else { options.precision };
         let first_difference = |program: &Self, dag: &Dag| -> Result<Option<(usize, String)>> {
             let (got, wanted) =
                 (program.results(inputs.clone())?, compile(dag, &reference)?.results(inputs.clone())?);
             self.device().self_check()?;
             for (number, (got, wanted)) in got.iter().zip(&wanted).enumerate() {
-                if let Some(detail) = mismatch(&got.to_host()?, wanted, options.precision)? {
+                if let Some(detail) = mismatch(&got.to_host()?, wanted, precision)? {
                     return Ok(Some((number, detail)));
                 }
             }
@@ -123,7 +125,7 @@ pub(super) struct Tolerance {
 impl Tolerance {
     pub fn of(wanted: &Tensor, precision: Precision) -> Result<Self> {
         let relative = match (precision, wanted.dtype()) {
-            (Precision::BF16, _) | (_, DType::BF16) => 0.1,
+            (Precision::BF16 | Precision::INT8, _) | (_, DType::BF16) => 0.1,
             (Precision::F16 | Precision::TF32, _) | (_, DType::F16) => 0.02,
             _ => 1e-3,
         };
@@ -153,8 +155,16 @@ fn mismatch(got: &Tensor, wanted: &Tensor, precision: Precision) -> Result<Optio
         (a, b) => a == b,
     };
     let mut differing = got.numbers()?.zip(wanted.numbers()?).enumerate().filter(|(_, pair)| !agree(pair));
+    let squares = got
+        .numbers()?
+        .zip(wanted.numbers()?)
+        .map(|(a, b)| [a.to_f64() - b.to_f64(), b.to_f64()].map(|it| it * it));
+    let [error, norm] = squares.fold([0.0; 2], |sums, squares| [sums[0] + squares[0], sums[1] + squares[1]]);
+    let overall = Some((error / norm).sqrt()).filter(|error| error.is_finite() && wanted.dtype().is_float());
+    let overall =
+        overall.map_or(String::new(), |error| format!("; the relative error of the whole is {error:.1e}"));
     Ok(differing.next().map(|(at, (a, b))| {
         let (count, total) = (differing.count() + 1, wanted.elements());
-        format!("{count} of {total} elements differ, first number {at}: {a} instead of {b}")
+        format!("{count} of {total} elements differ, first number {at}: {a} instead of {b}{overall}")
     }))
 }

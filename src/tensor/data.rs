@@ -165,17 +165,20 @@ impl Tensor {
         byte_count(dtype, shape).map(|_| Self::from_memory(dtype, shape, Memory::Zeros))
     }
 
-    /// A [lazy](Self::is_lazy) tensor that `compute` gives, on the host, each time that it is read.
-    pub(crate) fn deferred(
+    /// A [lazy](Self::is_lazy) tensor whose bytes, all of them, `fill` writes each time that it is read.
+    pub(crate) fn filled_later(
         dtype: DType,
         shape: &[usize],
-        compute: impl Fn() -> Result<Self> + Send + Sync + 'static,
+        fill: impl Fn(&mut [u8]) -> Result<()> + Send + Sync + 'static,
     ) -> Result<Self> {
-        let read = move |offset: usize, target: &mut [u8]| {
-            target.copy_from_slice(&compute()?.bytes()?[offset..][..target.len()]);
-            Ok(())
+        let length = byte_count(dtype, shape)?;
+        let read = move |offset: usize, target: &mut [u8]| match target.len() == length {
+            true => fill(target),
+            false => Self::build(DType::U8, &[length], &fill)?
+                .part(offset, DType::U8, &[target.len()])?
+                .read(target),
         };
-        byte_count(dtype, shape).map(|_| Self::from_memory(dtype, shape, Memory::Deferred(Box::new(read))))
+        Ok(Self::from_memory(dtype, shape, Memory::Deferred(Box::new(read))))
     }
 
     pub(crate) fn is_in_file(&self) -> bool {
@@ -267,6 +270,13 @@ impl Tensor {
 
     /// A copy on `device` that shares nothing with this tensor.
     pub fn copy_to(&self, device: &Device) -> Result<Self> {
+        if self.is_zeros() && *device == Device::cpu() {
+            return Ok(Self::from_memory(
+                self.dtype,
+                &self.shape,
+                Memory::Host(HostMemory::zeros(self.byte_len())?),
+            ));
+        }
         let mut memory = device.allocate(self.byte_len())?;
         match (self.location(), &mut memory) {
             (Location::Host(bytes), memory) => memory.write(bytes)?,

@@ -17,6 +17,7 @@ from random import choice, randint
 import numpy as np
 from vendor_attention import attention, group_query_attention, multi_head_attention, rotary_embedding
 from vendor_case import Case, coin, floats, integers, maybe, sizes, some
+from vendor_quantized import QUANTIZED_MAKERS
 
 ACTIVATIONS = {"Relu": [], "Tanh": [], "Sigmoid": [], "LeakyRelu": [0.2], "HardSigmoid": [0.3, 0.4]}
 CONV_ACTIVATIONS = ACTIVATIONS | {"Clip": [-0.5, 1.0], "HardSwish": [1 / 6, 0.5]}
@@ -186,13 +187,13 @@ MAKERS: dict[str, tuple[Callable[[str], Case], int]] = {
     "SkipLayerNormalization": (skip_layer_norm, 2),
     "SkipSimplifiedLayerNormalization": (skip_layer_norm, 2),
     "TransposeMatMul": (fused_matmul, 1),
-}
+} | QUANTIZED_MAKERS
 
 
 def main() -> None:
     if len(sys.argv) < 2:
         sys.exit(__doc__)
-    out, count = Path(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 400
+    out, count = Path(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 550
     ops = [op for op, (_, share) in MAKERS.items() for _ in range(share)]
     for seed in range(count):
         random.seed(seed)

@@ -61,7 +61,7 @@ class Case:
         for names in inputs, outputs:
             while not names[-1]:
                 names.pop()
-        domain = "" if self.op == "SimplifiedLayerNormalization" else "com.microsoft"
+        domain = "" if self.op in ("SimplifiedLayerNormalization", "LSTM") else "com.microsoft"
         node = helper.make_node(self.op, inputs, outputs, domain=domain, **self.attributes)
         ports, constants = [], []
         for number, (name, array) in enumerate(zip(inputs, self.inputs)):

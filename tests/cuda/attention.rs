@@ -90,3 +90,19 @@ fn tensor_core_softmax_takes_scores_of_any_size() {
     let pair = case.check_with(options(Precision::F16), 1e-3);
     assert_eq!(pair.kinds().into_iter().filter(|&kind| kind == "attention").count(), 7);
 }
+
+#[test]
+fn few_queries_split_their_keys_among_blocks() {
+    for (precision, tolerance) in PRECISIONS.into_iter().zip([2e-5, 1e-3, 1e-3, 8e-3]) {
+        let graph = Graph::new();
+        let query = graph.input("query", DType::F32, (1, 4, graph.dim("queries"), 32));
+        let [key, value] =
+            ["key", "value"].map(|name| graph.input(name, DType::F32, (1, 2, graph.dim("keys"), 32)));
+        graph.output("all", query.attention(key, value, Attention::new()));
+        graph.output("window", query.attention(value, key, Attention::new().causal(true).window(90)));
+        let pair = Pair::with(&graph, options(precision), tolerance);
+        for (queries, keys) in [(1, 256), (3, 1100)] {
+            pair.check(&[data(&[1, 4, queries, 32]), data(&[1, 2, keys, 32]), data(&[1, 2, keys, 32])]);
+        }
+    }
+}

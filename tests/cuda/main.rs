@@ -55,8 +55,9 @@ impl Pair {
     }
 
     fn with(graph: &Graph, options: Options, tolerance: f64) -> Self {
-        let program = graph.compile(&gpu(), options).unwrap();
-        Self { program, reference: graph.compile(&Device::reference(), Options::new()).unwrap(), tolerance }
+        let [program, reference] =
+            [gpu(), Device::reference()].map(|it| graph.compile(&it, options.clone()).unwrap());
+        Self { program, reference, tolerance }
     }
 
     /// Asserts that both give the same outputs for these inputs, which are in the graph's order.

@@ -1,6 +1,6 @@
 //! How the memory-bound kernels use memory, by the simulator's counters.
 
-use fusegraph::{Conv, DType, Graph, Node, Options, Pool, Precision};
+use fusegraph::{Attention, Conv, DType, Graph, Node, Options, Pool, Precision, Quantization};
 use serde_json::Value;
 
 use crate::environment::{child, passes};
@@ -24,11 +24,16 @@ impl Traffic {
     /// Checks a graph of one output against the reference, and counts its launches.
     #[track_caller]
     fn of(precision: Precision, build: impl Fn(&Case) -> Node<'_>) -> Self {
+        Self::with(Options::new().precision(precision), build)
+    }
+
+    #[track_caller]
+    fn with(options: Options, build: impl Fn(&Case) -> Node<'_>) -> Self {
         let (case, file) = (Case::default(), std::env::var_os("GPUSIM_COUNTERS").unwrap());
         case.output(build(&case));
         std::fs::write(&file, "").unwrap();
         let is_narrow = case.graph.outputs()[0].dtype() == DType::F16;
-        case.check_with(Options::new().precision(precision), if is_narrow { 2e-3 } else { 2e-5 });
+        case.check_with(options, if is_narrow { 2e-3 } else { 2e-5 });
         let lines = std::fs::read_to_string(file).unwrap();
         Self(lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect())
     }
@@ -185,4 +190,39 @@ fn top_k_reads_a_long_row_once_and_a_scatter_fills_the_gpu() {
         case.input(&[999]).scatter_add(0, case.given(at), case.input(&[2048]))
     });
     assert_eq!(scatter.0.last().unwrap()["grid"][0], 16, "a warp for each 16 updates");
+}
+
+#[test]
+fn a_quantised_gemv_reads_its_packed_weights_once() {
+    if ran_in_child() {
+        return;
+    }
+    let (depth, columns) = (2048, 1024);
+    for (quantization, bits) in [(Quantization::Int4, 4.5), (Quantization::Int8, 8.5)] {
+        for rows in [1, 4] {
+            let options = Options::new().quantize(quantization);
+            let gemv =
+                Traffic::with(options, |case| case.input(&[rows, depth]).matmul(data(&[depth, columns])));
+            let packed = (depth * columns) as f64 * bits / 8.0;
+            assert!(gemv.sum("unique_load_bytes") <= 1.05 * packed, "{packed} {gemv:#?}");
+            // Each block also loads its row, which L2 holds.
+            let weights = gemv.sum("global_load_bytes") - (gemv.blocks() as usize * 4 * depth) as f64;
+            assert!(weights <= 1.06 * packed * rows as f64, "{packed} {gemv:#?}");
+        }
+    }
+}
+
+#[test]
+fn causal_attention_skips_hidden_tiles() {
+    if ran_in_child() {
+        return;
+    }
+    let [full, causal] = [false, true].map(|is_causal| {
+        let attention = Traffic::of(Precision::F16, |case| {
+            let [query, key, value] = [(); 3].map(|()| halves(case, &[1, 1, 4096, 32]));
+            query.attention(key, value, Attention::new().causal(is_causal))
+        });
+        attention.sum("instructions")
+    });
+    assert!(causal <= 0.6 * full, "{causal} {full}");
 }

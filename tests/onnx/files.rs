@@ -7,7 +7,7 @@ use crate::expect::Case;
 use crate::writer::{BOOL, F32, I64, Message, Model, branching, external, node, stored};
 
 #[track_caller]
-pub fn assert_fails(loaded: fusegraph::Result<Graph>, kind: ErrorKind, cause: &str) {
+pub fn assert_fails<T: std::fmt::Debug>(loaded: fusegraph::Result<T>, kind: ErrorKind, cause: &str) {
     let error = loaded.expect_err(cause);
     assert!(error.kind() == kind && error.to_string().contains(cause), "{error:?}");
 }

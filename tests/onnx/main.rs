@@ -1,6 +1,7 @@
 //! The ONNX importer. The standard's own cases of each operator are run by `tests/conformance/run`;
 //! these are about files, named sizes, refusals, and the rules that those cases leave open.
 
+mod cache;
 mod control;
 mod cut;
 #[path = "../expect/mod.rs"]

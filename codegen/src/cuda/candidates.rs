@@ -49,6 +49,7 @@ impl Candidates {
     pub fn new(kernel: &Kernel, hardware: Hardware) -> Self {
         let mut kernel = kernel.clone();
         let packing = gemm::packing::pack(&mut kernel);
+        attention::multistage::fold_grouped_heads(&mut kernel);
         let reduction = match &kernel.kind {
             KernelKind::Contract(contract) => Some(gemm::gemv::lower(&kernel, contract)),
             _ => None,
@@ -149,7 +150,9 @@ impl Candidates {
                 attention::warp_specialized::legal(kernel, it, hardware)
             }
             KernelKind::Attention(it) => {
-                attention::multistage::legal(kernel, it, hardware.target, mma).into()
+                let [small, large] = attention::multistage::legal(kernel, it, hardware.target, mma);
+                let split = attention::multistage::with_splits(kernel, &small, 2);
+                vec![small, large, split]
             }
             _ => Vec::new(),
         }
@@ -226,8 +229,8 @@ impl Candidates {
         printer.comment(ops);
         let pdl = self.hardware.target.supports_pdl();
         printer.function(name, geometry, variant.index64, pdl, |printer| {
-            // A warp-specialised kernel runs its prologue before the PDL wait.
-            if pdl && !matches!(strategy, Strategy::WarpSpecialized(_)) {
+            // These run a prologue, or fetch their weights, before the PDL wait.
+            if pdl && !matches!(strategy, Strategy::WarpSpecialized(_) | Strategy::BlocksGemv { .. }) {
                 printer.line("pdl_begin();");
             }
             if kernel.in_place_loads().next().is_some() {
@@ -244,6 +247,9 @@ fn print_body(printer: &mut Printer<'_>, strategy: Strategy) {
         (Strategy::Elementwise(elementwise), _) => elementwise::print(printer, elementwise),
         (Strategy::Transpose(square), _) => transpose::print(printer, square),
         (Strategy::Depthwise(strip), _) => gemm::depthwise::print(printer, strip),
+        (Strategy::BlocksGemv { width, pdl }, KernelKind::Contract(contract)) => {
+            gemm::blocks::print(printer, contract, width, pdl)
+        }
         (Strategy::Scatter(scatter), &KernelKind::Scatter(combiner)) => {
             scatter::print(printer, scatter, combiner)
         }

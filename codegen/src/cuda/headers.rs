@@ -16,7 +16,8 @@ macro_rules! headers {
 /// Each header's set, its path under `codegen/src/cuda/`, and its text. Each needs only those before it.
 pub const HEADERS: &[(Headers, &str, &str)] = headers![
     MemoryBound: "emit/scalar.cuh", "emit/access.cuh", "emit/pdl.cuh", "reduce/group.cuh",
-        "scan/cumulative_sum.cuh", "scan/top_k.cuh", "pointwise/scatter.cuh", "gemm/depthwise.cuh";
+        "scan/cumulative_sum.cuh", "scan/top_k.cuh", "pointwise/scatter.cuh", "gemm/depthwise.cuh",
+        "gemm/blocks.cuh";
     Tiled: "mma/instructions.cuh", "mma/wgmma.cuh", "mma/smem_tile.cuh", "mma/operand.cuh", "mma/tile.cuh",
         "mma/pipeline.cuh", "mma/epilogue.cuh", "gemm/multistage.cuh", "attention/multistage.cuh";
     Tma: "mma/tma.cuh", "gemm/warp_specialized.cuh", "attention/warp_specialized.cuh";

@@ -141,9 +141,11 @@ impl Probe {
 
     fn matmul(self, [lhs, rhs]: [bool; 2], is_small_k: bool) -> (Kernel, Vec<usize>) {
         let k = if is_small_k { small_k(self.precision) - RAGGED } else { LONG };
+        // Rows of bytes stay aligned too.
+        let k = if self.precision == Precision::INT8 { k - RAGGED } else { k };
         let axes = [(Role::Row, self.rows()), (Role::Column, self.columns()), (Role::Depth, k)];
         self.dense(&axes, [&layout([0, 2], lhs), &layout([1, 2], rhs), &[0, 1]], |[lhs, rhs, target]| {
-            gemm(Contract { lhs, rhs, windows: Vec::new(), precision: self.precision }, target)
+            gemm(Contract::matmul(lhs, rhs, self.precision), target)
         })
     }
 
@@ -175,7 +177,7 @@ impl Probe {
                 if !is_one_image {
                     lhs.index.terms.insert(0, (Atom::Axis(0), Size::Fixed(image)));
                 }
-                gemm(Contract { lhs, rhs, windows: conv_windows, precision: self.precision }, target)
+                gemm(Contract { windows: conv_windows, ..Contract::matmul(lhs, rhs, self.precision) }, target)
             });
         elements[0] = (images * image) as usize;
         (kernel, elements)
@@ -198,7 +200,16 @@ impl Probe {
         self.dense(&axes, tensors, |[query, key, value, output]| {
             let (score, zeroed, precision) = (Value(0), ZeroedRows::None, self.precision);
             (
-                KernelKind::Attention(Attention { query, key, value, output, score, zeroed, precision }),
+                KernelKind::Attention(Attention {
+                    query,
+                    key,
+                    value,
+                    output,
+                    score,
+                    range: None,
+                    zeroed,
+                    precision,
+                }),
                 Vec::new(),
             )
         })
@@ -219,15 +230,32 @@ impl Probe {
             terms.sort_by_key(|&(atom, _)| atom);
             Access { buffer, index: Index { offset: Size::Fixed(0), terms } }
         }));
-        let buffer = |written| {
-            let dtype = if written { DType::F32 } else { self.precision.storage() };
+        let has_bytes = self.precision == Precision::INT8;
+        let buffer = |number: usize| {
+            let written = number + 1 == N;
+            let dtype = if written {
+                DType::F32
+            } else if has_bytes && number == 0 {
+                DType::U8
+            } else {
+                self.precision.storage()
+            };
             Buffer { dtype, written, alignment: 16, packable: false, packed: false }
         };
+        let mut body = vec![Inst {
+            op: Op::Accumulator,
+            ty: Type::Data(if has_bytes { DType::I32 } else { DType::F32 }),
+        }];
+        body.extend(
+            has_bytes.then_some(Inst { op: Op::Cast(DType::F32, Value(0)), ty: Type::Data(DType::F32) }),
+        );
+        let stores =
+            stores.into_iter().map(|store| Store { value: Value(body.len() - 1), ..store }).collect();
         let kernel = Kernel {
             axes: axes.iter().map(|&(role, extent)| Axis { extent: Size::Fixed(extent), role }).collect(),
-            buffers: (1..=N).map(|count| buffer(count == N)).collect(),
+            buffers: (0..N).map(buffer).collect(),
             params: Vec::new(),
-            body: vec![Inst { op: Op::Accumulator, ty: Type::Data(DType::F32) }],
+            body,
             stores,
             kind,
         };

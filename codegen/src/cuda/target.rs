@@ -83,7 +83,9 @@ impl Target {
     /// are rounded on their way through registers, and are not loaded by TMA.
     pub fn mma(self, precision: Precision) -> MmaKind {
         match (self, precision) {
-            (_, Precision::F32) | (Self::Turing, Precision::TF32 | Precision::BF16) => MmaKind::Plain,
+            (_, Precision::F32) | (Self::Turing, Precision::TF32 | Precision::BF16 | Precision::INT8) => {
+                MmaKind::Plain
+            }
             (Self::Hopper, Precision::F16 | Precision::BF16) => MmaKind::Tma,
             (Self::Hopper, Precision::TF32) => MmaKind::Wgmma,
             _ => MmaKind::Mma,

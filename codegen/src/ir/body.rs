@@ -61,7 +61,7 @@ pub enum Op<S = Size> {
     Cast(DType, Value),
     /// In a reduction kernel: the operand combined over all `Inner` axes.
     Reduce(ReduceOp, Value),
-    /// In a Contract kernel, the finished sum of products; in Attention, a query times a key. An `F32`.
+    /// In a Contract kernel, the finished sum of products; in Attention, a query times a key, as an `F32`.
     Accumulator,
 }
 

@@ -1,7 +1,7 @@
 //! The kinds of kernel: the few ways in which the points of a kernel combine.
 
-use super::{Access, BinaryOp, Size, Value};
-use crate::Precision;
+use super::{Access, BinaryOp, Buffer, Encoding, Size, Value};
+use crate::{DType, Precision};
 
 /// How a kernel's points combine. Stores are affine in the axes, except in `Scatter`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -28,11 +28,12 @@ pub enum KernelKind<S = Size> {
     TopK { count: S, largest: bool },
 }
 
-/// `Accumulator = Σ lhs * rhs` over the `Tap` and `Depth` axes, summed in `f32`.
+/// `Accumulator = Σ lhs * rhs` over the `Tap` and `Depth` axes.
 ///
 /// The axes are any number of `Batch` and `Row`, one `Column`, a `Tap` for each window, and one
 /// `Depth`. The body and the stores use only the first three kinds. Both operands are affine, with
-/// any strides, and each is `F32`, `F16` or `BF16` in memory.
+/// any strides. The sums are `F32`, `F64` or `I32`, and an operand may be narrower in memory: `F16` or `BF16` for `F32`,
+/// and `U8` or `I8` for `I32`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Contract<S = Size> {
     /// Its index leaves out the windows' axes: each window adds `position * step`.
@@ -40,8 +41,23 @@ pub struct Contract<S = Size> {
     pub rhs: Access<S>,
     /// One for each spatial axis of a conv that has padding or more than one tap.
     pub windows: Vec<Window<S>>,
-    /// What both operands are rounded to, if they are not stored so already.
+    /// What float operands are rounded to, if they are not stored so already. An encoded one need not be.
+    /// It is `INT8` exactly when the left operand is `U8` and the right `I8`.
     pub precision: Precision,
+    pub encoding: Option<Encoding>,
+}
+
+impl<S: Copy> Contract<S> {
+    /// A matmul of plain operands.
+    pub fn matmul(lhs: Access<S>, rhs: Access<S>, precision: Precision) -> Self {
+        Self { lhs, rhs, windows: Vec::new(), precision, encoding: None }
+    }
+
+    /// The type of the sums.
+    pub fn accumulator(&self, buffers: &[Buffer]) -> DType {
+        let dtype = buffers[self.lhs.buffer].dtype;
+        if dtype.is_float() { dtype.widened() } else { DType::I32 }
+    }
 }
 
 /// A spatial axis of a conv's input, read at `position = row * stride + tap * dilation - padding`.
@@ -75,6 +91,9 @@ pub struct Attention<S = Size> {
     /// Over `Batch`, `Row` and `Column`.
     pub output: Access<S>,
     pub score: Value,
+    /// Two `I64` from 0 to the number of keys, which do not vary along `Key`: the query's first key, and the one after
+    /// its last. Any other key's score is -inf, and its value may or may not be read.
+    pub range: Option<[Value; 2]>,
     pub zeroed: ZeroedRows,
     /// What the operands of both GEMMs are rounded to.
     pub precision: Precision,
@@ -112,6 +131,7 @@ impl<S: Copy> KernelKind<S> {
                 rhs: contract.rhs.map_sizes(f),
                 windows: contract.windows.iter().map(|window| window.map_sizes(f)).collect(),
                 precision: contract.precision,
+                encoding: contract.encoding,
             }),
             Self::Attention(ref attention) => KernelKind::Attention(Attention {
                 query: attention.query.map_sizes(f),
@@ -119,6 +139,7 @@ impl<S: Copy> KernelKind<S> {
                 value: attention.value.map_sizes(f),
                 output: attention.output.map_sizes(f),
                 score: attention.score,
+                range: attention.range,
                 zeroed: attention.zeroed,
                 precision: attention.precision,
             }),

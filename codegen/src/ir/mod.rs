@@ -9,12 +9,14 @@
 
 mod analysis;
 mod body;
+mod encoding;
 mod index;
 mod kind;
 mod text;
 
 pub use analysis::AxisSet;
 pub use body::{BinaryOp, Inst, Op, ReduceOp, Scalar, Type, UnaryOp, Value};
+pub use encoding::{Blocks, Encoding, Shift};
 pub use index::{Access, Atom, Index, Size};
 pub use kind::{Attention, Contract, KernelKind, Window, ZeroedRows};
 
@@ -74,7 +76,7 @@ pub struct Buffer {
     pub written: bool,
     /// On a GPU the address is a multiple of this many bytes: a power of two, at most 16.
     pub alignment: usize,
-    /// The buffer is a constant that this kernel reads only as its [`Contract::rhs`], through
+    /// The buffer is a constant that this kernel reads only as its [`Contract::rhs`] or that operand's [`Encoding`], through
     /// fixed strides over fixed extents. A back end may rearrange it once, ahead of all runs.
     pub packable: bool,
     /// The back end has rearranged it, and padded it with zeros to whole vectors. Fusion never sets this.
@@ -129,10 +131,11 @@ impl<S: Copy> Kernel<S> {
             inst.op.operands_mut().into_iter().for_each(|operand| *operand = values[operand.0]);
             values.push(copy(&mut self.body, Value(number), inst).unwrap_or(Value(usize::MAX)));
         }
-        let score = if let KernelKind::Attention(attention) = &mut self.kind {
-            Some(&mut attention.score)
-        } else {
-            None
+        let score = match &mut self.kind {
+            KernelKind::Attention(Attention { score, range, .. }) => {
+                range.iter_mut().flatten().chain([score]).collect()
+            }
+            _ => Vec::new(),
         };
         let stored = self
             .stores

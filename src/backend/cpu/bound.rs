@@ -196,7 +196,9 @@ fn runnable(kernel: Kernel<i64>, packed: Option<&Prepacked>, machine: Machine) -
         return None;
     }
     let gemv = match &kernel.kind {
-        KernelKind::Contract(gemm) if packed.is_none() => contract::gemv::as_reduction(&kernel, gemm),
+        KernelKind::Contract(gemm) if contract::gemv::suits(&kernel, gemm) => {
+            Some(contract::gemv::as_reduction(&kernel, gemm))
+        }
         _ => None,
     };
     let kernel = pruned(gemv.unwrap_or(kernel));

@@ -113,7 +113,7 @@ impl Context<'_> {
         });
     }
 
-    fn scratch_of(&self, thread: usize) -> Scratch<'_> {
+    pub fn scratch_of(&self, thread: usize) -> Scratch<'_> {
         let next = self.scratch.wrapping_add(thread * self.scratch_bytes);
         Scratch { next, left: self.scratch_bytes, memory: PhantomData }
     }

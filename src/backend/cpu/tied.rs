@@ -7,6 +7,7 @@ use rustc_hash::FxHashMap;
 
 use super::Machine;
 use super::contract::Layout;
+use super::contract::pack::Matrix;
 use super::weights::packing;
 use crate::fuse::{Launch, StorageClass, Work};
 use crate::tensor::{DType, DataIdentity, Tensor};
@@ -33,15 +34,14 @@ pub(super) fn read_packed(work: &mut Work, machine: Machine) -> Tables {
         for (place, tensor) in constants(launch) {
             let layout = packing(&kernels[launch.kernel], place, machine).map(|(layout, _)| layout);
             let layout = layout
-                .filter(|it| it.as_table().is_some_and(|(rows, width)| rows * width == tensor.elements()));
+                .filter(|it| it.is_table() && it.matrix.columns.0 * it.matrix.depth.0 == tensor.elements());
             tables.extend(layout.map(|layout| (tensor.data_identity(), layout)));
         }
     }
     for launch in launches {
         for (place, tensor) in constants(launch) {
-            let layout = tables.get(&tensor.data_identity()).and_then(Layout::as_table);
-            if let Some(kernel) =
-                layout.and_then(|shape| rewritten(&kernels[launch.kernel], place, shape, machine))
+            let layout = tables.get(&tensor.data_identity());
+            if let Some(kernel) = layout.and_then(|it| rewritten(&kernels[launch.kernel], place, &it.matrix))
             {
                 launch.kernel = kernels.len();
                 kernels.push(kernel);
@@ -51,18 +51,13 @@ pub(super) fn read_packed(work: &mut Work, machine: Machine) -> Tables {
     tables
 }
 
-/// `kernel` reading its `buffer`, a table of this shape, in packed form. `None` unless each load stays within a row.
-fn rewritten(
-    kernel: &Kernel,
-    buffer: usize,
-    (rows, width): (usize, usize),
-    machine: Machine,
-) -> Option<Kernel> {
+/// `kernel` reading its `buffer`, a table, in the packed form of `matrix`. `None` unless each load stays within a row.
+fn rewritten(kernel: &Kernel, buffer: usize, matrix: &Matrix) -> Option<Kernel> {
     matches!(kernel.kind, KernelKind::Pointwise | KernelKind::Reduction).then_some(())?;
-    let (rows, width, nr, lanes) =
-        (rows as i64, width as i64, machine.simd.panel() as i64, machine.simd.lanes());
+    let [rows, width, nr, group] =
+        [matrix.columns.0, matrix.depth.0, matrix.panel_columns(), matrix.group].map(|it| it as i64);
     // The rows in whole panels, and the padded columns of the last panel if that is narrower.
-    let (full, last) = (rows / nr * nr, ((rows % nr) as usize).next_multiple_of(lanes) as i64);
+    let (full, last) = (rows / nr * nr, matrix.padded((rows % nr) as usize) as i64);
     let (mut packed, mut is_readable) = (kernel.clone(), true);
     packed.buffers[buffer].packed = true;
     packed.rewrite_body(|body, _, Inst { op, ty }| {
@@ -78,17 +73,21 @@ fn rewritten(
             is_readable = false;
             return None;
         };
-        let row = (Atom::Value(push(Op::IndexValue(row), Type::Index)), 1);
-        let panel = Atom::Value(push(Op::Quotient(index(0, [row]), Size::Fixed(nr)), Type::Index));
-        let in_full = push(Op::InBounds(index(0, [row]), Size::Fixed(full)), Type::Data(DType::Bool));
-        let in_last = push(Op::InBounds(index(-full, [row]), Size::Fixed(nr)), Type::Data(DType::Bool));
-        let load = |offset, terms: &[(Atom, i64)], stride: i64, guard| {
-            let along = column.iter().map(|&(axis, step)| (axis, step * stride));
-            let index = index(offset, along.chain(terms.iter().copied()));
-            Op::Load { source: Access { buffer, index }, guard: Some(guard) }
+        let row = Atom::Value(push(Op::IndexValue(row), Type::Index));
+        let panel = Atom::Value(push(Op::Quotient(index(0, [(row, 1)]), Size::Fixed(nr)), Type::Index));
+        let packed_row =
+            Atom::Value(push(Op::Quotient(index(0, column.clone()), Size::Fixed(group)), Type::Index));
+        let in_full = push(Op::InBounds(index(0, [(row, 1)]), Size::Fixed(full)), Type::Data(DType::Bool));
+        let in_last = push(Op::InBounds(index(-full, [(row, 1)]), Size::Fixed(nr)), Type::Data(DType::Bool));
+        let load = |offset, per_panel: i64, columns: i64, guard| {
+            let computed = [(row, group), (panel, per_panel), (packed_row, (columns - 1) * group)];
+            Op::Load {
+                source: Access { buffer, index: index(offset, column.iter().copied().chain(computed)) },
+                guard: Some(guard),
+            }
         };
-        let from_full = push(load(0, &[row, (panel, nr * width - nr)], nr, in_full), ty);
-        let from_last = push(load(full * width - full, &[row], last, in_last), ty);
+        let from_full = push(load(0, nr * (width - group), nr, in_full), ty);
+        let from_last = push(load(full * (width - group), 0, last, in_last), ty);
         Some(push(Op::Select(in_full, from_full, from_last), ty))
     });
     is_readable.then_some(packed)

@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 
 use super::context::Failure;
 use super::contract::winograd::{self, Filters};
-use super::contract::{Layout, Prepacked};
+use super::contract::{Layout, Prepacked, gemv};
 use super::tied::Tables;
 use super::{Context, Machine};
 use crate::backend::plan::WeightForm;
@@ -34,7 +34,7 @@ pub(super) fn packing(kernel: &Kernel, place: usize, machine: Machine) -> Option
         .then(|| kernel.map_sizes(&mut |size: Size| size.fixed().unwrap_or(0)))?;
     let KernelKind::Contract(contract) = &kernel.kind else { return None };
     let side = winograd::choose_side(&kernel, contract).filter(|_| machine.winograd);
-    Some((Layout::new(&kernel, contract, machine.simd), side))
+    (!gemv::suits(&kernel, contract)).then(|| (Layout::new(&kernel, contract, place, machine.simd), side))
 }
 
 /// A constant as its kernels read it.
@@ -87,8 +87,9 @@ impl Requests {
                     false => tensor.to_host().map(Weight::Tensor),
                 };
             };
-            let mut form = Prepacked { layout, winograd: None };
-            let weight = arena.add(room, |bytes| pack(&tensor, &mut form, side, bytes, threads))?;
+            let mut form = Prepacked { winograd: None };
+            let weight =
+                arena.add(room, |bytes| pack(&tensor, (&layout, side), &mut form, bytes, threads))?;
             // The block that a weight was read into serves the next one, but a folded constant's would lie idle.
             if !tensor.is_lazy() {
                 drop(tensor);
@@ -105,8 +106,8 @@ impl Requests {
 /// Packs a weight into `bytes`, and returns how many it takes.
 fn pack(
     tensor: &Tensor,
+    (layout, side): (&Layout, Option<usize>),
     form: &mut Prepacked,
-    side: Option<usize>,
     bytes: &mut [u8],
     threads: usize,
 ) -> Result<usize> {
@@ -120,14 +121,14 @@ fn pack(
         launch: 0,
         failure,
     };
-    let target: &mut [f32] = bytemuck::cast_slice_mut(bytes);
     // SAFETY: a packable operand lies within its constant, and the target has room for it.
-    unsafe { form.layout.pack(&context, tensor.to_host()?.bytes()?.as_ptr(), target.as_mut_ptr()) };
-    form.winograd = side.and_then(|side| Filters::transform(&context, &form.layout, side, target));
+    unsafe { layout.pack(&context, tensor.to_host()?.bytes()?.as_ptr(), bytes.as_mut_ptr()) };
+    form.winograd =
+        side.and_then(|side| Filters::transform(&context, layout, side, bytemuck::cast_slice_mut(bytes)));
     if let Some(side) = side {
         tracing::debug!(side, suits = form.winograd.is_some(), "checked weights for Winograd");
     }
-    Ok(if form.winograd.is_some() { room } else { form.layout.bytes() })
+    Ok(if form.winograd.is_some() { room } else { layout.bytes() })
 }
 
 impl Weight {

@@ -4,7 +4,7 @@ use fusegraph_codegen::cuda::{MmaKind, Probe, Problem, TileShape};
 
 use super::health::fastest_family;
 use super::self_check::{Waits, run_probes};
-use crate::Precision::{self, BF16, F16, F32, TF32};
+use crate::Precision::{self, BF16, F16, F32, INT8, TF32};
 use crate::device::cuda::Gpu;
 use crate::error::Result;
 
@@ -39,6 +39,7 @@ pub(crate) fn kernel_features(gpu: Gpu) -> Result<Vec<KernelFeature>> {
     let table = [
         ("plain", vec![probe(MATMUL, F32, Plain, [64, 64])]),
         ("mma.sync", precisions(Mma).into()),
+        ("mma.sync-int8", vec![probe(MATMUL, INT8, Mma, [128, 128])]),
         ("wgmma", precisions(Wgmma).into()),
         ("tma-swizzle-128", vec![probe(MATMUL, F16, Tma, [64, 64])]),
         ("tma-swizzle-64", vec![probe(small_k, F16, Tma, [64, 64])]),

@@ -84,11 +84,12 @@ pub(super) fn trial_plan(
 }
 
 /// Floats are multiples of 1/16 in -1..1, which every precision holds exactly, and `f32` their sums of
-/// products. Integers may be used as indices, so they are 0.
+/// products. Bytes take any value. Wider integers may be used as indices, so they are 0.
 fn seeded(dtype: DType, elements: usize, seed: usize) -> Result<Tensor> {
     let next = |state: &u64| Some(state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1));
     let number = |state: u64| match dtype.is_float() {
         true => Number::Float((state >> 59) as f64 / 16.0 - 1.0),
+        false if matches!(dtype, DType::U8 | DType::I8) => Number::Integer((state >> 56).into()),
         false => Number::Integer(0),
     };
     Tensor::from_numbers(dtype, &[elements], std::iter::successors(Some(seed as u64), next).map(number))

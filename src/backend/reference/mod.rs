@@ -10,6 +10,8 @@ mod along;
 mod linear;
 mod views;
 
+use std::num::Wrapping;
+
 use rustc_hash::FxHashMap;
 
 use super::{Destination, Executable, Stopwatch};
@@ -184,16 +186,24 @@ impl Run<'_> {
             Op::TopK { axis, largest } => along::top_k(axis, largest, &operand(0)?, shape),
             Op::MatMul => {
                 let depth = self.sizes.count(self.program.dag[node.operands[0]].shape[shape.len() - 1])?;
-                linear::matmul(&held(0).cast(node.dtype)?, &held(1).cast(node.dtype)?, depth, shape)
+                let matmul =
+                    if dtype.is_float() { linear::matmul::<f64> } else { linear::matmul::<Wrapping<i32>> };
+                matmul(&held(0).cast(node.dtype)?, &held(1).cast(node.dtype)?, depth, shape)
             }
             Op::Conv(ref geometry) => {
                 let (image, weight) = (operand(0)?.cast(node.dtype)?, operand(1)?.cast(node.dtype)?);
-                linear::conv(geometry, &image, &weight, shape, self.sizes)
+                let conv = if dtype.is_float() { linear::conv::<f64> } else { linear::conv::<Wrapping<i32>> };
+                conv(geometry, &image, &weight, shape, self.sizes)
             }
             Op::Carry { slot, .. } => Ok(carried[slot].clone()),
             Op::Element(_) => views::element(held(0), step, shape),
             Op::Result(number) => Ok(self.values[node.operands[0].index()][number].clone()),
-            Op::Scan { .. } | Op::Host(_) | Op::Parameter | Op::Attention(_) | Op::RawScores(_) => {
+            Op::Scan { .. }
+            | Op::Host(_)
+            | Op::Parameter
+            | Op::Attention(_)
+            | Op::RawScores(_)
+            | Op::Decode(_) => {
                 bail!(Internal, "the reference back end has no value for {:?}", node.op)
             }
         }

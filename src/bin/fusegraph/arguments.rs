@@ -7,10 +7,15 @@ use std::path::{Path, PathBuf};
 
 use clap::builder::{PathBufValueParser, PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser};
-use fusegraph::{Device, ErrorKind, Options, Precision};
+use fusegraph::{Device, ErrorKind, Options, Precision, Quantization};
 
-const PRECISIONS: [(&str, Precision); 4] =
-    [("f32", Precision::F32), ("tf32", Precision::TF32), ("f16", Precision::F16), ("bf16", Precision::BF16)];
+const PRECISIONS: [(&str, Precision); 5] = [
+    ("f32", Precision::F32),
+    ("tf32", Precision::TF32),
+    ("f16", Precision::F16),
+    ("bf16", Precision::BF16),
+    ("int8", Precision::INT8),
+];
 
 const EXIT_STATUS: &str = "Exit status: 0 done; 1 an error, a difference in `verify` or a failed check; 2 bad usage; \
     3 the model uses something unsupported.";
@@ -136,6 +141,9 @@ pub struct Model {
     /// Fail a run in which a loop has not ended after this many steps
     #[arg(long, value_name = "N")]
     max_loop_steps: Option<usize>,
+    /// Store the weights of matmuls and embeddings in blocks of 8 or 4 bits; `verify` shows what that costs
+    #[arg(long, value_name = "TYPE", value_parser = quantization())]
+    quantize: Option<Quantization>,
     /// Make each primitive op a kernel of its own
     #[arg(long)]
     no_fuse: bool,
@@ -164,6 +172,7 @@ impl Model {
             }
         }
         let options = self.precision.into_iter().fold(options, Options::precision);
+        let options = self.quantize.into_iter().fold(options, Options::quantize);
         let options = self.max_loop_steps.into_iter().fold(options, Options::max_loop_steps);
         let options = if self.no_fuse { options.fuse(false) } else { options };
         let options = if self.no_winograd { options.winograd(false) } else { options };
@@ -256,4 +265,9 @@ fn precision() -> impl TypedValueParser<Value = Precision> {
     PossibleValuesParser::new(PRECISIONS.map(|(name, _)| name)).map(|name| {
         PRECISIONS.iter().find(|(known, _)| *known == name).map_or(Precision::F32, |found| found.1)
     })
+}
+
+fn quantization() -> impl TypedValueParser<Value = Quantization> {
+    PossibleValuesParser::new(["int8", "int4"])
+        .map(|name| if name == "int8" { Quantization::Int8 } else { Quantization::Int4 })
 }

@@ -11,6 +11,9 @@ use crate::tensor::{DType, Dim, Shape};
 pub struct Attention<'g> {
     masks: Vec<Source<'g>>,
     causal: bool,
+    window: Option<usize>,
+    /// Of the queries among the keys, to broadcast to the scores.
+    positions: Option<Node<'g>>,
     scale: Option<f64>,
     soft_cap: Option<f64>,
 }
@@ -22,7 +25,8 @@ impl<'g> Attention<'g> {
     }
 
     /// Adds a mask that broadcasts to `[.., heads, queries, keys]`. One of `Bool` is true where the
-    /// query sees the key; one of floats is added to the scores. A query that sees no key, as all
+    /// query sees the key; one of floats is added to the scores. Kernels may skip hidden keys, so a NaN
+    /// in one need not spread. A query that sees no key, as all
     /// its scores are -∞, gives zeros.
     pub fn mask(mut self, mask: impl Operand<'g>) -> Self {
         self.masks.push(mask.source());
@@ -32,6 +36,15 @@ impl<'g> Attention<'g> {
     /// Hides later keys. The last query lines up with the last key, as when earlier keys are cached.
     pub fn causal(self, causal: bool) -> Self {
         Self { causal, ..self }
+    }
+
+    /// Hides the keys that lie this many places or more before the query's own: a sliding window.
+    pub fn window(self, keys: usize) -> Self {
+        Self { window: Some(keys), ..self }
+    }
+
+    pub(crate) fn at(self, positions: Node<'g>) -> Self {
+        Self { positions: Some(positions), ..self }
     }
 
     /// What the scores are multiplied by. By default, one over the root of a query's length.
@@ -111,21 +124,27 @@ impl<'g> Node<'g> {
             None => raw_scores / self.alike(self.dim(-1))?.sqrt(),
         };
         let capped = options.soft_cap.map_or(scaled, |cap| (scaled / cap).tanh() * cap);
-        let may_see_nothing = !options.masks.is_empty() || (options.causal && !queries.at_most(keys));
-        let causal = options
-            .causal
-            .then(|| graph.iota(keys).less_equal(graph.iota(queries).trailed(1) + (keys - queries)));
+        let may_see_nothing = !options.masks.is_empty()
+            || options.window.is_some()
+            || (options.causal && !queries.at_most(keys));
+        let own = || options.positions.unwrap_or_else(|| graph.iota(queries).trailed(1) + (keys - queries));
+        let causal = options.causal.then(|| graph.iota(keys).less_equal(own()));
+        let window = options
+            .window
+            .map(|size| (own() - graph.iota(keys)).less(i64::try_from(size).unwrap_or(i64::MAX)));
         let shape = merge(capped).shape();
         let masks = options.masks.into_iter().map(|mask| graph.operand(mask, None));
-        let masked =
-            masks.collect::<Result<Vec<_>>>()?.into_iter().chain(causal).fold(capped, |scores, mask| {
+        let masked = masks.collect::<Result<Vec<_>>>()?.into_iter().chain(causal).chain(window).fold(
+            capped,
+            |scores, mask| {
                 let mask = split(mask.expand(&shape));
                 if mask.dtype() == DType::Bool {
                     mask.select(scores, f64::NEG_INFINITY)
                 } else {
                     scores + mask
                 }
-            });
+            },
+        );
         let weights = if may_see_nothing { masked.safe_softmax() } else { masked.softmax(-1) };
         let output = merge(weights.matmul(split(value)));
         Ok(Attended { output, stages: [scaled, capped, masked, weights].map(merge) })

@@ -3,15 +3,18 @@
 mod activation;
 mod attention;
 mod conv_transpose;
+mod decoding;
 mod fft;
 mod interpolate;
 mod norm;
 mod pool;
+mod quantize;
 mod random;
 mod recurrent;
 mod upsample;
 
 pub use attention::Attention;
+pub use decoding::Sampling;
 pub(crate) use interpolate::{Border, Interpolation};
 pub use pool::Pool;
 pub(crate) use pool::PoolAxis;

@@ -52,7 +52,13 @@ fn attention<'g>(call: &Call<'_, '_, 'g>) -> Result<Vec<Node<'g>>> {
     let (graph, query) = (call.graph(), by_heads(call, 0, "q_num_heads")?);
     let with_past = |input: usize| {
         let new = by_heads(call, input, "kv_num_heads");
-        new.map(|new| graph.concat(2, call.optional(input + 3).into_iter().chain([new])))
+        new.map(|new| {
+            call.context.caches.concat(
+                graph,
+                2,
+                &Vec::from_iter(call.optional(input + 3).into_iter().chain([new])),
+            )
+        })
     };
     let (key, value) = (with_past(1)?, with_past(2)?);
     let (queries, keys) = (query.dim(2), key.dim(2));
@@ -122,17 +128,5 @@ fn rotary_embedding<'g>(call: &Call<'_, '_, 'g>) -> Result<Node<'g>> {
         call.input(input)
             .map(|table| call.optional(3).map_or(table, |positions| table.take(0, positions)).unsqueeze(1))
     };
-    as_first_input(call, rotated(x, length, [angles(1)?, angles(2)?], call.flag("interleaved")), Dim::ONE)
-}
-
-/// Turns the first `length` features of `x`, which is `[batch, heads, tokens, features]`, in pairs. The parts of a
-/// pair are neighbours if they are `interleaved`, and otherwise half of `length` apart.
-pub fn rotated<'g>(x: Node<'g>, length: Dim, angles: [Node<'g>; 2], interleaved: bool) -> Node<'g> {
-    // The two parts of each pair lie along an axis of their own, so a flip swaps them.
-    let (axis, pairs) = if interleaved { (-1, [length / 2, 2.into()]) } else { (-2, [2.into(), length / 2]) };
-    let (graph, [cos, sin]) = (x.graph(), angles.map(|table| table.unsqueeze(axis)));
-    let is_real = graph.iota(2).equal(0).trailed(usize::from(!interleaved));
-    let pairs = x.slice(3, ..length).reshape((x.dim(0), x.dim(1), x.dim(2), pairs[0], pairs[1]));
-    let turned = pairs * cos + pairs.flip(axis) * is_real.select(-sin, sin);
-    graph.concat(3, [turned.flatten(3), x.slice(3, length..)])
+    as_first_input(call, x.rotated(length, [angles(1)?, angles(2)?], call.flag("interleaved")), Dim::ONE)
 }

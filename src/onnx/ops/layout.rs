@@ -54,7 +54,7 @@ fn concat<'g>(call: &Call<'_, '_, 'g>) -> Result<Node<'g>> {
     if call.graph().is_general() && pieces.iter().all(|piece| piece.rank() == pieces[0].rank()) {
         fit_empty_pieces(pieces[0].axis(axis)?, &mut pieces)?;
     }
-    Ok(call.graph().concat(axis, pieces))
+    Ok(call.context.caches.concat(call.graph(), axis, &pieces))
 }
 
 /// Gives all pieces the sizes of the first that is not empty along `axis`. As in ONNX Runtime, an empty one may

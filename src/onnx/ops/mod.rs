@@ -15,6 +15,7 @@ mod loss;
 mod microsoft;
 mod norm;
 mod placing;
+mod quantize;
 mod random;
 mod recurrent;
 mod reduce;
@@ -115,6 +116,7 @@ static OPERATORS: Lazy<FxHashMap<&str, &Operator>> = Lazy::new(|| {
         loss::OPERATORS,
         norm::OPERATORS,
         placing::OPERATORS,
+        quantize::OPERATORS,
         random::OPERATORS,
         recurrent::OPERATORS,
         reduce::OPERATORS,
@@ -260,7 +262,10 @@ mod tests {
 
     #[test]
     fn every_vendor_operator_has_cases() {
-        let script = include_str!("../../../tests/conformance/make_vendor_cases.py");
+        let script = concat!(
+            include_str!("../../../tests/conformance/make_vendor_cases.py"),
+            include_str!("../../../tests/conformance/vendor_quantized.py")
+        );
         for operator in microsoft::FAMILIES.iter().copied().flatten() {
             let name = operator.name.trim_start_matches("com.microsoft.");
             assert!(script.contains(&format!("\"{name}\"")), "make_vendor_cases.py lacks {name}");

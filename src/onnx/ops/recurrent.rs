@@ -18,6 +18,8 @@ macro_rules! attributes {
     };
 }
 
+pub(super) use attributes;
+
 pub const OPERATORS: &[Operator] = &[
     many("RNN", attributes!(""), |call| {
         layer(call, 1, |functions, _| Ok(Cell::Single(functions.gate("Tanh")?)))
@@ -28,15 +30,17 @@ pub const OPERATORS: &[Operator] = &[
             Ok(Cell::Gru { order: [1, 0], activations, reset_first: !call.flag("linear_before_reset") })
         })
     }),
-    many("LSTM", attributes!("input_forget"), |call| {
-        layer(call, 2, |functions, direction| {
-            let activations = [functions.gate("Sigmoid")?, functions.gate("Tanh")?, functions.next("Tanh")?];
-            let peepholes = call.optional(7).map(|all| pick(all, direction).reshape((3, -1)));
-            let peepholes = peepholes.map(|rows| [0, 2, 1].map(|gate| pick(rows, gate)));
-            Ok(Cell::Lstm { order: [0, 2, 3, 1], activations, peepholes, coupled: call.flag("input_forget") })
-        })
-    }),
+    many("LSTM", attributes!("input_forget"), lstm),
 ];
+
+pub fn lstm<'g>(call: &Call<'_, '_, 'g>) -> Result<Vec<Node<'g>>> {
+    layer(call, 2, |functions, direction| {
+        let activations = [functions.gate("Sigmoid")?, functions.gate("Tanh")?, functions.next("Tanh")?];
+        let peepholes = call.optional(7).map(|all| pick(all, direction).reshape((3, -1)));
+        let peepholes = peepholes.map(|rows| [0, 2, 1].map(|gate| pick(rows, gate)));
+        Ok(Cell::Lstm { order: [0, 2, 3, 1], activations, peepholes, coupled: call.flag("input_forget") })
+    })
+}
 
 /// One element along axis 0.
 fn pick(node: Node<'_>, index: i64) -> Node<'_> {

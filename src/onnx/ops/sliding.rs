@@ -13,6 +13,8 @@ macro_rules! attributes {
     };
 }
 
+pub(super) use attributes;
+
 pub const OPERATORS: &[Operator] = &[
     one("AveragePool", attributes!("ceil_mode count_include_pad"), average_pool),
     one("Conv", attributes!("group"), conv),
@@ -131,7 +133,7 @@ fn pool_axes(call: &Call<'_, '_, '_>) -> Result<Vec<PoolAxis>> {
     Ok(padded_axes(call, &taps)?.into_iter().zip(&taps).map(axis).collect())
 }
 
-fn average_pool<'g>(call: &Call<'_, '_, 'g>) -> Result<Node<'g>> {
+pub fn average_pool<'g>(call: &Call<'_, '_, 'g>) -> Result<Node<'g>> {
     let mut axes = pool_axes(call)?;
     // Runtimes disagree on whether a last window's overhang is padding. To PyTorch, whose models depend on
     // it, it is not; to the standard's reference it is. The standard is followed where PyTorch has no op.

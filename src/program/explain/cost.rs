@@ -94,7 +94,12 @@ fn touched(kernel: &Kernel<Dim>) -> Vec<Dim> {
         KernelKind::Contract(contract) => {
             let windows: Dim = contract.windows.iter().map(|window| window.size).product();
             touch(&contract.lhs, elements(&contract.lhs) * windows);
-            touch(&contract.rhs, elements(&contract.rhs));
+            let parts = contract
+                .encoding
+                .map_or(vec![(contract.rhs.buffer, 1)], |it| it.parts(contract.rhs.buffer).collect());
+            for (buffer, each) in parts {
+                touch(&Access { buffer, ..contract.rhs.clone() }, elements(&contract.rhs) / each);
+            }
         }
         KernelKind::Attention(it) => {
             [&it.query, &it.key, &it.value, &it.output].into_iter().for_each(|it| touch(it, elements(it)))

@@ -226,7 +226,7 @@ impl Encoder<'_> {
                     (results.collect(), host.binds.iter().map(ToString::to_string).collect());
                 Saved::Host { kind: self.host(&host.kind)?, results, binds }
             }
-            Op::Attention(_) | Op::RawScores(_) | Op::Parameter => {
+            Op::Attention(_) | Op::RawScores(_) | Op::Decode(_) | Op::Parameter => {
                 bail!(Internal, "an op of the optimiser's was to be saved")
             }
         })

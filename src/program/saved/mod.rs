@@ -132,7 +132,7 @@ impl Program {
         let Options { precision, fuse, winograd, .. } = options;
         let index = schema::Index {
             writer: concat!("fusegraph ", env!("CARGO_PKG_VERSION")).into(),
-            features: graph.features(),
+            features: graph.features(precision.into()),
             options: schema::Options {
                 precision: precision.into(),
                 fuse,

@@ -17,8 +17,10 @@ const ZERO_STATES: &str = "zero-states";
 const ARG_REDUCE: &str = "arg-reduce";
 const STRETCH: &str = "stretch";
 const HOST_OPS: &str = "host-ops";
+const WIDE_GEMMS: &str = "f64-and-i32-gemms";
+const INT8: &str = "int8-precision";
 /// The features that this release reads.
-pub(super) const FEATURES: &[&str] = &[ZERO_STATES, ARG_REDUCE, STRETCH, HOST_OPS];
+pub(super) const FEATURES: &[&str] = &[ZERO_STATES, ARG_REDUCE, STRETCH, HOST_OPS, WIDE_GEMMS, INT8];
 
 /// What a reader looks at first, as it may make no sense of the rest.
 #[derive(Deserialize)]
@@ -65,6 +67,7 @@ pub(super) enum Precision {
     Tf32,
     F16,
     Bf16,
+    Int8,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -153,16 +156,26 @@ pub(super) struct Graph {
 }
 
 impl Graph {
-    pub fn features(&self) -> Vec<String> {
+    pub fn features(&self, precision: Precision) -> Vec<String> {
         let has_zeros =
             self.inputs.iter().flat_map(|input| &input.state).any(|state| state.initial.is_none());
-        let ops =
-            || std::iter::once(self).chain(&self.bodies).flat_map(|graph| &graph.nodes).map(|node| &node.op);
+        let graphs = || std::iter::once(self).chain(&self.bodies);
+        let (nodes, held) =
+            (|| graphs().flat_map(|graph| &graph.nodes), graphs().flat_map(|graph| &graph.origins));
+        let ops = || nodes().map(|node| &node.op);
+        let is_wide_gemm = |node: &Node| {
+            matches!(node.op, Op::Matmul | Op::Conv { .. }) && node.dtype.widened() != DType::F32
+        };
         let features = [
             (ZERO_STATES, has_zeros),
             (ARG_REDUCE, ops().any(|op| matches!(op, Op::ArgReduce { .. }))),
             (STRETCH, ops().any(|op| matches!(op, Op::Stretch { .. }))),
             (HOST_OPS, ops().any(|op| matches!(op, Op::Host { .. }))),
+            (WIDE_GEMMS, nodes().any(is_wide_gemm)),
+            (
+                INT8,
+                held.filter_map(|it| it.precision).chain([precision]).any(|it| matches!(it, Precision::Int8)),
+            ),
         ];
         features.into_iter().filter(|&(_, is_used)| is_used).map(|(name, _)| name.into()).collect()
     }
@@ -385,6 +398,7 @@ impl From<crate::Precision> for Precision {
             crate::Precision::F16 => Self::F16,
             crate::Precision::BF16 => Self::Bf16,
             crate::Precision::F32 => Self::F32,
+            crate::Precision::INT8 => Self::Int8,
             other => unreachable!("the format has no {other}"),
         }
     }
@@ -397,6 +411,7 @@ impl From<Precision> for crate::Precision {
             Precision::Tf32 => Self::TF32,
             Precision::F16 => Self::F16,
             Precision::Bf16 => Self::BF16,
+            Precision::Int8 => Self::INT8,
         }
     }
 }

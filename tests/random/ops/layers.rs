@@ -1,6 +1,7 @@
 //! Random layers of networks: matmul, conv, pooling, upsampling and attention.
 
-use fusegraph::{Attention, Conv, DType, Dim, Node, Pool, Precision};
+use fusegraph::ndarray::array;
+use fusegraph::{Attention, Conv, DType, Dim, Node, Pool, Precision, Tensor};
 
 use super::norms::softmax_error;
 use super::{is_number, require};
@@ -59,6 +60,31 @@ pub fn matmul<'g>(g: &mut Generator<'g>, x: Value<'g>) -> Option<Value<'g>> {
     let uses = [free, across(x.node, if is_left || shape.len() == 1 { -1 } else { -2 })];
     let product = product(g, node, bounds, [x, y], uses);
     epilogue(g, product, -1)
+}
+
+/// A matmul by constant codes of 4 or 8 bits, with a scale for each block of a column, as quantisers write it.
+pub fn quantized_matmul<'g>(g: &mut Generator<'g>, x: Value<'g>) -> Option<Value<'g>> {
+    require(x.is_float() && x.node.rank() > 0)?;
+    let (block, blocks, columns) = (g.pick(&[8, 16, 32, 64]), g.random.usize(1..5), 16 + g.size());
+    let (x, dtype, depth) = (g.limited(x, 4.0), x.node.dtype(), Dim::from(block * blocks));
+    let x = x.moved(x.node.pad(-1, 0, depth - x.node.dim(-1), 0));
+    require(g.is_small(&x.node.shape()) && g.is_small(&[depth, columns.into()]))?;
+    let (graph, is_packed, is_shifted) = (g.graph, g.random.bool(), g.random.bool());
+    let mut constant = |length: usize, end: u8| {
+        graph.constant(Tensor::from_fn([columns, blocks, length], |_| g.random.u8(..end)).unwrap())
+    };
+    let codes = match is_packed {
+        true => (constant(block / 2, 255).unsqueeze(3) >> (graph.constant(array![0_u8, 4])) & 15).flatten(2),
+        false => constant(block, 16),
+    };
+    let zero_points = if is_shifted { constant(1, 16) } else { graph.full(DType::U8, (), 8) };
+    let weights = (codes.cast(dtype) - zero_points.cast(dtype)) * (constant(1, 3).cast(dtype) / 8);
+    let bounds = Bounds { magnitude: 4.0, grain: 0.125, error: 0.0, special: false };
+    let weights = Value { node: weights.flatten(1).transpose(0, 1), bounds, slope: Slope::FLAT };
+    let bounds = products(g, x, weights, depth, columns.into())?;
+    let y =
+        product(g, x.node.matmul(weights.node), bounds, [x, weights], [columns.into(), across(x.node, -1)]);
+    epilogue(g, y, -1)
 }
 
 /// Several linear layers on one input, which only views read, as attention's Q, K and V are.
@@ -213,6 +239,9 @@ pub fn attention<'g>(g: &mut Generator<'g>, x: Value<'g>) -> Option<Value<'g>> {
     require(!value.bounds.special)?;
     let (is_causal, is_masked, is_biased) = (g.one_in(3), g.one_in(3), g.one_in(4));
     let mut options = Attention::new().scale(0.25).causal(is_causal);
+    if is_causal && g.random.bool() {
+        options = options.window(1 + g.size());
+    }
     if is_masked {
         options = options.mask(g.operand(DType::Bool, &[queries, keys])?.node);
     }

@@ -17,7 +17,7 @@ use crate::generator::{Generator, Value};
 pub type Op = for<'g> fn(&mut Generator<'g>, Value<'g>) -> Option<Value<'g>>;
 
 /// Each op, with how often it is tried.
-pub const OPS: [(usize, Op); 35] = [
+pub const OPS: [(usize, Op); 36] = [
     (6, elementwise::unary),
     (4, elementwise::smooth),
     (2, elementwise::steep),
@@ -38,6 +38,7 @@ pub const OPS: [(usize, Op); 35] = [
     (3, axes::gather),
     (2, axes::scatter),
     (7, layers::matmul),
+    (1, layers::quantized_matmul),
     (1, layers::projections),
     (8, layers::conv),
     (1, layers::conv_transpose),

@@ -106,18 +106,70 @@ DEVICE void adjust(Scores& scores, TileCoord<Index> coord, Index first_key, Inde
     });
 }
 
+// A query's first key, and the one after its last.
+template <class Index> struct KeyRange { Index start, end; };
+
+// The keys that any query of a block sees, and those of this thread's two queries. Each warp finds the first by
+// itself, with no barrier.
+template <class Index> struct Visible {
+    KeyRange<Index> any, own[2];
+
+    template <class Scores, class RangeOf> DEVICE Visible(const Scores& scores, TileCoord<Index> coord, Index keys, RangeOf range_of) {
+        const auto of_row = [&](u32 row) { return range_of(op::min<Index>(coord.top + Index(row), coord.rows - 1)); };
+        any = {keys, 0};
+#pragma unroll
+        for (u32 first = 0; first < Scores::ROWS; first += 32) {
+            const KeyRange<Index> range = of_row(first + lane_number() % Scores::ROWS);
+            if (range.start < range.end) any = {op::min(any.start, range.start), op::max(any.end, range.end)};
+        }
+        any = {reduce_lanes<32, op::min<Index>>(any.start), reduce_lanes<32, op::max<Index>>(any.end)};
+        own[0] = of_row(scores.row(0)), own[1] = of_row(scores.row(1));
+    }
+
+    // Gives the hidden keys of a step the score -inf. Most steps have none.
+    template <class Scores> DEVICE void hide(Scores& scores, Index first_key) const {
+        const Index start = op::max(own[0].start, own[1].start), end = op::min(own[0].end, own[1].end);
+        if (start <= first_key && first_key + Scores::COLUMNS <= end) return;
+        scores.for_each_pair([&](int i, int j, f32* pair) {
+#pragma unroll
+            for (int k = 0; k < 2; ++k) {
+                const Index key = first_key + Index(scores.column_in_patch()) + (8 * j + k);
+                if (key < own[i].start || key >= own[i].end) pair[k] = minus_infinity();
+            }
+        });
+    }
+};
+
+// The same where every query sees every key.
+template <class Index> struct AllVisible {
+    KeyRange<Index> any;
+
+    template <class Scores> DEVICE AllVisible(const Scores&, TileCoord<Index>, Index keys, Index) : any{0, keys} {}
+    template <class Scores> DEVICE void hide(Scores&, Index) const {}
+};
+
 // The softmaxes of a thread's two queries.
 struct Softmaxes {
     Softmax rows[2];
     // The factors by which the last step rescaled all earlier weights.
     f32 factors[2];
 
+    template <class Tile> static DEVICE f32 weight(f32 score, f32 scale, f32 shift) {
+        return Tile::MMA_KIND == MmaKind::Plain ? expf(score) : approximate_exp2(fmaf(score, scale, -shift));
+    }
+
     // Turns the raw scores of the keys from `first_key` on into weights.
     template <class Scores, class Index, class Score>
     DEVICE void weigh(Scores& scores, TileCoord<Index> coord, Index first_key, Index keys, Score score) {
+        weigh(scores, coord, first_key, keys, score, AllVisible<Index>(scores, coord, keys, keys));
+    }
+
+    template <class Scores, class Index, class Score, class Mask>
+    DEVICE void weigh(Scores& scores, TileCoord<Index> coord, Index first_key, Index keys, Score score, const Mask& visible) {
         const bool is_whole = keys % Scores::COLUMNS == 0 || first_key + Scores::COLUMNS <= keys;
         if (is_whole) adjust<false>(scores, coord, first_key, keys, score);
         else adjust<true>(scores, coord, first_key, keys, score);
+        visible.hide(scores, first_key);
         exponentiate(scores, score.scale);
     }
 
@@ -127,16 +179,13 @@ struct Softmaxes {
     template <class Scores> DEVICE void exponentiate(Scores& scores, f32 scale) {
         constexpr bool IS_PLAIN = Scores::MMA_KIND == MmaKind::Plain;
         constexpr f32 MAX_SHIFT = 1024;
-        const auto weight = [=](f32 score, f32 shift) {
-            return IS_PLAIN ? expf(score) : approximate_exp2(fmaf(score, scale, -shift));
-        };
         f32 maxes[2], shifts[2];
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
             const f32 earlier = rows[i].row_max;
             maxes[i] = rows[i].raise_max(scores, i);
             shifts[i] = op::mul(maxes[i], scale);
-            factors[i] = weight(earlier - maxes[i], 0);
+            factors[i] = weight<Scores>(earlier - maxes[i], scale, 0);
             rows[i].row_sum *= factors[i];
         }
         if (IS_PLAIN || __any_sync(WHOLE_WARP, fmaxf(fabsf(shifts[0]), fabsf(shifts[1])) > MAX_SHIFT)) {
@@ -144,14 +193,57 @@ struct Softmaxes {
             shifts[0] = shifts[1] = 0;
         }
         scores.for_each_pair([&](int i, int, f32* pair) {
-            rows[i].row_sum += pair[0] = weight(pair[0], shifts[i]);
-            rows[i].row_sum += pair[1] = weight(pair[1], shifts[i]);
+            rows[i].row_sum += pair[0] = weight<Scores>(pair[0], scale, shifts[i]);
+            rows[i].row_sum += pair[1] = weight<Scores>(pair[1], scale, shifts[i]);
         });
     }
 
     template <class Output> DEVICE void rescale(Output& output) const {
         output.for_each_pair([&](int i, int, f32* pair) { pair[0] *= factors[i], pair[1] *= factors[i]; });
         output.fence_registers();
+    }
+
+    // With split keys, the first pass keeps each thread's share of a query's sums in `scratch`, and the second merges
+    // those of all splits in a fixed order, as in Flash-Decoding. Queries past the end are left out.
+    template <class Output, class Index, class Visit>
+    static DEVICE void for_each_partial(Output& output, TileCoord<Index> coord, u64* scratch, u32 block, int i, Visit visit) {
+        constexpr int PAIRS = Output::ACROSS + 1;
+        if (coord.top + Index(output.row(i)) >= coord.rows) return;
+        visit(reinterpret_cast<f32*>(scratch + (2 * u64(block) + i) * PAIRS * Output::THREADS + threadIdx.x));
+    }
+
+    template <class Output, class Index> DEVICE void keep(Output& output, TileCoord<Index> coord, u64* scratch) const {
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+            for_each_partial(output, coord, scratch, blockIdx.x, i, [&](f32* place) {
+                store(place, Pack<f32, 2>{{rows[i].row_max, rows[i].row_sum}});
+#pragma unroll
+                for (int j = 0; j < Output::ACROSS; ++j) {
+                    const f32* pair = &output.sums[0][j][2 * i];
+                    store(place + 2 * (j + 1) * Output::THREADS, Pack<f32, 2>{{pair[0], pair[1]}});
+                }
+            });
+        }
+    }
+
+    template <class Output, class Index>
+    DEVICE void merge(Output& output, TileCoord<Index> coord, u64* scratch, u32 block, f32 scale) {
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+            for_each_partial(output, coord, scratch, block, i, [&](const f32* place) {
+                const Pack<f32, 2> other = load<2>(place);
+                const f32 max = fmaxf(rows[i].row_max, other[0]), shift = max == minus_infinity() ? 0 : max;
+                const f32 own = weight<Output>(rows[i].row_max - shift, scale, 0);
+                const f32 others = weight<Output>(other[0] - shift, scale, 0);
+                rows[i] = {max, rows[i].row_sum * own + other[1] * others};
+#pragma unroll
+                for (int j = 0; j < Output::ACROSS; ++j) {
+                    const Pack<f32, 2> addend = load<2>(place + 2 * (j + 1) * Output::THREADS);
+                    f32* pair = &output.sums[0][j][2 * i];
+                    pair[0] = pair[0] * own + addend[0] * others, pair[1] = pair[1] * own + addend[1] * others;
+                }
+            });
+        }
     }
 
     template <class Output> DEVICE void normalize(Output& output, bool has_no_keys, ZeroedRows zeroed) const {
@@ -171,10 +263,13 @@ struct Softmaxes {
 };
 
 // One tile of the output, through KEYS keys in each step. Queries and keys are padded to FEATURES.
-template <class Output, int KEYS, int STAGES, class BlockEpilogue, int FEATURES, ZeroedRows ZEROED,
-          class Index, class Query, class Key, class Value, class Score, class EpilogueOp>
-DEVICE void multistage_attention(TileCoord<Index> coord, Index keys, Query query, Key key, Value value,
-                                 Score score, EpilogueOp epilogue_op) {
+// `range_of(row)` gives a query's `KeyRange`. If all queries see all keys, it is their number instead.
+// SPLITS consecutive blocks share the keys that a tile sees.
+template <class Output, int KEYS, int STAGES, class BlockEpilogue, int FEATURES, ZeroedRows ZEROED, int SPLITS = 1,
+          class Index, class RangeOf, class Query, class Key, class Value, class Score, class EpilogueOp>
+DEVICE void multistage_attention(TileCoord<Index> coord, Index keys, RangeOf range_of, Query query, Key key,
+                                 Value value, Score score, EpilogueOp epilogue_op, u64* partials = nullptr,
+                                 int pass = 0) {
     using Format = typename Output::Format;
     using Scores = typename Output::template WithColumns<KEYS>;
     using Queries = Loader<Format, Output::ROWS, FEATURES, Output::THREADS, Query>;
@@ -182,6 +277,34 @@ DEVICE void multistage_attention(TileCoord<Index> coord, Index keys, Query query
     using Values = Loader<Format, Output::COLUMNS, KEYS, Output::THREADS, Value>;
     static_assert(Output::DOWN == 1 && 8 * Output::ACROSS == Output::COLUMNS);
     constexpr int KEY_BYTES = Keys::Target::BYTES;
+
+    const u32 warp = warp_number(), split = blockIdx.x % SPLITS;
+    Output output(warp);
+    Softmaxes softmaxes;
+    const auto finish = [&] {
+        softmaxes.normalize(output, keys == 0, ZEROED);
+        BlockEpilogue::run(output, coord, epilogue_op);
+    };
+    if (SPLITS > 1 && pass == 1) {
+        if (split > 0) return;
+        output.clear();
+#pragma unroll 4
+        for (u32 other = 0; other < SPLITS; ++other) softmaxes.merge(output, coord, partials, blockIdx.x + other, score.scale);
+        return finish();
+    }
+
+    constexpr bool SKIPS = !is_same<RangeOf, Index>;
+    const auto visible = [&] {
+        if constexpr (SKIPS) return Visible<Index>(output, coord, keys, range_of);
+        else return AllVisible<Index>(output, coord, keys, range_of);
+    }();
+    Index start = op::min(visible.any.start / KEYS * KEYS, visible.any.end), end = visible.any.end;
+    if constexpr (SPLITS > 1) {
+        const Index share = (end - start + SPLITS * KEYS - 1) / (SPLITS * KEYS) * KEYS;
+        start = op::min<Index>(start + Index(split) * share, end);
+        end = op::min<Index>(start + share, end);
+        if (start == end) return output.clear(), softmaxes.keep(output, coord, partials);
+    }
 
     const typename Queries::Target queries{shared_memory()};
     const Queries query_loader{query};
@@ -193,19 +316,24 @@ DEVICE void multistage_attention(TileCoord<Index> coord, Index keys, Query query
     const auto columns = value_loader.mn_coordinates(coord.left);
     const auto load = [=](u32 stage, Index first_key) {
         key_loader.fill({stage}, key_loader.mn_coordinates(first_key), features);
-        value_loader.fill({stage + KEY_BYTES}, columns, value_loader.k_coordinates(first_key));
+        // What a cache holds past its end may be NaN, which even a weight of 0 would spread.
+        auto rows = value_loader.k_coordinates(first_key);
+        if constexpr (SKIPS) {
+            const auto is_filled = [=](Index position) { return position < end; };
+            auto filled = Values::template coordinates<Values::TRANSPOSED>(is_filled, first_key);
+#pragma unroll
+            for (int i = 0; i < sizeof filled.items; ++i) rows[i].exists &= filled[i];
+        }
+        value_loader.fill({stage + KEY_BYTES}, columns, rows);
         return 0;
     };
     // The scores and the output leave no registers to hold a stage in, so `load` has stored it.
     const auto store = [](u32, int) {};
     Pipeline<Output, STAGES, KEY_BYTES + Values::Target::BYTES, KEYS, Index, decltype(load), decltype(store)>
-        pipeline{queries.address + queries.BYTES, 0, keys, load, store};
+        pipeline{queries.address + queries.BYTES, start, end, load, store};
     pipeline.start();
 
-    const u32 warp = warp_number();
-    Output output(warp);
     output.clear();
-    Softmaxes softmaxes;
 #pragma unroll 1
     while (pipeline.has_next()) {
         const Index first_key = pipeline.next();
@@ -214,11 +342,11 @@ DEVICE void multistage_attention(TileCoord<Index> coord, Index keys, Query query
             [&](u32 stage) { scores.template add<true>(queries, typename Keys::Target{stage}); });
         scores.template wait<0>();
         output.fence_registers();
-        softmaxes.weigh(scores, coord, first_key, keys, score);
+        softmaxes.weigh(scores, coord, first_key, keys, score, visible);
         softmaxes.rescale(output);
         output.add(Weights<Scores>(scores), typename Values::Target{stage + KEY_BYTES});
     }
     pipeline.finish(output);
-    softmaxes.normalize(output, keys == 0, ZEROED);
-    BlockEpilogue::run(output, coord, epilogue_op);
+    if constexpr (SPLITS > 1) softmaxes.keep(output, coord, partials);
+    else finish();
 }

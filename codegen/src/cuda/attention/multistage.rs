@@ -1,15 +1,32 @@
 //! Fused attention after FlashAttention-2, for any `MmaKind`. A block keeps one tile of queries in shared
-//! memory and streams all keys and values past it through a `cp.async` pipeline, with an online softmax.
+//! memory and streams the keys and values that those see past it through a `cp.async` pipeline, with an online softmax.
+//! For the few queries of decoding, several blocks split the keys, as in Flash-Decoding.
 
 use super::score::print_score;
-use crate::cuda::config::{Config, Count, Tile};
+use crate::cuda::config::{Config, Count, Strategy, Tile};
+use crate::cuda::emit::body::{Part, name};
 use crate::cuda::emit::printer::{Printer, emit};
 use crate::cuda::hardware::Hardware;
 use crate::cuda::mma::epilogue::Epilogue;
 use crate::cuda::mma::operand::{Operand, widest};
 use crate::cuda::mma::tile::{columns_needed, element_bytes};
 use crate::cuda::target::{MmaKind, Target};
-use crate::ir::{Attention, Kernel, Role};
+use crate::ir::{Attention, Kernel, KernelKind, Role};
+
+/// The keys are split for up to so many queries. Each split has room for `MIN_SPLIT_KEYS` at least.
+const FEW_QUERIES: i64 = 16;
+const MIN_SPLIT_KEYS: i64 = 128;
+const MAX_SPLITS: i64 = 16;
+
+/// Makes the query heads that share their keys and values rows of one tile, which then reads those once.
+/// A kernel with no range is left as it is, for TMA, which takes one axis of rows.
+pub(crate) fn fold_grouped_heads(kernel: &mut Kernel) {
+    let KernelKind::Attention(Attention { key, value, range: Some(_), .. }) = &kernel.kind else { return };
+    let is_shared = |&axis: &usize| key.index.stride(axis).or(value.index.stride(axis)).is_none();
+    if let Some(axis) = kernel.axes_with(Role::Batch).last().filter(is_shared) {
+        kernel.axes[axis].role = Role::Row;
+    }
+}
 
 /// The head dimension of the queries and keys in shared memory, padded to a multiple of 64 bytes.
 pub(crate) fn features(kernel: &Kernel, attention: &Attention) -> i64 {
@@ -62,13 +79,37 @@ pub(crate) fn configs(
     let (queries, rows) = (Count::points(kernel, &[Role::Row]), i64::from(small.geometry.threads / 32 * 16));
     // The smaller tile is for too few queries to fill the larger, or too few of those to occupy most SMs.
     let few = small.clone().up_to(&large.geometry.blocks, hardware.sm_count * 15 / 16);
-    vec![small.up_to(&queries, rows), few, large]
+    split_keys(kernel, &small, hardware)
+        .into_iter()
+        .chain([small.up_to(&queries, rows), few, large])
+        .collect()
+}
+
+/// The tile of `whole` with its keys split, for when there are few queries, many keys, and too few tiles for the SMs.
+fn split_keys(kernel: &Kernel, whole: &Config, hardware: Hardware) -> Option<Config> {
+    let (tiles, keys) = (&whole.geometry.blocks, Count::points(kernel, &[Role::Key]));
+    let heads = Count::points(kernel, &[Role::Batch]).fixed().unwrap_or(MAX_SPLITS).max(1);
+    let splits =
+        (hardware.sm_count / heads).min(keys.fixed().map_or(MAX_SPLITS, |keys| keys / MIN_SPLIT_KEYS));
+    let config = (splits > 1).then(|| with_splits(kernel, whole, splits.min(MAX_SPLITS)))?;
+    let config = config.up_to(tiles, hardware.sm_count / 2);
+    Some(
+        config
+            .up_to(&Count::points(kernel, &[Role::Row]), FEW_QUERIES)
+            .up_to(&(keys * -1), -2 * MIN_SPLIT_KEYS),
+    )
+}
+
+pub(crate) fn with_splits(kernel: &Kernel, whole: &Config, splits: i64) -> Config {
+    let Strategy::Multistage(tile) = whole.strategy else { unreachable!("attention's tiles are multistage") };
+    Tile { splits, ..tile }.config(kernel, whole.geometry.shared_bytes.into())
 }
 
 /// The query, the key and the value.
 pub(crate) fn operands<'k>(kernel: &'k Kernel, attention: &'k Attention) -> [Operand<'k>; 3] {
     let format = attention.precision;
-    let operand = |name, access, mn, k| Operand { name, kernel, access, mn, k, windows: &[], format };
+    let operand =
+        |name, access, mn, k| Operand { name, kernel, access, mn, k, windows: &[], format, encoding: None };
     [
         operand("query", &attention.query, &[Role::Row], &[Role::Depth]),
         operand("key", &attention.key, &[Role::Key], &[Role::Depth]),
@@ -94,7 +135,7 @@ pub(crate) fn print_epilogue_op(
 }
 
 pub(crate) fn print(printer: &mut Printer<'_>, attention: &Attention, tile: Tile) {
-    let (kernel, Tile { rows, columns, tile_k, stages, .. }) = (printer.kernel, tile);
+    let (kernel, Tile { rows, columns, tile_k, stages, splits, .. }) = (printer.kernel, tile);
     let features = features(kernel, attention);
     tile.introduce(printer, attention.precision);
     let smem_tiles = [[rows, features], [tile_k, features], [columns, tile_k]];
@@ -102,17 +143,30 @@ pub(crate) fn print(printer: &mut Printer<'_>, attention: &Attention, tile: Tile
         operand.print(printer, tile.mma, mn, tile_k);
     }
     print_score(printer, attention, tile.mma);
+    if let Some([start, end]) = attention.range {
+        printer.lambda("keys", "Index row", |printer| {
+            printer.unravel("row", &[Role::Row], None);
+            let range = format!("return KeyRange<Index>{{Index({}), Index({})}};", name(start), name(end));
+            printer.evaluate(Part {
+                effects: vec![(start, "// The query's keys.".into()), (end, range)],
+                ..Part::default()
+            });
+        });
+    } else {
+        emit!(printer, "const Index keys = {};", printer.points(&[Role::Key]));
+    }
     let epilogue = epilogue(kernel, attention);
     epilogue.print_type(printer);
     print_epilogue_op(printer, attention, epilogue);
     emit!(
         printer,
-        "multistage_attention<Accumulator, {tile_k}, {stages}, BlockEpilogue, {features}, ZeroedRows::{:?}>(",
+        "multistage_attention<Accumulator, {tile_k}, {stages}, BlockEpilogue, {features}, ZeroedRows::{:?}, {splits}>(",
         attention.zeroed
     );
     emit!(
         printer,
-        "    coord, Index({}), query, key, value, score, epilogue_op);",
-        printer.points(&[Role::Key])
+        "    coord, Index({}), keys, query, key, value, score, epilogue_op{});",
+        printer.points(&[Role::Key]),
+        if splits > 1 { ", partials, pass" } else { "" }
     );
 }

@@ -26,8 +26,9 @@ fn query_stages(kernel: &Kernel, attention: &Attention) -> i64 {
     if features(kernel, attention) <= 64 { 2 } else { 1 }
 }
 
-/// The tile of `rows` queries, if TMA can load the operands.
+/// The tile of `rows` queries, if TMA can load the operands. Only the multistage kernel skips keys.
 fn config(kernel: &Kernel, attention: &Attention, hardware: Hardware, rows: i64) -> Option<Config> {
+    attention.range.is_none().then_some(())?;
     let tma = operands(kernel, attention).map(TmaOperand::new).into_iter().collect::<Option<Vec<_>>>()?;
     let keys = Count::points(kernel, &[Role::Key]).fixed().unwrap_or(i64::MAX);
     let tile_k = if keys <= 64 || features(kernel, attention) > 128 { 64 } else { 128 };

@@ -15,6 +15,8 @@ pub(crate) enum Strategy {
     Transpose(Transpose),
     /// Each thread takes a strip of a depthwise conv's results.
     Depthwise(DepthwiseStrip),
+    /// Each warp takes a few columns of a GEMV of quantised weights, and each lane `width` weights at a time.
+    BlocksGemv { width: i64, pdl: bool },
     /// A group of threads reduces or scans each row.
     Reduction(RowGroup),
     /// Each block finds the top-k of a chunk of a row, and a second pass merges the chunks.

@@ -7,8 +7,8 @@ use std::cmp::Reverse;
 
 use crate::DType;
 use crate::ir::{
-    Access, Atom, Axis, BinaryOp, Contract, Index, Inst, Kernel, KernelKind, Op, ReduceOp, Role, Size, Store,
-    Type, Value,
+    Access, Atom, Axis, BinaryOp, Contract, Encoding, Index, Inst, Kernel, KernelKind, Op, ReduceOp, Role,
+    Scalar, Shift, Size, Store, Type, Value,
 };
 
 const FLOAT: Type = Type::Data(DType::F32);
@@ -88,17 +88,66 @@ impl Rewriter {
                 Some(guard.map_or(inside, |guard| self.push(Op::Binary(BinaryOp::And, guard, inside), BOOL)));
             lhs.index.terms.push((self.bind(position), window.step));
         }
-        let [lhs, rhs] = [(lhs, guard), (self.access(&contract.rhs), None)].map(|(source, guard)| {
-            let (stored, wanted) = (kernel.buffers[source.buffer].dtype, contract.precision.storage());
-            let element = self.push(Op::Load { source, guard }, FLOAT);
-            if [stored, DType::F32].contains(&wanted) {
+        let (dtype, rhs) = (contract.accumulator(&kernel.buffers), self.access(&contract.rhs));
+        let (rounding, ty) =
+            (Some(contract.precision.storage()).filter(|it| it.size() == 2), Type::Data(dtype));
+        let mut operand = |source: Access, guard| {
+            let stored = kernel.buffers[source.buffer].dtype;
+            let element = self.push(Op::Load { source, guard }, Type::Data(stored.widened()));
+            let wanted = rounding.unwrap_or(dtype);
+            if [stored, stored.widened()].contains(&wanted) {
                 element
             } else {
-                self.push(Op::Cast(wanted, element), FLOAT)
+                self.push(Op::Cast(wanted, element), ty)
             }
+        };
+        let lhs = operand(lhs, guard);
+        let rhs = match contract.encoding {
+            Some(encoding) => self.decode(kernel, rhs, encoding),
+            None => operand(rhs, None),
+        };
+        let product = self.push(Op::Binary(BinaryOp::Mul, lhs, rhs), ty);
+        self.push(Op::Reduce(ReduceOp::Sum, product), ty)
+    }
+
+    /// The element of an encoded operand.
+    fn decode(&mut self, kernel: &Kernel, rhs: Access, encoding: Encoding) -> Value {
+        const BYTE: Type = Type::Data(DType::U8);
+        let parts = encoding.parts(rhs.buffer).map(|(buffer, each)| {
+            let place = self.push(Op::Quotient(rhs.index.clone(), Size::Fixed(each)), Type::Index);
+            let index = Index { offset: Size::Fixed(0), terms: vec![(Atom::Value(place), Size::Fixed(1))] };
+            self.push(
+                Op::Load { source: Access { buffer, index }, guard: None },
+                Type::Data(kernel.buffers[buffer].dtype.widened()),
+            )
         });
-        let product = self.push(Op::Binary(BinaryOp::Mul, lhs, rhs), FLOAT);
-        self.push(Op::Reduce(ReduceOp::Sum, product), FLOAT)
+        let parts: Vec<Value> = parts.collect();
+        let mut code = parts[0];
+        if encoding.blocks.bits == 4 {
+            let [two, four, mask] =
+                [2, 4, 15].map(|bits| self.push(Op::Constant(Scalar { dtype: DType::U8, bits }), BYTE));
+            let place = self.push(Op::IndexValue(rhs.index), Type::Data(DType::I64));
+            let mut shift = self.push(Op::Cast(DType::U8, place), BYTE);
+            for (op, by) in [(BinaryOp::ShiftLeft, two), (BinaryOp::And, four)] {
+                shift = self.push(Op::Binary(op, shift, by), BYTE);
+            }
+            for (op, by) in [(BinaryOp::ShiftRight, shift), (BinaryOp::And, mask)] {
+                code = self.push(Op::Binary(op, code, by), BYTE);
+            }
+        }
+        let code = self.push(Op::Cast(DType::F32, code), FLOAT);
+        let zero_point =
+            |number: i32| Op::Constant(Scalar { dtype: DType::F32, bits: (number as f32).to_bits().into() });
+        let steps = match encoding.blocks.shift {
+            Shift::Constant(number) => {
+                [(BinaryOp::Sub, self.push(zero_point(number), FLOAT)), (BinaryOp::Mul, parts[1])]
+            }
+            Shift::ZeroPoints => {
+                [(BinaryOp::Sub, self.push(Op::Cast(DType::F32, parts[2]), FLOAT)), (BinaryOp::Mul, parts[1])]
+            }
+            Shift::Offsets => [(BinaryOp::Mul, parts[1]), (BinaryOp::Add, parts[2])],
+        };
+        steps.into_iter().fold(code, |value, (op, by)| self.push(Op::Binary(op, value, by), FLOAT))
     }
 
     fn index(&self, index: &Index) -> Index {

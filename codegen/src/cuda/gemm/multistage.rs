@@ -34,10 +34,14 @@ pub(crate) fn configs(kernel: &Kernel, contract: &Contract, hardware: Hardware, 
     };
     let mut tiles: Vec<Tile> = shapes.iter().filter_map(|&shape| gemm.tile(shape)).collect();
     tiles.dedup();
-    let splits = tiles.iter().filter(|tile| tile.columns <= 128).flat_map(|&tile| {
-        let steps = Count::tiles(kernel, K_ROLES, tile.tile_k);
-        split_k(hardware, &steps, |splits| gemm.config(Tile { splits, ..tile }))
-    });
+    // Split-K adds its parts as floats.
+    let splits = tiles
+        .iter()
+        .filter(|tile| tile.columns <= 128 && contract.precision != Precision::INT8)
+        .flat_map(|&tile| {
+            let steps = Count::tiles(kernel, K_ROLES, tile.tile_k);
+            split_k(hardware, &steps, |splits| gemm.config(Tile { splits, ..tile }))
+        });
     tiles.iter().map(|&tile| gemm.config(tile)).chain(splits).collect()
 }
 

@@ -41,7 +41,8 @@ pub(crate) fn pack(kernel: &mut Kernel) -> Option<(usize, Packing)> {
 fn plan(kernel: &Kernel) -> Option<(Packing, Index)> {
     let KernelKind::Contract(contract) = &kernel.kind else { return None };
     let (source, buffer) = (&contract.rhs.index, kernel.buffers[contract.rhs.buffer]);
-    buffer.packable.then_some(())?;
+    // Encoded weights are contiguous along K already.
+    (buffer.packable && contract.encoding.is_none()).then_some(())?;
     let dtype =
         Some(contract.precision.storage()).filter(|&dtype| dtype != DType::F32).unwrap_or(buffer.dtype);
 

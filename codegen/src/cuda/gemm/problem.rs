@@ -1,5 +1,6 @@
 //! A Contract kernel as a GEMM: its operands, its epilogue, and the ways to split its K.
 
+use crate::Precision;
 use crate::cuda::config::{Config, Count};
 use crate::cuda::emit::body::Part;
 use crate::cuda::emit::printer::Printer;
@@ -7,7 +8,7 @@ use crate::cuda::hardware::Hardware;
 use crate::cuda::mma::epilogue::Epilogue;
 use crate::cuda::mma::operand::Operand;
 use crate::cuda::vector::Vector;
-use crate::ir::{Contract, Kernel, Role};
+use crate::ir::{Contract, Kernel, KernelKind, Role};
 
 pub(crate) const K_ROLES: &[Role] = &[Role::Tap, Role::Depth];
 const SPLIT_FACTORS: [i64; 6] = [2, 4, 8, 16, 32, 64];
@@ -20,9 +21,18 @@ pub(crate) fn is_small_n(kernel: &Kernel) -> bool {
 }
 
 pub(crate) fn operands<'k>(kernel: &'k Kernel, contract: &'k Contract) -> [Operand<'k>; 2] {
-    let &Contract { ref lhs, ref rhs, ref windows, precision: format } = contract;
-    let lhs = Operand { name: "lhs", kernel, access: lhs, mn: &[Role::Row], k: K_ROLES, windows, format };
-    [lhs, Operand { name: "rhs", access: rhs, mn: &[Role::Column], windows: &[], ..lhs }]
+    let &Contract { ref lhs, ref rhs, ref windows, precision: format, encoding } = contract;
+    let lhs = Operand {
+        name: "lhs",
+        kernel,
+        access: lhs,
+        mn: &[Role::Row],
+        k: K_ROLES,
+        windows,
+        format,
+        encoding: None,
+    };
+    [lhs, Operand { name: "rhs", access: rhs, mn: &[Role::Column], windows: &[], encoding, ..lhs }]
 }
 
 /// `config(splits)` for each split-K factor that a main loop of this many `steps` may have.
@@ -44,7 +54,12 @@ pub(crate) fn epilogue(kernel: &Kernel) -> Epilogue {
 pub(crate) fn print_epilogue_op(printer: &mut Printer<'_>, epilogue: Epilogue) {
     epilogue.print_epilogue_op(printer, |printer| {
         let (vector, stores) = (epilogue.vector, printer.kernel.stores.iter().collect());
-        let given = printer.given_accumulator(if vector.is_some() { "accum[lane]" } else { "accum[0]" });
+        let sum = if vector.is_some() { "accum[lane]" } else { "accum[0]" };
+        // Integer sums pass through the tile's registers and shared memory as the bits of floats.
+        let has_bytes =
+            matches!(&printer.kernel.kind, KernelKind::Contract(it) if it.precision == Precision::INT8);
+        let given =
+            printer.given_accumulator(&if has_bytes { format!("__float_as_int({sum})") } else { sum.into() });
         printer.evaluate_later(Part { vector, stores, given, ..Part::default() }, &epilogue.accum());
     });
 }

@@ -34,7 +34,7 @@ fn gemm(axes: &[(Role, i64)], contract: Contract, target: Access) -> Kernel {
 
 fn matmul_in(precision: Precision, [m, n, k]: [i64; 3]) -> Kernel {
     let (lhs, rhs) = (access(0, &[(0, m), (2, k)]), access(1, &[(1, n), (2, k)]));
-    let contract = Contract { lhs, rhs, windows: Vec::new(), precision };
+    let contract = Contract::matmul(lhs, rhs, precision);
     gemm(&[(Role::Row, m), (Role::Column, n), (Role::Depth, k)], contract, access(2, &[(0, m), (1, n)]))
 }
 
@@ -56,7 +56,7 @@ fn conv(images: i64, side: i64, channels: i64) -> Kernel {
     let axes =
         [(Row, images), (Row, side), (Row, side), (Column, channels), (Tap, 3), (Tap, 3), (Depth, channels)];
     let target = access(2, &[(0, images), (1, side), (2, side), (3, channels)]);
-    gemm(&axes, Contract { lhs, rhs, windows, precision: Precision::F16 }, target)
+    gemm(&axes, Contract { windows, ..Contract::matmul(lhs, rhs, Precision::F16) }, target)
 }
 
 fn describe(config: &Config) -> String {

@@ -4,6 +4,9 @@
 struct tf32 { f32 value; };
 DEVICE f32 widen(tf32 x) { return x.value; }
 
+// The format of a GEMM of bytes, whose left operand is unsigned all the same. Its `i32` sums are held as the bits of floats.
+using int8 = i8;
+
 // Shared memory is named by 32-bit addresses. A block's dynamic part starts here.
 DEVICE u32 shared_memory() {
     extern __shared__ __align__(1024) u8 dynamic_shared[];
@@ -114,7 +117,15 @@ template <class Format> DEVICE void mma_sync(f32 (&sums)[4], Fragment lhs, u32 l
         "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                \
         : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                     \
         : "r"(lhs[0]), "r"(lhs[1]), "r"(lhs[2]), "r"(lhs[3]), "r"(low_k), "r"(high_k))
-    if constexpr (is_same<Format, f16>) MMA("m16n8k16", "f16");
+    if constexpr (is_same<Format, int8>) {
+        Pack<i32, 4> words = {__float_as_int(sums[0]), __float_as_int(sums[1]), __float_as_int(sums[2]), __float_as_int(sums[3])};
+        asm("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 "
+            "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+            : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
+            : "r"(lhs[0]), "r"(lhs[1]), "r"(lhs[2]), "r"(lhs[3]), "r"(low_k), "r"(high_k));
+#pragma unroll
+        for (int i = 0; i < 4; ++i) sums[i] = __int_as_float(words[i]);
+    } else if constexpr (is_same<Format, f16>) MMA("m16n8k16", "f16");
     else if constexpr (is_same<Format, bf16>) MMA("m16n8k16", "bf16");
     else MMA("m16n8k8", "tf32");
 #undef MMA

@@ -19,29 +19,35 @@ enum class Fetch {
 };
 
 // `along_mn` and `along_k` each give the `Coordinate` of an index. One instruction can read VECTOR elements.
-template <Fetch FETCH_, int VECTOR_, int WINDOWS_, class T, class MN, class K, class Index>
+// The `base` is a pointer, or an `Encoded`.
+template <Fetch FETCH_, int VECTOR_, int WINDOWS_, class Pointer_, class MN, class K, class Index>
 struct Operand {
     static constexpr Fetch FETCH = FETCH_;
     static constexpr int VECTOR = VECTOR_, WINDOWS = WINDOWS_;
-    using Element = T;
+    using Pointer = Pointer_;
 
-    const T* base;
+    Pointer base;
     MN along_mn;
     K along_k;
     Index window_sizes[WINDOWS ? WINDOWS : 1];
 };
 
-template <Fetch FETCH, int VECTOR, class Index, class T, class MN, class K, class... Size>
-DEVICE auto make_operand(const T* base, MN along_mn, K along_k, Size... window_sizes) {
-    return Operand<FETCH, VECTOR, sizeof...(Size), T, MN, K, Index>{
+template <Fetch FETCH, int VECTOR, class Index, class Pointer, class MN, class K, class... Size>
+DEVICE auto make_operand(Pointer base, MN along_mn, K along_k, Size... window_sizes) {
+    return Operand<FETCH, VECTOR, sizeof...(Size), Pointer, MN, K, Index>{
         base, along_mn, along_k, {Index(window_sizes)...}};
 }
 
 // An M or N coordinate, with its offset added to the operand's base.
-template <class At, class T> struct RowStart {
+template <class At, class Pointer> struct RowStart {
     At coordinate;
-    const T* start;
+    Pointer start;
 };
+
+// Whether what a pointer points at has the bits of a `Format`, which for `tf32` are those of `f32`.
+template <class Format, class Pointer> constexpr bool holds = false;
+template <class Format, class T>
+constexpr bool holds<Format, const T*> = is_same<T, Format> || (sizeof(T) == sizeof(Format) && sizeof(T) != 2);
 
 template <class T, int COUNT> struct Array {
     T items[COUNT];
@@ -58,15 +64,13 @@ template <class Format, int TILE_MN, int TILE_K, int THREADS, class Source, bool
     static constexpr int SPACING = THREADS / CHUNKS < Target::ROWS ? THREADS / CHUNKS : Target::ROWS;
     static constexpr int ROWS = Target::ROWS / SPACING, VECTORS = CHUNK / VECTOR;
     static_assert(Target::ROWS % SPACING == 0);
-    using Stored = typename Source::Element;
-    // Whole chunks are contiguous, aligned and in the right format, which for `tf32` is `f32`, so they
-    // are copied asynchronously where the GPU can.
-    static constexpr bool IS_VERBATIM =
-        VECTORS == 1 && (is_same<Stored, Format> || sizeof(Stored) == 4) && !ROUNDS;
+    using Pointer = typename Source::Pointer;
+    // Whole chunks are contiguous, aligned and in the right format, so they are copied asynchronously where the GPU can.
+    static constexpr bool IS_VERBATIM = VECTORS == 1 && holds<Format, Pointer> && !ROUNDS;
     static constexpr bool COPIES = IS_VERBATIM && HAS_CP_ASYNC;
     // A chunk on its way through registers, and all of a thread's chunks.
     static constexpr int ITEMS = ROWS * Target::PANELS;
-    using Chunk = Array<Fetched<Stored, VECTOR>, VECTORS>;
+    using Chunk = Array<decltype(fetch<VECTOR>(Pointer{}, true)), VECTORS>;
     using Loaded = Array<Chunk, ITEMS>;
 
     Source source;
@@ -94,9 +98,9 @@ template <class Format, int TILE_MN, int TILE_K, int THREADS, class Source, bool
     template <class Index> DEVICE auto mn_coordinates(Index first) const {
         const auto locate = [&](Index position) {
             const auto coordinate = source.along_mn(position);
-            const Stored* start = source.base + coordinate.offset;
-            return RowStart<decltype(source.along_mn(position)), Stored>{coordinate,
-                                                                         IS_VERBATIM ? opaque(start) : start};
+            Pointer start = source.base + coordinate.offset;
+            if constexpr (IS_VERBATIM) start = opaque(start);
+            return RowStart<decltype(source.along_mn(position)), Pointer>{coordinate, start};
         };
         return coordinates<!TRANSPOSED>(locate, first);
     }
@@ -169,6 +173,7 @@ template <class Format, int TILE_MN, int TILE_K, int THREADS, class Source, bool
     template <class T> static DEVICE Format convert(T element) {
         if constexpr (ROUNDS) return {__uint_as_float(round_to_tf32(widen(element)))};
         else if constexpr (is_same<T, Format>) return element;
+        else if constexpr (is_same<Format, int8>) return Format(element);
         else return narrow<Format>(widen(element));
     }
 };

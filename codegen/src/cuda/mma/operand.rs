@@ -2,9 +2,10 @@
 
 use crate::Precision;
 use crate::cuda::emit::printer::{Printer, emit, index, size};
+use crate::cuda::gemm::blocks;
 use crate::cuda::target::{MmaKind, Target};
 use crate::cuda::vector::{VECTOR_BYTES, Vector, is_contiguous};
-use crate::ir::{Access, Atom, Index, Kernel, Role, Size, Window};
+use crate::ir::{Access, Atom, Encoding, Index, Kernel, Role, Size, Window};
 
 /// A matrix whose M or N index runs over the axes of the roles `mn`, and whose K index over those of `k`.
 #[derive(Clone, Copy)]
@@ -16,6 +17,7 @@ pub(crate) struct Operand<'k> {
     pub k: &'static [Role],
     pub windows: &'k [Window],
     pub format: Precision,
+    pub encoding: Option<Encoding>,
 }
 
 /// See `Fetch` in `operand.cuh`.
@@ -56,7 +58,8 @@ impl Operand<'_> {
     /// Whether it is stored in the precision's format, and each instruction reads 16 bytes of it.
     pub fn is_vectorized(&self, mma: MmaKind) -> bool {
         let dtype = self.kernel.buffers[self.access.buffer].dtype;
-        dtype == self.format.storage() && self.fetch(mma).1 as usize * dtype.size() == VECTOR_BYTES
+        let is_as_wanted = dtype == self.format.storage() || self.format == Precision::INT8;
+        is_as_wanted && self.fetch(mma).1 as usize * dtype.size() == VECTOR_BYTES
     }
 
     /// Whether it reaches shared memory by `cp.async`, without passing through registers.
@@ -89,7 +92,13 @@ impl Operand<'_> {
         let (fetch, width) = self.fetch(mma);
         let (buffer, start) =
             (printer.buffer(self.access.buffer), self.offset(&[Role::Batch], self.access.index.offset));
-        let mut arguments = vec![format!("&{buffer}[{start}]"), format!("{name}_mn"), format!("{name}_k")];
+        let base = match self.encoding {
+            Some(encoding) => {
+                format!("{} + ({start})", blocks::pointer(printer, self.access.buffer, encoding))
+            }
+            None => format!("&{buffer}[{start}]"),
+        };
+        let mut arguments = vec![base, format!("{name}_mn"), format!("{name}_k")];
         arguments.extend(self.windows.iter().map(|window| size(window.size)));
         let arguments = arguments.join(", ");
         emit!(printer, "const auto {name} = make_operand<Fetch::{fetch:?}, {width}, Index>({arguments});");
@@ -141,6 +150,7 @@ fn term(axis: usize, stride: i64) -> String {
 
 /// The widest vector along `axis`, of at most `max` points, that one instruction moves for `access`.
 pub(crate) fn widest(kernel: &Kernel, access: &Access, axis: usize, max: i64) -> Option<Vector> {
-    let mut vectors = [8, 4, 2].into_iter().filter(|&width| width <= max).map(|width| Vector { axis, width });
+    let mut vectors =
+        [16, 8, 4, 2].into_iter().filter(|&width| width <= max).map(|width| Vector { axis, width });
     vectors.find(|vector| vector.covers(kernel, access))
 }

@@ -117,7 +117,8 @@ struct Tile {
 #pragma unroll
                     for (int i = 0; i < 2 * DOWN; ++i) {
                         f32& sum = sums[i / 2][j / 2][i % 2 * 2 + j % 2];
-                        sum = fmaf(widen(rows[i][k]), widen(column[k]), sum);
+                        if constexpr (is_same<Format, int8>) sum = __int_as_float(__float_as_int(sum) + u8(rows[i][k]) * column[k]);
+                        else sum = fmaf(widen(rows[i][k]), widen(column[k]), sum);
                     }
                 }
             }

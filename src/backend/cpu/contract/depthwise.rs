@@ -90,7 +90,7 @@ impl Depthwise {
         let width = (units.div_ceil(groups) * UNIT).min(channels);
         let mc = (MC_SUMS / width).next_multiple_of(TILE_PIXELS).min(pixels);
         Self {
-            lhs: Indirection::new(&unrolled, &contract, axes),
+            lhs: Indirection::new(&unrolled, &contract, axes, size_of::<f32>()),
             rhs_batch: layout.strides(kernel, &axes.batch),
             kernel: slide.kernel(simd).expect("only a slide that has a kernel is taken"),
             epilogue: Epilogue::new(kernel, axes, (mc, width), machine),
@@ -135,7 +135,7 @@ impl Depthwise {
                 segments,
                 pixels,
                 channels: channels.clone(),
-                rhs: operands.rhs.wrapping_offset(self.rhs_batch.offset(batch)),
+                rhs: operands.rhs.wrapping_byte_offset(self.rhs_batch.offset(batch)),
                 rhs_columns: self.channels,
                 epilogue: worker.runner.in_registers(batch, first, channels.start, sums),
             };

@@ -256,7 +256,7 @@ impl<'a> Chain<'a> {
     fn number(&self) -> impl Fn(Value) -> Option<f32> + use<'a> {
         let body = &self.kernel.body;
         |value| match body[value.0].op {
-            Op::Constant(scalar) => {
+            Op::Constant(scalar) if scalar.dtype == DType::F32 => {
                 Some(f32::from_bits(scalar.bits as u32)).filter(|number| !number.is_nan())
             }
             _ => None,

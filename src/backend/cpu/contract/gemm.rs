@@ -6,17 +6,18 @@
 
 use std::ops::Range;
 
+use super::blocks::Encoded;
 use super::epilogue::{Epilogue, MC_SUMS};
 use super::indirection::Indirection;
-use super::micro::{self, MR, MicroArgs, MicroKernel};
+use super::micro::{self, MR, MicroArgs};
 use super::register_epilogue::RegisterEpilogue;
-use super::{Layout, Multiply, Operands, Problem, Strides, TASK_WORK, Worker, l2_block};
+use super::{Format, Layout, Multiply, Operands, Problem, Strides, TASK_WORK, Worker, l2_block};
 use crate::backend::cpu::context::part;
-use crate::backend::cpu::simd::Compiled;
+use crate::backend::cpu::simd::{Compiled, MAX_LANES};
 use crate::backend::cpu::tile::View;
 use crate::backend::cpu::{Context, Needs, Scratch};
 
-/// The maximum depth of a KC block. Blocking also keeps long sums accurate.
+/// The maximum packed rows of a KC block. Blocking also keeps long sums accurate.
 const KC: usize = 1024;
 /// The maximum columns and rows of a task.
 const MAX_NC: usize = 256;
@@ -33,9 +34,14 @@ struct KcBlock {
 pub(super) struct Gemm {
     lhs: Indirection,
     rhs_batch: Strides,
-    /// K: the rows of the right operand, over all taps.
+    encoded: Option<Encoded>,
+    /// K, over all taps; the packed rows of the right operand; and those of one segment.
     depth: usize,
+    packed_rows: usize,
+    segment_rows: usize,
     columns: usize,
+    /// The lanes of a column.
+    lanes: usize,
     kc_blocks: Vec<KcBlock>,
     kernel: Compiled<MicroArgs>,
     panel: usize,
@@ -55,17 +61,31 @@ pub(super) struct Gemm {
 }
 
 impl Gemm {
-    pub fn new(Problem { kernel, contract, axes, machine }: Problem<'_>, layout: &Layout) -> Self {
-        let (lhs, rhs_batch) =
-            (Indirection::new(kernel, contract, axes), layout.strides(kernel, &axes.batch));
-        let (rows, depth, columns) = (lhs.count(), layout.matrix.rows(), layout.matrix.columns.0);
-        let (panel, panels) = (machine.simd.panel(), layout.matrix.panels());
+    pub fn new(
+        problem @ Problem { kernel, contract, axes, machine }: Problem<'_>,
+        layout: &Layout,
+        format: Format,
+    ) -> Self {
+        let (lhs, rhs_batch) = (
+            Indirection::new(kernel, contract, axes, format.operands()[0].size()),
+            layout.strides(kernel, &axes.batch),
+        );
+        let (rows, depth, columns) = (lhs.count(), lhs.segments.len() * lhs.depth, layout.matrix.columns.0);
+        let (panel, panels, lanes) =
+            (layout.matrix.panel_columns(), layout.matrix.panels(), layout.matrix.column_lanes());
+        let encoded = contract.encoding.map(|encoding| Encoded::new(problem, encoding, rows));
+        let is_decoded = encoded.as_ref().is_some_and(|it| !it.is_direct());
+        let (packed_rows, segment_rows) = match encoded {
+            Some(_) if is_decoded => (depth, lhs.depth),
+            Some(_) => (layout.matrix.rows(), 0),
+            None => (layout.matrix.rows(), lhs.depth / layout.matrix.group),
+        };
         // The larger operand is read once, and the smaller once for each part of it.
         let by_columns = columns * lhs.segments.len() > rows;
 
         // With at most MR rows, no part of the right operand is reused.
-        let reused = (l2_block(machine) / depth.clamp(1, KC)).min(MAX_NC);
-        let fitting = if rows <= MR { MC_SUMS / rows / panel } else { reused / panel };
+        let reused = (l2_block(machine) / lanes / packed_rows.clamp(1, KC)).min(MAX_NC);
+        let fitting = if rows <= MR && !is_decoded { MC_SUMS / lanes / rows / panel } else { reused / panel };
         let (mut blocks, mut groups) = (rows.div_ceil(MAX_TASK_ROWS), panels.div_ceil(fitting.max(1)));
 
         // Tasks are cut smaller until the threads get nearly equal shares.
@@ -84,16 +104,23 @@ impl Gemm {
             }
         }
         let (height, width) = (rows.div_ceil(blocks), (panels.div_ceil(groups) * panel).min(columns));
-        let mc = (MC_SUMS / width / MR).clamp(1, 16) * MR;
+        let mc = (MC_SUMS / lanes / width / MR).clamp(1, 16) * MR;
         Self {
             streams_rows: !by_columns && rows.saturating_mul(lhs.pitch()) > machine.caches.second,
-            kc_blocks: kc_blocks(lhs.segments.len(), lhs.depth),
-            kernel: machine.simd.compiled::<MicroKernel>(),
+            kc_blocks: match format.sums_floats() {
+                true => kc_blocks(&lhs, segment_rows),
+                false => vec![KcBlock { segments: 0..lhs.segments.len(), depth: 0..segment_rows }],
+            },
+            kernel: format.kernel(machine.simd),
             epilogue: Epilogue::new(kernel, axes, ((mc + MAX_TAIL_ROWS).min(height), width), machine),
             lhs,
             rhs_batch,
+            encoded,
             depth,
+            packed_rows,
+            segment_rows,
             columns,
+            lanes,
             panel,
             blocks,
             groups,
@@ -106,21 +133,37 @@ impl Gemm {
 
     /// The maximum length of the indirection buffer of an MC block.
     fn indirection_len(&self) -> usize {
-        (self.mc + MAX_TAIL_ROWS).min(self.height) * self.kc_blocks[0].segments.len()
+        (self.mc + MAX_TAIL_ROWS).min(self.height)
+            * self.kc_blocks.iter().map(|it| it.segments.len()).max().unwrap_or(0)
     }
 
-    /// The rows of sums that a thread holds in memory.
-    fn held_rows(&self) -> usize {
-        match self.kc_blocks.len() {
-            1 if self.epilogue.is_direct() => 0,
+    /// The lanes of a row of sums, in whole vectors.
+    fn pitch(&self, columns: usize) -> usize {
+        if self.encoded.is_some() { columns.next_multiple_of(MAX_LANES) } else { columns * self.lanes }
+    }
+
+    /// The lanes of sums that a thread holds in memory, and of a KC block that it decodes.
+    fn held_lanes(&self) -> [usize; 2] {
+        let rows = match self.kc_blocks.len() {
+            1 if self.epilogue.is_direct() && self.encoded.is_none() => 0,
             1 => self.mc + MAX_TAIL_ROWS,
             _ => self.height,
-        }
+        };
+        let decoded =
+            if self.encoded.as_ref().is_some_and(|it| !it.is_direct()) { self.depth.min(KC) } else { 0 };
+        [rows, decoded].map(|rows| rows * self.pitch(self.width))
     }
 
     /// # Safety
-    /// As [`Multiply::run`], and no other thread runs this task.
-    unsafe fn run_task(&self, task: usize, operands: Operands, worker: &mut Worker<'_>) {
+    /// As [`Multiply::run`], and no other thread runs this task. `decoded` has room for a KC block that is to be decoded.
+    unsafe fn run_task(
+        &self,
+        context: &Context<'_>,
+        task: usize,
+        operands: Operands,
+        worker: &mut Worker<'_>,
+        decoded: *mut f32,
+    ) {
         let (batch, task) = (task / (self.blocks * self.groups), task % (self.blocks * self.groups));
         let (block, group) = match self.by_columns {
             true => (task % self.blocks, task / self.blocks),
@@ -129,42 +172,68 @@ impl Gemm {
         let rows = part(self.lhs.count(), self.blocks, block);
         let panels = part(self.columns.div_ceil(self.panel), self.groups, group);
         let columns = panels.start * self.panel..self.columns.min(panels.end * self.panel);
-        let rhs = operands
-            .rhs
-            .wrapping_offset(self.rhs_batch.offset(batch))
-            .wrapping_add(columns.start * self.depth);
+        let rhs = operands.rhs.wrapping_byte_offset(self.rhs_batch.offset(batch));
+        let rhs = rhs.wrapping_add(columns.start * self.lanes * self.packed_rows);
         let first = self.lhs.cursor(operands.lhs, batch, rows.start);
-        let sums = View::floats(worker.sums, columns.len() as isize);
+        let sums = View {
+            lane: 4 * self.lanes as isize,
+            ..View::floats(worker.sums, self.pitch(columns.len()) as isize)
+        };
         let epilogue = worker.runner.in_registers(batch, rows.start, columns.start, sums);
-        let prefetch_stride =
-            if self.by_columns { micro::prefetch_stride(self.panel, rows.len()) } else { 0 };
+        let (panel_lanes, direct) =
+            (self.panel * self.lanes, self.encoded.as_ref().filter(|it| it.is_direct()));
+        let prefetch_stride = if self.by_columns && self.encoded.is_none() {
+            micro::prefetch_stride(panel_lanes, rows.len())
+        } else {
+            0
+        };
 
         for (number, kc_block) in self.kc_blocks.iter().enumerate() {
             let is_last = number + 1 == self.kc_blocks.len();
-            let first_row = kc_block.segments.start * self.lhs.depth + kc_block.depth.start;
-            let rhs_rows = kc_block.segments.len() * kc_block.depth.len();
+            let first_row = kc_block.segments.start * self.segment_rows + kc_block.depth.start;
+            let kc_rows = kc_block.segments.len() * kc_block.depth.len();
             // What follows in memory is for the next KC block or task. Each MR tile prefetches its share.
-            let next =
-                if prefetch_stride == 0 { 0 } else { (first_row + rhs_rows) * panels.len() * self.panel };
+            let next = rhs.wrapping_add(if prefetch_stride == 0 {
+                0
+            } else {
+                (first_row + kc_rows) * panels.len() * panel_lanes
+            });
+            let (rhs, rhs_rows, first_row) = match self.encoded.as_ref().filter(|it| !it.is_direct()) {
+                Some(encoded) => {
+                    // SAFETY: the caller's promise.
+                    unsafe {
+                        encoded.decode(
+                            context,
+                            batch,
+                            [first_row..first_row + kc_rows, columns.clone()],
+                            decoded,
+                        )
+                    };
+                    (decoded.cast_const(), kc_rows, 0)
+                }
+                None => (rhs, self.packed_rows, first_row),
+            };
             let mut cursor = first.clone();
             let mut done = 0;
             while done < rows.len() {
                 let left = rows.len() - done;
                 let height = if left <= self.mc + MAX_TAIL_ROWS { left } else { self.mc };
+                let own = rows.start + done..rows.start + done + height;
                 self.lhs.fill(worker.pointers, kc_block.segments.clone(), &mut cursor, height);
                 let held = sums.from(if self.kc_blocks.len() > 1 { done } else { 0 }, 0);
                 let epilogue = if is_last { epilogue.from(done) } else { RegisterEpilogue::plain(held) };
-                let mut epilogue = epilogue.after((number > 0).then_some(held));
+                // After the kernel that reads codes, the micro-kernel has no rows to multiply, and only runs the epilogue.
+                let mut epilogue = epilogue.after((number > 0 || direct.is_some()).then_some(held));
                 if !self.epilogue.is_direct() {
                     epilogue.out = held;
                 }
-                let fetched = done / MR * prefetch_stride * rhs_rows * panels.len();
+                let fetched = done / MR * prefetch_stride * kc_rows * panels.len();
                 let prefetch_at = match self.streams_rows {
                     true => (
                         self.lhs.front(&cursor),
-                        (MR * self.lhs.pitch()).div_ceil((rhs_rows * panels.len()).max(1)),
+                        (MR * self.lhs.pitch()).div_ceil((kc_rows * panels.len()).max(1)),
                     ),
-                    false => (rhs.wrapping_add(next).cast::<u8>().wrapping_add(fetched), prefetch_stride),
+                    false => (next.cast::<u8>().wrapping_add(fetched), prefetch_stride),
                 };
                 let args = MicroArgs {
                     pointers: worker.pointers.as_ptr(),
@@ -173,19 +242,20 @@ impl Gemm {
                     skip: kc_block.depth.start,
                     depth: kc_block.depth.len(),
                     rhs,
-                    rhs_rows: self.depth,
+                    rhs_rows,
                     first_row,
-                    columns: columns.len(),
+                    columns: columns.len() * self.lanes,
                     epilogue,
                     prefetch_at,
                 };
-                // SAFETY: the caller's promise; the MC block lies within the task, and `held_rows` counted its
-                // sums.
+                // SAFETY: the caller's promise; the MC block lies within the task, and `held_lanes` counted its sums.
                 unsafe {
+                    direct.inspect(|it| {
+                        it.multiply(context, worker.pointers, [own.clone(), columns.clone()], held)
+                    });
                     (self.kernel)(&args);
                     if is_last {
-                        let first = rows.start + done;
-                        worker.runner.flush(batch, first..first + height, columns.clone(), held);
+                        worker.runner.flush(batch, own, columns.clone(), held);
                     }
                 }
                 done += height;
@@ -197,40 +267,51 @@ impl Gemm {
 impl Multiply for Gemm {
     fn needs(&self) -> Needs {
         let scratch = Scratch::bytes::<*const f32>(self.indirection_len())
-            + Scratch::bytes::<f32>(self.held_rows() * self.width)
+            + self.held_lanes().map(Scratch::bytes::<f32>).iter().sum::<usize>()
             + self.epilogue.scratch_bytes();
         let points = self.rhs_batch.count() * self.lhs.count() * self.columns;
-        Needs { scratch, shared: 0, work: points.saturating_mul(self.depth) }
+        let shared = self.encoded.as_ref().map_or(0, |it| it.shared_bytes(self.lhs.count()));
+        Needs { scratch, shared, work: points.saturating_mul(self.depth) }
     }
 
     unsafe fn run(&self, context: &Context<'_>, operands: Operands) {
         // The epilogue costs about as much as 8 steps of K, and a single row as much as two.
         let grain = TASK_WORK.div_ceil(2 * self.height.max(2) * self.width * (self.depth + 8));
         let operands = &operands;
+        if let Some(encoded) = &self.encoded {
+            // SAFETY: the caller's promise.
+            unsafe {
+                encoded
+                    .prepare(context, self.lhs.count(), &|row| self.lhs.cursor({ *operands }.lhs, 0, row).row)
+            };
+        }
         context.split(self.rhs_batch.count() * self.blocks * self.groups, grain, &|tasks, mut scratch| {
+            let [sums, decoded] = self.held_lanes().map(|lanes| scratch.take(lanes));
             let mut worker = Worker {
                 pointers: scratch.filled(self.indirection_len(), std::ptr::null()),
-                sums: scratch.take(self.held_rows() * self.width),
+                sums,
                 runner: self.epilogue.start(context, &mut scratch),
             };
             // SAFETY: the caller's promise; the ranges are disjoint.
-            tasks.for_each(|task| unsafe { self.run_task(task, *operands, &mut worker) });
+            tasks.for_each(|task| unsafe { self.run_task(context, task, *operands, &mut worker, decoded) });
         });
     }
 }
 
-/// Cuts a sum over `segments` runs of `depth` into KC blocks of about equal size, at least one.
-fn kc_blocks(segments: usize, depth: usize) -> Vec<KcBlock> {
-    if segments > 0 && depth > KC {
-        let parts = depth.div_ceil(KC);
-        let cut = |segment| {
-            (0..parts).map(move |index| KcBlock {
-                segments: segment..segment + 1,
-                depth: part(depth, parts, index),
-            })
-        };
-        return (0..segments).flat_map(cut).collect();
+/// Cuts a sum over segments of `depth` packed rows into KC blocks of about equal size, at least one.
+/// Segments that are all padding, as with a dilation wider than the image, are left out.
+fn kc_blocks(lhs: &Indirection, depth: usize) -> Vec<KcBlock> {
+    let live = Vec::from_iter((0..lhs.segments.len()).filter(|&segment| !lhs.is_padding(segment)));
+    let (mut blocks, cuts) = (Vec::new(), depth.div_ceil(KC).max(1));
+    for run in live.chunk_by(|a, b| a + 1 == *b) {
+        let parts = run.len().div_ceil((KC / depth.max(1)).max(1));
+        for segments in (0..parts).map(|index| part(run.len(), parts, index)) {
+            let segments = run[0] + segments.start..run[0] + segments.end;
+            blocks.extend(
+                (0..cuts)
+                    .map(|index| KcBlock { segments: segments.clone(), depth: part(depth, cuts, index) }),
+            );
+        }
     }
-    let parts = segments.div_ceil((KC / depth.max(1)).max(1)).max(1);
-    (0..parts).map(|index| KcBlock { segments: part(segments, parts, index), depth: 0..depth }).collect()
+    if blocks.is_empty() { vec![KcBlock { segments: 0..0, depth: 0..0 }] } else { blocks }
 }

@@ -18,13 +18,14 @@ struct Border {
     inside: Vec<Range<usize>>,
 }
 
+/// Its offsets and strides are in bytes.
 pub(super) struct Indirection {
     offset: isize,
     batch: Strides,
     axes: Strides,
     /// The offset of each segment from its row's.
     pub segments: Vec<isize>,
-    /// The length of a segment.
+    /// The elements of a segment.
     pub depth: usize,
     borders: Vec<Border>,
     zeros: Vec<f32>,
@@ -34,12 +35,12 @@ pub(super) struct Indirection {
 #[derive(Clone)]
 pub(super) struct Cursor {
     position: SmallVec<[usize; 4]>,
-    row: *const f32,
+    pub row: *const f32,
 }
 
 impl Indirection {
-    /// `contract`'s windows are in the order of their taps.
-    pub fn new(kernel: &Kernel<i64>, contract: &Contract<i64>, axes: &Axes) -> Self {
+    /// `contract`'s windows are in the order of their taps, and its left operand's elements have this `size`.
+    pub fn new(kernel: &Kernel<i64>, contract: &Contract<i64>, axes: &Axes, size: usize) -> Self {
         let index = &contract.lhs.index;
         let mut rows = Strides::of(kernel, index, axes.rows.iter().copied());
         if rows.0.is_empty() {
@@ -82,15 +83,29 @@ impl Indirection {
             false if borders.is_empty() => 0,
             false => depth,
         };
+        let in_bytes = |Strides(axes)| {
+            Strides(
+                axes.into_iter()
+                    .map(|(extent, stride): (_, isize)| (extent, stride * size as isize))
+                    .collect(),
+            )
+        };
         Self {
-            offset,
-            batch: Strides::of(kernel, index, axes.batch.iter().copied()),
-            axes: rows,
-            segments: (0..taps.count()).map(|segment| taps.offset(segment)).collect(),
+            offset: offset * size as isize,
+            batch: in_bytes(Strides::of(kernel, index, axes.batch.iter().copied())),
+            axes: in_bytes(rows),
+            segments: (0..taps.count()).map(|segment| taps.offset(segment) * size as isize).collect(),
             depth,
-            zeros: vec![0.0; zeros],
+            zeros: vec![0.0; (zeros * size).div_ceil(size_of::<f32>())],
             borders,
         }
+    }
+
+    /// Whether a segment lies in the padding for every row.
+    pub fn is_padding(&self, segment: usize) -> bool {
+        self.borders.iter().any(|Border { axis, inside }| {
+            inside[segment].start >= inside[segment].end.min(self.axes.0[*axis].0)
+        })
     }
 
     pub fn count(&self) -> usize {
@@ -99,12 +114,12 @@ impl Indirection {
 
     /// The bytes from one row to the next along the last axis.
     pub fn pitch(&self) -> usize {
-        self.axes.0.last().map_or(0, |&(_, stride)| stride.max(0) as usize * size_of::<f32>())
+        self.axes.0.last().map_or(0, |&(_, stride)| stride.max(0) as usize)
     }
 
     /// Where the last segment of the row at `cursor` starts, which is memory that no earlier row has read.
     pub fn front(&self, cursor: &Cursor) -> *const u8 {
-        cursor.row.wrapping_offset(self.segments.last().copied().unwrap_or(0)).cast()
+        cursor.row.wrapping_byte_offset(self.segments.last().copied().unwrap_or(0)).cast()
     }
 
     /// What a segment in the padding points at. In a depthwise conv there is always a zero for each channel.
@@ -114,7 +129,7 @@ impl Indirection {
 
     /// The cursor at a row of a point of the batch.
     pub fn cursor(&self, lhs: *const f32, batch: usize, mut row: usize) -> Cursor {
-        let start = lhs.wrapping_offset(self.offset + self.batch.offset(batch) + self.axes.offset(row));
+        let start = lhs.wrapping_byte_offset(self.offset + self.batch.offset(batch) + self.axes.offset(row));
         let mut position = SmallVec::from_elem(0, self.axes.0.len());
         for (position, &(extent, _)) in position.iter_mut().zip(&self.axes.0).rev() {
             (*position, row) = (row % extent, row / extent);
@@ -139,9 +154,9 @@ impl Indirection {
             let (first, length) = (position[last], (extent - position[last]).min(rows - done));
             for (entries, segment) in pointers.chunks_exact_mut(rows).zip(segments.clone()) {
                 let entries = &mut entries[done..done + length];
-                let mut row = cursor.row.wrapping_offset(self.segments[segment]);
+                let mut row = cursor.row.wrapping_byte_offset(self.segments[segment]);
                 for entry in entries.iter_mut() {
-                    (*entry, row) = (row, row.wrapping_offset(stride));
+                    (*entry, row) = (row, row.wrapping_byte_offset(stride));
                 }
                 for Border { axis, inside } in &self.borders {
                     let inside = &inside[segment];
@@ -157,11 +172,12 @@ impl Indirection {
             let mut step = length;
             for (position, &(extent, stride)) in position.iter_mut().zip(axes).rev() {
                 (*position, cursor.row) =
-                    (*position + step, cursor.row.wrapping_offset(stride * step as isize));
+                    (*position + step, cursor.row.wrapping_byte_offset(stride * step as isize));
                 if *position < extent {
                     break;
                 }
-                (*position, cursor.row, step) = (0, cursor.row.wrapping_offset(-stride * extent as isize), 1);
+                (*position, cursor.row, step) =
+                    (0, cursor.row.wrapping_byte_offset(-stride * extent as isize), 1);
             }
         }
     }

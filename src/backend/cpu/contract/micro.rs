@@ -2,6 +2,9 @@
 //!
 //! NR is the width of a packed panel. Each MR tile of rows goes through all the panels before the next starts.
 
+use std::marker::PhantomData;
+
+use super::dot::{Dot, Floats};
 use super::register_epilogue::RegisterEpilogue;
 use crate::backend::cpu::simd::{CACHE_LINE, Routine, Vector, prefetch};
 
@@ -15,13 +18,14 @@ pub(in crate::backend::cpu) struct MicroArgs {
     pub pointers: *const *const f32,
     pub rows: usize,
     pub segments: usize,
-    /// The elements of each segment to skip, and then to use.
+    /// The packed rows of each segment to skip, and then to use.
     pub skip: usize,
     pub depth: usize,
     /// The first panel, the rows that each panel has, and the first of them to use.
     pub rhs: *const f32,
     pub rhs_rows: usize,
     pub first_row: usize,
+    /// In lanes.
     pub columns: usize,
     pub epilogue: RegisterEpilogue,
     /// The address to prefetch from, and the bytes by which it advances for each K.
@@ -60,9 +64,9 @@ pub(super) fn prefetch_stride(panel: usize, rows: usize) -> usize {
     (panel * size_of::<f32>()).div_ceil(rows.div_ceil(MR).max(2))
 }
 
-pub(in crate::backend::cpu) struct MicroKernel;
+pub(in crate::backend::cpu) struct MicroKernel<D = Floats>(PhantomData<D>);
 
-impl Routine for MicroKernel {
+impl<D: Dot> Routine for MicroKernel<D> {
     type Arguments = MicroArgs;
 
     #[inline(always)]
@@ -72,14 +76,15 @@ impl Routine for MicroKernel {
             // A last tile of one or two rows would be bound by its loads.
             let left = args.rows - row;
             let height = if left == MR + 1 || left == MR + 2 { MR - 2 } else { left.min(MR) };
+            let height = (D::HEIGHTS & ((2 << height) - 1)).ilog2() as usize;
             // SAFETY: the caller's promise.
             prefetch_at = unsafe {
                 match height {
-                    6 => Self::row_tile::<V, 6>(args, row, prefetch_at),
-                    5 => Self::row_tile::<V, 5>(args, row, prefetch_at),
-                    4 => Self::row_tile::<V, 4>(args, row, prefetch_at),
-                    3 => Self::row_tile::<V, 3>(args, row, prefetch_at),
-                    2 => Self::row_tile::<V, 2>(args, row, prefetch_at),
+                    6 if const { D::HEIGHTS >> 6 & 1 == 1 } => Self::row_tile::<V, 6>(args, row, prefetch_at),
+                    5 if const { D::HEIGHTS >> 5 & 1 == 1 } => Self::row_tile::<V, 5>(args, row, prefetch_at),
+                    4 if const { D::HEIGHTS >> 4 & 1 == 1 } => Self::row_tile::<V, 4>(args, row, prefetch_at),
+                    3 if const { D::HEIGHTS >> 3 & 1 == 1 } => Self::row_tile::<V, 3>(args, row, prefetch_at),
+                    2 if const { D::HEIGHTS >> 2 & 1 == 1 } => Self::row_tile::<V, 2>(args, row, prefetch_at),
                     _ => Self::row_tile::<V, 1>(args, row, prefetch_at),
                 }
             };
@@ -88,7 +93,7 @@ impl Routine for MicroKernel {
     }
 }
 
-impl MicroKernel {
+impl<D: Dot> MicroKernel<D> {
     /// Multiplies `HEIGHT` rows by each panel. Returns how far the prefetching has come.
     ///
     /// # Safety
@@ -157,26 +162,29 @@ impl MicroKernel {
             };
             let end = args.skip + args.depth;
             // With 16 registers a step is so short that the loop's own instructions take a twentieth of the time.
-            let unrolls = const { V::REGISTERS == 16 && HEIGHT >= 4 };
+            let unrolls = const { V::REGISTERS == 16 && HEIGHT >= 4 && D::PARTS == 1 };
             let unrolled = if unrolls { end - args.depth % 4 } else { args.skip };
             for segment in 0..args.segments {
                 let rows = *args.pointers.add(segment * args.rows + first).cast::<[*const f32; HEIGHT]>();
                 let mut depth = args.skip;
                 while unrolls && depth != unrolled {
                     tile.prefetch(2);
-                    tile.step(&rows, depth);
-                    tile.step(&rows, depth + 1);
+                    tile.step::<D>(&rows, depth);
+                    tile.step::<D>(&rows, depth + 1);
                     tile.prefetch(2);
-                    tile.step(&rows, depth + 2);
-                    tile.step(&rows, depth + 3);
+                    tile.step::<D>(&rows, depth + 2);
+                    tile.step::<D>(&rows, depth + 3);
                     depth += 4;
                 }
                 for depth in unrolled..end {
                     tile.prefetch(1);
-                    tile.step(&rows, depth);
+                    tile.step::<D>(&rows, depth);
                 }
             }
-            args.epilogue.apply(tile.sums, HEIGHT, (first, column), last);
+            match D::SUMS_FLOATS {
+                true => args.epilogue.apply(tile.sums, HEIGHT, (first, column), last),
+                false => args.epilogue.store(tile.sums, HEIGHT, (first, column), last),
+            }
             tile.prefetch_at.0
         }
     }
@@ -213,21 +221,27 @@ impl<V: Vector, const HEIGHT: usize, const VECTORS: usize> Tile<V, HEIGHT, VECTO
     /// Each row must have an element at `depth`, and the panels a next row.
     #[inline(always)]
     #[allow(clippy::needless_range_loop, reason = "constant indices keep the arrays in registers")]
-    unsafe fn step(&mut self, rows: &[*const f32; HEIGHT], depth: usize) {
+    unsafe fn step<D: Dot>(&mut self, rows: &[*const f32; HEIGHT], depth: usize) {
         let mut weights = self.sums[0];
         // SAFETY: the caller's promise.
         unsafe {
-            for vector in 0..VECTORS {
-                let (panel, within) = (vector / V::PANEL_VECTORS, vector % V::PANEL_VECTORS);
-                weights[vector] = V::load(self.rhs.wrapping_add(panel * self.next_panel + within * V::LANES));
-            }
-            self.rhs = self.rhs.wrapping_add(Self::WIDTH);
-            for row in 0..HEIGHT {
-                let x = V::splat(*rows[row].wrapping_add(depth));
+            for part in 0..D::PARTS {
                 for vector in 0..VECTORS {
-                    self.sums[row][vector] = x.mul_add(weights[vector], self.sums[row][vector]);
+                    let (panel, within) = (vector / V::PANEL_VECTORS, vector % V::PANEL_VECTORS);
+                    weights[vector] = D::weights(
+                        V::load(self.rhs.wrapping_add(panel * self.next_panel + within * V::LANES)),
+                        part,
+                    );
+                }
+                for row in 0..HEIGHT {
+                    let x =
+                        D::broadcast(rows[row].wrapping_byte_add((depth * D::PARTS + part) * D::LHS_BYTES));
+                    for vector in 0..VECTORS {
+                        self.sums[row][vector] = D::add(self.sums[row][vector], x, weights[vector]);
+                    }
                 }
             }
+            self.rhs = self.rhs.wrapping_add(Self::WIDTH);
         }
     }
 }

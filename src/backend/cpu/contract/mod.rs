@@ -1,12 +1,14 @@
 //! Contract kernels: matmuls and convs, as a BLIS-style GEMM with XNNPACK's indirection buffer.
 //!
 //! The right operand is [packed](Layout) into panels of NR columns. The left is read in place through an
-//! [indirection buffer](indirection), or from a [staging copy](stage) if its rows are not contiguous `f32`. A
+//! [indirection buffer](indirection), or from a [staging copy](stage) if its rows are not contiguous or have another type. A
 //! [micro-kernel](micro) multiplies MR rows by a panel in registers, and the [epilogue](epilogue) follows while
 //! the result is in L1. [Depthwise](depthwise) convs have their own kernels, and 3x3 convs may use
-//! [Winograd](winograd).
+//! [Winograd](winograd). The [format](dot) says what is multiplied, and [quantised blocks](blocks) have kernels of their own.
 
+mod blocks;
 mod depthwise;
+mod dot;
 mod epilogue;
 mod gemm;
 pub(super) mod gemv;
@@ -20,10 +22,12 @@ pub(super) mod winograd;
 use fusegraph_codegen::ir::{Contract, Index, Kernel, Role};
 use smallvec::SmallVec;
 
+use self::dot::Format;
 use self::epilogue::EpilogueRunner;
 pub(super) use self::pack::Layout;
 use self::winograd::Filters;
 use super::{Context, Machine, Needs, Runnable, Scratch};
+use crate::DType;
 
 /// The multiply-adds that make a task worth handing to another thread.
 const TASK_WORK: usize = 96 << 10;
@@ -36,7 +40,6 @@ fn l2_block(machine: Machine) -> usize {
 
 /// How a constant right operand was packed, ahead of all runs.
 pub(super) struct Prepacked {
-    pub layout: Layout,
     /// Winograd's form of the same weights, which follows them in memory.
     pub winograd: Option<Filters>,
 }
@@ -49,14 +52,17 @@ pub(super) fn bind(
     machine: Machine,
 ) -> Box<dyn Runnable> {
     let axes = Axes::new(kernel, contract);
-    let layout = packed.map_or_else(|| Layout::new(kernel, contract, machine.simd), |it| it.layout.clone());
+    let (layout, format) = (
+        Layout::new(kernel, contract, contract.rhs.buffer, machine.simd),
+        Format::of(kernel, contract, machine.simd),
+    );
     let problem = Problem { kernel, contract, axes: &axes, machine };
-    let (stage, contract) = stage::Stage::new(problem);
+    let (stage, contract) = stage::Stage::new(problem, format);
     let problem = Problem { contract: &contract, ..problem };
     let algorithm: Box<dyn Multiply> = match packed.and_then(|packed| packed.winograd.as_ref()) {
         Some(filters) => Box::new(winograd::Winograd::new(problem, filters)),
         None if axes.depthwise => Box::new(depthwise::Depthwise::new(problem, &layout)),
-        None => Box::new(gemm::Gemm::new(problem, &layout)),
+        None => Box::new(gemm::Gemm::new(problem, &layout, format)),
     };
     let operands = [contract.lhs.buffer, contract.rhs.buffer];
     Box::new(Prepared { algorithm, operands, stage, packing: packed.is_none().then_some(layout) })
@@ -85,7 +91,9 @@ struct Axes {
 impl Axes {
     fn new(kernel: &Kernel<i64>, contract: &Contract<i64>) -> Self {
         let (column, depth) = (kernel.axes_with(Role::Column).start, kernel.axes_with(Role::Depth).start);
-        let is_single = kernel.axes[column].extent == 1 && kernel.axes[depth].extent == 1;
+        let is_single = kernel.axes[column].extent == 1
+            && kernel.axes[depth].extent == 1
+            && contract.accumulator(&kernel.buffers) == DType::F32;
         let channels = kernel
             .axes_with(Role::Batch)
             .rfind(|&axis| is_single && contract.rhs.index.stride(axis).is_some());
@@ -143,7 +151,7 @@ trait Multiply: Send + Sync {
     fn needs(&self) -> Needs;
 
     /// # Safety
-    /// As [`Runnable::run`], with the left operand as contiguous `f32` and the right one packed.
+    /// As [`Runnable::run`], with the left operand contiguous and of its format's type, and the right one packed.
     unsafe fn run(&self, context: &Context<'_>, operands: Operands);
 }
 
@@ -191,7 +199,7 @@ impl Runnable for Prepared {
                 (lhs, shared) = (shared, shared.add(stage.needs().shared));
             }
             if let Some(layout) = &self.packing {
-                layout.pack(context, rhs, shared.cast());
+                layout.pack(context, rhs, shared);
                 (rhs, shared) = (shared, shared.add(Scratch::bytes::<u8>(layout.bytes())));
             }
             self.algorithm

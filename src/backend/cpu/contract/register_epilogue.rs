@@ -139,6 +139,22 @@ impl RegisterEpilogue {
             }
         }
         self.activation.apply(sums.as_flattened_mut());
+        // SAFETY: the caller's promise.
+        unsafe { self.store(sums, rows, (first, column), last) }
+    }
+
+    /// As [`Self::apply`], but it stores the sums' bits as they are.
+    ///
+    /// # Safety
+    /// The output covers those points.
+    #[inline(always)]
+    pub unsafe fn store<V: Vector, const ROWS: usize, const VECTORS: usize>(
+        &self,
+        sums: [[V; VECTORS]; ROWS],
+        rows: usize,
+        (first, column): (usize, usize),
+        last: usize,
+    ) {
         for (row, sums) in sums.iter().enumerate() {
             if row == rows {
                 break;

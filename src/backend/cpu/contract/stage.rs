@@ -1,6 +1,6 @@
 //! A staging copy of a left operand that the micro-kernel cannot read in place, or only slowly.
 //!
-//! The copy is dense, rounded `f32` with the depth last. Its last window is padded, so that when the
+//! The copy is dense and rounded, with the depth last. Its last window is padded, so that when the
 //! depth is short, as in an image's three channels, a whole line of taps is one run of memory.
 
 use std::ops::Range;
@@ -10,8 +10,7 @@ use fusegraph_codegen::ir::{
     Value, Window,
 };
 
-use super::{Problem, extent, stride};
-use crate::DType;
+use super::{Format, Problem, extent, stride};
 use crate::backend::cpu::nest::{self, Nest};
 use crate::backend::cpu::{Context, Needs, Runnable, Scratch};
 
@@ -21,13 +20,16 @@ const SHORT_DEPTH: usize = 12;
 /// Pointwise kernels from the operand's buffer to the copy.
 pub(super) struct Stage {
     nests: Vec<Nest>,
-    elements: usize,
+    bytes: usize,
 }
 
 impl Stage {
     /// The stage, if one is called for, and the contraction that reads it, with its windows in the order of
     /// their taps.
-    pub fn new(Problem { kernel, contract, axes, machine }: Problem<'_>) -> (Option<Self>, Contract<i64>) {
+    pub fn new(
+        Problem { kernel, contract, axes, machine }: Problem<'_>,
+        format: Format,
+    ) -> (Option<Self>, Contract<i64>) {
         let mut staged = contract.clone();
         staged.windows.sort_by_key(|window| window.tap);
         let (index, dtype) = (&contract.lhs.index, kernel.buffers[contract.lhs.buffer].dtype);
@@ -38,9 +40,10 @@ impl Stage {
                 let taps = kernel.axes[window.tap].extent;
                 window.dilation == 1 && taps > 1 && window.stride <= taps
             });
-        let rounding = contract.precision.storage();
+        let [copied, _] = format.operands();
+        let rounding = Some(contract.precision.storage()).filter(|&it| it.size() == 2 && it != dtype);
         let is_contiguous = extent(kernel, unit) <= 1 || stride(index, unit) == 1;
-        if dtype == DType::F32 && rounding == DType::F32 && is_contiguous && !joins_taps {
+        if dtype == copied && rounding.is_none() && is_contiguous && !joins_taps {
             return (None, staged);
         }
 
@@ -77,7 +80,7 @@ impl Stage {
         }
         staged.lhs.index.terms.sort();
 
-        let (ty, length) = (Type::Data(DType::F32), loops[padded].1);
+        let (ty, length) = (Type::Data(copied.widened()), loops[padded].1);
         let access = |buffer, offset, strides: &[i64]| Access {
             buffer,
             index: Index { offset, terms: (0..).map(Atom::Axis).zip(strides.iter().copied()).collect() },
@@ -91,7 +94,7 @@ impl Stage {
             let target = access(1, positions.start * dense[padded], &dense);
             let kernel = Kernel {
                 axes,
-                buffers: vec![buffer(dtype, false), buffer(DType::F32, true)],
+                buffers: vec![buffer(dtype, false), buffer(copied, true)],
                 params: Vec::new(),
                 stores: vec![Store { target, value: Value(ops.len() - 1), per_row: false }],
                 body: ops.into_iter().map(|op| Inst { op, ty }).collect(),
@@ -103,17 +106,23 @@ impl Stage {
         let strides: Vec<_> = loops.iter().map(|&(.., stride)| stride).collect();
         let source = access(0, index.offset + (start - padding) * strides[padded], &strides);
         let mut copy = vec![Op::Load { source, guard: None }];
-        copy.extend((rounding != dtype).then_some(Op::Cast(rounding, Value(0))));
-        let zero = || vec![Op::Constant(Scalar { dtype: DType::F32, bits: 0 })];
+        copy.push(Op::Cast(rounding.unwrap_or(copied.widened()), Value(0)));
+        let zero = || vec![Op::Constant(Scalar { dtype: copied.widened(), bits: 0 })];
         let nests = [fill(start..end, copy), fill(0..start, zero()), fill(end..length, zero())];
-        (Some(Self { nests: nests.into_iter().flatten().collect(), elements: elements as usize }), staged)
+        (
+            Some(Self {
+                nests: nests.into_iter().flatten().collect(),
+                bytes: (elements as usize).saturating_mul(copied.size()),
+            }),
+            staged,
+        )
     }
 }
 
 impl Runnable for Stage {
     /// The shared memory is the copy.
     fn needs(&self) -> Needs {
-        Needs { shared: Scratch::bytes::<f32>(self.elements), ..self.nests.needs() }
+        Needs { shared: Scratch::bytes::<u8>(self.bytes), ..self.nests.needs() }
     }
 
     unsafe fn run(&self, context: &Context<'_>) {

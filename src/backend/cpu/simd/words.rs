@@ -108,6 +108,17 @@ pub(in crate::backend::cpu) unsafe trait Words: Copy {
         self.with_words(|lane| i32::from(unsafe { *source.add(lane) }) << 16)
     }
 
+    /// Another vector, with an `f64` in each pair of words.
+    ///
+    /// # Safety
+    /// It can be read, at any alignment.
+    #[inline(always)]
+    unsafe fn load_double(self, source: *const f64) -> Self {
+        // SAFETY: the caller's promise.
+        let halves = unsafe { source.cast::<[i32; 2]>().read_unaligned() };
+        self.with_words(|lane| halves[lane % 2])
+    }
+
     /// Writes the lowest byte of each lane.
     ///
     /// # Safety

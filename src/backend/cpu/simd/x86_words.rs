@@ -72,6 +72,7 @@ unsafe impl Words for Avx512 {
             Self(_mm512_castsi512_ps(_mm512_cvtepu16_epi32(_mm256_loadu_si256(source.cast())))).shift_left(16);
         fn store_bytes(self, target: *mut u8) =>
             _mm_storeu_si128(target.cast(), _mm512_cvtepi32_epi8(_mm512_castps_si512(self.0)));
+        fn load_double(self, source: *const f64) -> Self => Self(_mm512_castpd_ps(_mm512_set1_pd(source.read_unaligned())));
         fn dot_bf16(self, a: Self, b: Self) -> Self => Self(vdpbf16ps_512(self.0, a.0, b.0));
     }
 
@@ -140,6 +141,7 @@ unsafe impl Words for Avx2 {
     unsafe_methods! {
         fn load_bf16(self, source: *const u16) -> Self =>
             Self(_mm256_castsi256_ps(_mm256_cvtepu16_epi32(_mm_loadu_si128(source.cast())))).shift_left(16);
+        fn load_double(self, source: *const f64) -> Self => Self(_mm256_castpd_ps(_mm256_set1_pd(source.read_unaligned())));
         fn store_bytes(self, target: *mut u8) =>
             _mm_storeu_si64(target, _mm_packus_epi16(narrowed(self.0, 0xff), _mm_setzero_si128()));
     }

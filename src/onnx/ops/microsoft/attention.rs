@@ -13,7 +13,7 @@ pub const OPERATORS: &[Operator] = &[
         "com.microsoft.Attention",
         "do_rotary=0 mask_filter_value:float num_heads past_present_share_buffer=0 qkv_hidden_sizes:ints \
          rotary_embedding_dim scale:float unidirectional",
-        attention,
+        self_attention,
     ),
     many(
         "com.microsoft.MultiHeadAttention",
@@ -36,7 +36,7 @@ pub fn past<'g>(call: &Call<'_, '_, 'g>, first: usize) -> Result<Option<[Node<'g
     is_given.then(|| Ok([call.input_of_rank(first, 4)?, call.input_of_rank(first + 1, 4)?])).transpose()
 }
 
-fn attention<'g>(call: &Call<'_, '_, 'g>) -> Result<Vec<Node<'g>>> {
+pub fn self_attention<'g>(call: &Call<'_, '_, 'g>) -> Result<Vec<Node<'g>>> {
     let packed = plus_input(call, call.input_of_rank(0, 3)?.matmul(call.input_of_rank(1, 2)?), 2);
     let widths = match call.integers("qkv_hidden_sizes") {
         None | Some([]) => [packed.dim(2) / 3; 3],
@@ -92,7 +92,9 @@ fn attend<'g>(
         graph.require_equal(query.dim(2), key.dim(2), message)?;
     }
     let [key, value] = match past {
-        Some([keys, values]) => [graph.concat(2, [keys, key]), graph.concat(2, [values, value])],
+        Some([keys, values]) => {
+            [[keys, key], [values, value]].map(|pair| call.context.caches.concat(graph, 2, &pair))
+        }
         None => [key, value],
     };
     let mut options = scaled(call).causal(is_causal);

@@ -67,8 +67,12 @@ fn group_query_attention<'g>(call: &Call<'_, '_, 'g>) -> Result<Vec<Node<'g>>> {
         let both = rotated_to(call, both, positions, COS_CACHE, call.flag("rotary_interleaved"))?;
         (query, key) = (both.slice(1, ..heads), both.slice(1, heads..));
     }
-    let present =
-        [(0, key), (1, value)].map(|(part, new)| appended(past.map(|past| past[part]), new, first, capacity));
+    let present = [(0, key), (1, value)].map(|(part, new)| {
+        let past = past.map(|past| past[part]);
+        let in_place =
+            past.and_then(|past| call.context.caches.written(past, positions.unsqueeze(1), new, capacity));
+        in_place.unwrap_or_else(|| appended(past, new, first, capacity))
+    });
     let output = attend(call, query, present, positions.unsqueeze(1).trailed(1), last.trailed(2))?;
     Ok(vec![merge_heads(output, key.dim(1)), present[0], present[1]])
 }

@@ -1,13 +1,15 @@
-//! ONNX Runtime's own operators on floats, which its optimisers and model builders write.
+//! ONNX Runtime's own operators, which its optimisers, quantisers and model builders write.
 //!
 //! Each is a fusion of standard operators. It is expanded again here, and left to the general fuser.
 
 mod activation;
 mod attention;
+mod blocks;
 mod gates;
 mod group_query;
 mod linear;
 mod norm;
+mod qlinear;
 mod rotary;
 
 use super::Operator;
@@ -19,10 +21,12 @@ use crate::tensor::{DType, Dim};
 pub const FAMILIES: &[&[Operator]] = &[
     activation::OPERATORS,
     attention::OPERATORS,
+    blocks::OPERATORS,
     gates::OPERATORS,
     group_query::OPERATORS,
     linear::OPERATORS,
     norm::OPERATORS,
+    qlinear::OPERATORS,
     rotary::OPERATORS,
 ];
 

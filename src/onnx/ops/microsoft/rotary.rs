@@ -4,7 +4,7 @@ use super::{count, integer_input, split_heads};
 use crate::error::{Result, bail, ensure};
 use crate::graph::Node;
 use crate::onnx::call::Call;
-use crate::onnx::ops::attention::{merge_heads, rotated};
+use crate::onnx::ops::attention::merge_heads;
 use crate::onnx::ops::{Operator, one};
 use crate::tensor::{Dim, Tensor};
 
@@ -41,7 +41,7 @@ pub fn rotated_to<'g>(
     let shape = (x.dim(0), 1, x.dim(2), positions.dim(-1));
     let positions = positions.unsqueeze(-3).expand(shape);
     let rows = |table: Node<'g>| table.expand((x.dim(0), 1, cos.dim(0), cos.dim(1))).gather(2, positions);
-    Ok(rotated(x, cos.dim(1) * 2, [cos, sin].map(rows), interleaved))
+    Ok(x.rotated(cos.dim(1) * 2, [cos, sin].map(rows), interleaved))
 }
 
 /// `positions` is given the count of tokens.

@@ -8,7 +8,7 @@ use super::number::{Format, Rounding};
 use crate::fault::{Result, ensure};
 use crate::machine::Operation;
 use crate::machine::warp::{ALL_LANES, Mask, Register, Warp, each_lane};
-use crate::ptx::Type;
+use crate::ptx::{Class, Type};
 
 pub fn require_whole_warp(mask: Mask) -> Result {
     ensure!(
@@ -117,10 +117,13 @@ fn write_sums(warp: &mut Warp, registers: &[Register], sums: &[[f32; 32]; 4]) {
 pub fn multiply(decoder: &mut Decoder) -> Result<Operation> {
     decoder.require(&["sync", "aligned"])?;
     decoder.converge();
-    let shape = decoder.choice(&["m16n8k4", "m16n8k8", "m16n8k16"]);
+    let shape = decoder.choice(&["m16n8k4", "m16n8k8", "m16n8k16", "m16n8k32"]);
     let layouts = [decoder.choice(&["row", "col"]), decoder.choice(&["row", "col"])];
     let [result, left, right, addend] =
         [decoder.take_type()?, decoder.take_type()?, decoder.take_type()?, decoder.take_type()?];
+    if shape == Some("m16n8k32") && layouts == [Some("row"), Some("col")] {
+        return multiply_bytes(decoder, [result, left, right, addend]);
+    }
     let format = Format::of(left);
     // How many tiles deep the operands are, and the first target that has the form.
     let (depth, target) = match (shape, format) {
@@ -149,6 +152,38 @@ pub fn multiply(decoder: &mut Decoder) -> Result<Operation> {
             }
         }
         write_sums(warp, &results, &sums);
+        Ok(())
+    })
+}
+
+/// `mma.m16n8k32` on bytes of either sign. A word holds four neighbours along K, and the sums wrap.
+fn multiply_bytes(decoder: &mut Decoder, [result, left, right, addend]: [Type; 4]) -> Result<Operation> {
+    let is_byte = |operand: Type| operand.bits == 8 && operand.class != Class::Bits;
+    if [result, addend].map(Some) != [Type::parse("s32"); 2] || !is_byte(left) || !is_byte(right) {
+        return decoder.unknown();
+    }
+    decoder.require_target(80)?;
+    let (results, addends) = (decoder.registers(0, 4)?, decoder.registers(3, 4)?);
+    let (a, b) = (decoder.registers(1, 4)?, decoder.registers(2, 2)?);
+    let bytes = |word: u32, operand: Type| {
+        word.to_le_bytes()
+            .map(|it| if operand.class == Class::Signed { i32::from(it as i8) } else { it.into() })
+    };
+    effect(move |warp, block, mask| {
+        require_whole_warp(mask)?;
+        block.counters.tensor_instructions += 1;
+        // Register `index` has the upper or the lower rows, and the even or the odd columns.
+        let sums: [[u32; 32]; 4] = std::array::from_fn(|index| {
+            each_lane(|lane| {
+                (0..8).fold(warp.row(addends[index])[lane], |sum, word| {
+                    let row = bytes(warp.row(a[word / 4 * 2 + index / 2])[lane / 4 * 4 + word % 4], left);
+                    let column =
+                        bytes(warp.row(b[word / 4])[(lane % 4 * 2 + index % 2) * 4 + word % 4], right);
+                    sum.wrapping_add_signed((0..4).map(|byte| row[byte] * column[byte]).sum())
+                })
+            })
+        });
+        results.iter().zip(sums).for_each(|(&register, sums)| warp.set(register, ALL_LANES, sums));
         Ok(())
     })
 }

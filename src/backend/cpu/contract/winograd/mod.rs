@@ -46,7 +46,8 @@ pub(in crate::backend::cpu) fn choose_side(kernel: &Kernel<i64>, contract: &Cont
         && axes.rows.ends_with(&[y.row, x.row])
         && axes.batch.iter().all(|&axis| extent(kernel, axis) == 1)
         && extent(kernel, axes.depth).min(extent(kernel, axes.column)) >= MIN_CHANNELS
-        && contract.precision.storage() == DType::F32;
+        && contract.precision.storage() == DType::F32
+        && kernel.buffers[contract.rhs.buffer].dtype == DType::F32;
     // A side of 3 stands for the direct conv.
     let cost = |side: &usize| {
         let tiles = |row| if extent(kernel, row) == 0 { 64 } else { extent(kernel, row) }.div_ceil(side - 2);
