@@ -1,10 +1,10 @@
 //! fusegraph's half of `training.py`: trains one of its models from the weights and the batch in a
-//! file, and prints the losses and the median time of a step as JSON.
+//! file, and prints the losses and the median time of a step as JSON. With `PROFILE` set, it then profiles a step.
 
 use std::time::Instant;
 
 use fusegraph::{
-    Attention, Conv, Device, Graph, Inputs, Layers, Node, Optimizer, Options, Pool, Recurrent, Tensors,
+    Attention, Conv, Device, Graph, Inputs, Layers, Node, Optimizer, Options, Pool, Recurrent, Tensors, World,
 };
 
 fn conv_net<'g>(layers: &mut Layers<'g>, mut x: Node<'g>) -> Node<'g> {
@@ -32,6 +32,35 @@ fn transformer<'g>(layers: &mut Layers<'g>, x: Node<'g>) -> Node<'g> {
     (x + layers.linear("narrow", wide, 256)).mean(1)
 }
 
+fn resnet18<'g>(layers: &mut Layers<'g>, x: Node<'g>) -> Node<'g> {
+    let mut normed = |[conv, norm]: [String; 2], x: Node<'g>, filters: usize, size: usize, stride: usize| {
+        let weight = layers.uniform(&format!("{conv}.weight"), (filters, x.dim(1), size, size), 0.0);
+        layers.batch_norm(&norm, x.conv(weight, Conv::new().stride(stride).pad(size / 2)))
+    };
+    let mut x = normed(["conv1", "bn1"].map(String::from), x, 64, 7, 2)
+        .relu()
+        .max_pool(Pool::new(3).stride(2).pad(1));
+    for block in 0..8 {
+        let names =
+            |parts: [&str; 2]| parts.map(|part| format!("layer{}.{}.{part}", block / 2 + 1, block % 2));
+        let (filters, stride) = (64 << (block / 2), if block > 0 && block % 2 == 0 { 2 } else { 1 });
+        let y = normed(names(["conv1", "bn1"]), x, filters, 3, stride).relu();
+        let y = normed(names(["conv2", "bn2"]), y, filters, 3, 1);
+        x = (y + if stride == 1 {
+            x
+        } else {
+            normed(names(["downsample.0", "downsample.1"]), x, filters, 1, 2)
+        })
+        .relu();
+    }
+    x.mean([2, 3])
+}
+
+/// A model that `training.py` has exported, with the mean of its tokens as the features.
+fn imported<'g>(x: Node<'g>, path: &str) -> fusegraph::Result<Node<'g>> {
+    Ok(x.graph().call(&Graph::from_onnx(path)?, [("x", x)])[0].mean(1))
+}
+
 fn main() -> fusegraph::Result<()> {
     let arguments: Vec<String> = std::env::args().skip(1).filter(|argument| argument != "--bench").collect();
     let [model, file, steps, threads] = &arguments[..] else {
@@ -39,26 +68,30 @@ fn main() -> fusegraph::Result<()> {
         return Ok(());
     };
     let [steps, threads] = [steps, threads].map(|count| count.parse::<usize>().expect("a count"));
-    let file = Tensors::load(file)?;
+    let (world, file) = (World::join()?, Tensors::load(file)?);
     let (x, labels) = (file.get("x")?, file.get("labels")?);
 
     let graph = Graph::new();
     let mut layers = Layers::new(&graph, 0).training(true);
-    let body = match model.as_str() {
-        "conv_net" => conv_net,
-        "lstm" => lstm,
-        _ => transformer,
+    let input = graph.input("x", x.dtype(), x.shape());
+    let features = match model.as_str() {
+        "conv_net" => conv_net(&mut layers, input),
+        "lstm" => lstm(&mut layers, input),
+        "resnet18" => resnet18(&mut layers, input),
+        "transformer" => transformer(&mut layers, input),
+        path => imported(input, path)?,
     };
-    let features = body(&mut layers, graph.input("x", x.dtype(), x.shape()));
     let loss = layers.linear("head", features, 10).cross_entropy(graph.input(
         "labels",
         labels.dtype(),
         labels.shape(),
     ));
-    Optimizer::adamw(graph.constant(1e-3)).minimize(loss, layers.parameters());
+    let parameters = [layers.parameters().to_vec(), graph.make_trainable(|_| true)].concat();
+    Optimizer::adamw(1e-4).data_parallel(world, input.dim(0)).minimize(loss, &parameters);
     graph.output("loss", loss);
 
-    let mut session = graph.compile(&Device::cpu(), Options::new().threads(threads))?.session()?;
+    let program = graph.compile(&Device::cpu(), Options::new().threads(threads))?;
+    let mut session = program.session()?;
     for (name, weight) in file.iter().filter(|(name, _)| name.contains('.')) {
         session.set_state(name, weight)?;
     }
@@ -69,6 +102,11 @@ fn main() -> fusegraph::Result<()> {
         times.push(start.elapsed().as_secs_f64() * 1e3);
     }
     times.sort_by(f64::total_cmp);
-    println!(r#"{{"losses": {losses:?}, "median_ms": {}}}"#, times[steps / 2]);
+    if world.rank() == 0 {
+        println!(r#"{{"losses": {losses:?}, "median_ms": {}}}"#, times[steps / 2]);
+    }
+    if std::env::var_os("PROFILE").is_some() {
+        eprintln!("{:#}", program.profile([("x", x), ("labels", labels)], 5)?);
+    }
     Ok(())
 }

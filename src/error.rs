@@ -90,6 +90,8 @@ pub enum ErrorKind {
     Internal,
     /// A loop has taken as many steps as [`Options::max_loop_steps`](crate::Options::max_loop_steps) allows.
     Limit,
+    /// Another [rank](crate::World) has failed, ended, or done something else, or the network has failed.
+    Collective,
 }
 
 impl Error {

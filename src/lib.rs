@@ -37,16 +37,17 @@ mod printable;
 mod program;
 mod schedule;
 mod tensor;
+mod world;
 
 pub use device::{Device, DeviceMemory, PoolStats};
 pub use error::{Error, ErrorKind, Result};
 pub use fusegraph_codegen::Precision;
 pub use gguf::{Gguf, Metadata};
 pub use graph::{
-    Attention, Axes, Conv, Graph, KvCache, Layers, Node, Nodes, Operand, Optimizer, PerAxis, Pool, Port,
-    Recurrent, Sampling, Scan,
+    Attention, Axes, Conv, CustomOp, Graph, Interpolation, KvCache, Layers, Node, Nodes, Operand, Optimizer,
+    Padding, PerAxis, Pool, Port, Recurrent, Sampling, Scan, Weight,
 };
-pub use onnx::Onnx;
+pub use onnx::{Onnx, OnnxNode};
 pub use optimize::Quantization;
 pub use program::{
     Buffers, Difference, Enqueued, Explanation, Export, GpuFeature, InputValue, Inputs, Kernel,
@@ -54,6 +55,7 @@ pub use program::{
     Session, TensorMap, Totals,
 };
 pub use tensor::{DType, Dim, Element, Shape, Tensor, Tensors};
+pub use world::World;
 pub use {half, ndarray};
 
 /// Has the README's code compiled and run as a test.

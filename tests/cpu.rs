@@ -443,7 +443,9 @@ fn tiles_that_winograd_cannot_take_get_the_same_epilogue() {
 #[test]
 fn narrow_precisions_round_the_operands() {
     for (precision, dtype) in [(Precision::F16, DType::F16), (Precision::BF16, DType::BF16)] {
-        let (x, weight) = (noise([9, 40], 1), noise([40, 21], 2));
+        // From 1 to 2, products of `bf16` have exact sums, in whichever order the processor's dot product takes them.
+        let positive = |tensor: Tensor| Tensor::from(tensor.view::<f32>().unwrap().mapv(|x| x.abs() + 1.0));
+        let (x, weight) = (positive(noise([9, 40], 1)), positive(noise([40, 21], 2)));
         let round = |tensor: &Tensor| tensor.cast(dtype).unwrap().cast(DType::F32).unwrap();
         let got = Case::new([x.clone()], |[x]| vec![x.matmul(&weight)])
             .run(Device::cpu(), Options::new().precision(precision));

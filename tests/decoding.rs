@@ -1,6 +1,5 @@
 //! What language models decode with: the KV cache, ranges of keys, rotary embeddings and sampling.
 
-#[expect(dead_code, reason = "these tests give their inputs as tensors")]
 mod expect;
 mod seeded;
 

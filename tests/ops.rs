@@ -4,7 +4,9 @@ mod expect;
 
 use expect::{Case, check, tensor};
 use fusegraph::ndarray::{Array1, Array2, ArrayD, Axis, Ix2, IxDyn, concatenate, indices, s};
-use fusegraph::{Attention, Conv, DType, ErrorKind, Graph, Node, Pool, Recurrent, Tensor};
+use fusegraph::{
+    Attention, Conv, DType, ErrorKind, Graph, Interpolation, Node, Padding, Pool, Recurrent, Tensor,
+};
 
 /// Values from -1 to 1 with no pattern that an op could hide a fault behind.
 fn noise(shape: &[usize], seed: usize) -> ArrayD<f32> {
@@ -301,4 +303,94 @@ fn a_misfit_is_an_error_that_names_the_op_and_the_caller() {
         assert_eq!(error.kind(), ErrorKind::Graph, "{error}");
         assert!(error.to_string().starts_with(&format!("{name} at {}", file!())), "{error}");
     }
+}
+
+#[test]
+fn numpys_ways_to_rearrange() {
+    check(|case| {
+        let x = case.input(&[4], [3.0, 1.0, 4.0, 1.0]);
+        case.expect(x.pad_with(0, 2, 1, Padding::Edge), &[7], [3.0_f32, 3.0, 3.0, 1.0, 4.0, 1.0, 1.0]);
+        case.expect(x.pad_with(0, 2, 1, Padding::Reflect), &[7], [4.0_f32, 1.0, 3.0, 1.0, 4.0, 1.0, 4.0]);
+        case.expect(
+            x.pad_with(0, 5, 1, Padding::Wrap),
+            &[10],
+            [1.0_f32, 3.0, 1.0, 4.0, 1.0, 3.0, 1.0, 4.0, 1.0, 3.0],
+        );
+        case.expect(x.roll(0, 1), &[4], [1.0_f32, 3.0, 1.0, 4.0]);
+        case.expect(x.roll(0, -6), &[4], [4.0_f32, 1.0, 3.0, 1.0]);
+        case.expect(x.sort(0).0, &[4], [1.0_f32, 1.0, 3.0, 4.0]);
+        case.expect(x.sort(0).1, &[4], [1_i64, 3, 0, 2]);
+        case.expect(x.with_slice(0, 2.., x.slice(0, ..2) * 2), &[4], [3.0_f32, 1.0, 6.0, 2.0]);
+        case.expect((x + 1e4).variance(0), &[], [1.6875_f32]);
+        case.expect(case.graph.einsum("i,j->", [x, x]), &[], [81.0_f32]);
+    });
+}
+
+#[test]
+fn atan2_has_the_quadrants_and_the_edges_of_cs() {
+    let values = [0.0, -0.0, 1.0, -2.0, 2.0, 1e-30, 3e30, f32::INFINITY, f32::NEG_INFINITY, f32::NAN];
+    check(|case| {
+        let (y, x) = (case.input(&[10, 1], values), case.input(&[10], values));
+        case.expect(y.atan2(x), &[10, 10], values.map(|y| values.map(|x| y.atan2(x))).concat());
+        let (y, x) = (case.input(&[3], [3.0, 0.0, -4.0]), case.input(&[3], [4.0, -2.0, 0.0]));
+        let slopes = case.graph.grad(y.atan2(x).sum(0), [y, x]);
+        case.expect(case.graph.concat(0, slopes), &[6], [0.16_f32, -0.5, 0.0, -0.12, 0.0, 0.25]);
+    });
+}
+
+/// The answers are PyTorch's.
+#[test]
+fn images_are_resized_and_sampled() {
+    const LINEAR: [f32; 4] = [3.75, 27.7778, 42.2222, 61.25];
+    const CUBIC: [f32; 9] = [-0.6579, 2.9412, 14.4213, 37.662, 28.125, 26.412, 74.2824, 67.6471, 48.0263];
+    check(|case| {
+        let row = case.input(&[1, 1, 1, 6], [0.0, 10.0, 40.0, 20.0, 80.0, 50.0]);
+        case.expect(row.resize([4], Interpolation::Nearest), &[1, 1, 1, 4], [0.0_f32, 40.0, 20.0, 50.0]);
+        case.expect(row.resize([4], Interpolation::Linear), &[1, 1, 1, 4], LINEAR);
+        case.expect(row.resize([9], Interpolation::Cubic), &[1, 1, 1, 9], CUBIC);
+        case.expect(
+            row.cast(DType::U8).resize([4], Interpolation::Linear),
+            &[1, 1, 1, 4],
+            LINEAR.map(|it| it.round() as u8),
+        );
+        let grid = case.input(&[1, 1, 3, 2], [-1.0, 0.0, 0.0, 0.0, 1.5, 0.0]);
+        case.expect(row.grid_sample(grid, Interpolation::Linear, None), &[1, 1, 1, 3], [0.0_f32, 30.0, 0.0]);
+        case.expect(
+            row.grid_sample(grid, Interpolation::Linear, Some(Padding::Edge)),
+            &[1, 1, 1, 3],
+            [0.0_f32, 30.0, 50.0],
+        );
+    });
+}
+
+#[test]
+fn a_fourier_transform_finds_a_tone_and_is_undone() {
+    check(|case| {
+        let tone =
+            Vec::from_iter((0..70).map(|at| (std::f32::consts::TAU * (3 * at % 70) as f32 / 70.0).sin()));
+        let spectrum = case.input(&[1, 70], tone.clone()).fft();
+        let bin = |at| [(73, -35.0_f32), (137, 35.0)].iter().find(|it| it.0 == at).map_or(0.0, |it| it.1);
+        case.expect(spectrum, &[2, 70], Vec::from_iter((0..140).map(bin)));
+        case.expect(spectrum.ifft().slice(0, ..1), &[1, 70], tone);
+    });
+}
+
+#[test]
+fn random_numbers_have_their_moments_and_follow_their_seed() {
+    check(|case| {
+        let (graph, seed) = (&case.graph, case.give("seed", Tensor::scalar(5_i64)));
+        let [uniform, normal] =
+            [graph.uniform(DType::F32, [40_000], seed), graph.normal(DType::F32, [40_000], seed)];
+        let next = graph.normal(DType::F32, [40_000], seed + 1);
+        let moments = [
+            uniform.mean(0),
+            uniform.variance(0) * 12,
+            normal.mean(0),
+            normal.variance(0),
+            (normal * next).mean(0),
+        ];
+        case.expect((graph.stack(0, moments) * 20).round().abs(), &[5], [10.0_f32, 20.0, 0.0, 20.0, 0.0]);
+        case.expect(graph.uniform(DType::F32, [40_000], 5).equal(uniform).min(0), &[], [true]);
+        case.expect(graph.uniform(DType::F16, [40_000], seed).max(0).less(1), &[], [true]);
+    });
 }

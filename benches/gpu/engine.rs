@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::ffi::{CStr, CString, c_char};
 
 use fusegraph::{
-    Attention, Device, Graph, Inputs, Layers, Node, Optimizer, Options, Outputs, Precision, Session, Tensor,
+    Attention, Device, Graph, Inputs, Layers, Node, Optimizer, Options, Outputs, Precision, Quantization, Session, Tensor,
     Tensors,
 };
 use serde_json::Value;
@@ -22,7 +22,7 @@ pub struct Entrant {
 }
 
 impl Entrant {
-    /// `request` names a `precision`, whether to `tune`, a file of `inputs`, and either an ONNX `model` or the
+    /// `request` names a `precision`, whether to `tune`, any `bits` to quantise to, a file of `inputs`, and either an ONNX `model` or the
     /// `weights`, `blocks` and `heads` of a transformer to train. It may name a file to `save` the program in.
     fn open(request: &Value) -> Result<Self> {
         start_log();
@@ -33,7 +33,8 @@ impl Entrant {
         let precision =
             precisions.into_iter().find(|precision| request["precision"] == precision.to_string());
         let options = Options::new().precision(precision.ok_or_else(|| missing("precision"))?);
-        let options = options.tune(request["tune"] == true);
+        let bits = [(4, Quantization::Int4), (8, Quantization::Int8)].into_iter().filter(|it| request["bits"] == it.0);
+        let options = bits.fold(options.tune(request["tune"] == true), |options, it| options.quantize(it.1));
 
         let (gpu, inputs) = (Device::cuda(0)?, Tensors::load(text("inputs")?)?);
         let weights = text("weights").ok().map(Tensors::load).transpose()?;

@@ -4,6 +4,7 @@ mod accounting;
 pub(crate) mod cuda;
 mod file;
 mod host;
+mod locate;
 mod pending;
 pub(crate) mod threads;
 mod weights;
@@ -15,6 +16,7 @@ pub use accounting::PoolStats;
 use cuda::{Gpu, GpuMemory};
 pub(crate) use file::FileMemory;
 pub(crate) use host::HostMemory;
+pub(crate) use locate::Wanted;
 pub(crate) use pending::InFlight;
 pub(crate) use weights::{Arena, HostWeight, weight_on_gpu};
 
@@ -58,12 +60,14 @@ impl Device {
     }
 
     /// The first GPU that kernels can be compiled for. The error says why [`Device::best`] is the CPU.
+    /// In a [`World`](crate::World) of several ranks, each starts with a GPU of its own.
     pub fn best_gpu() -> Result<Self> {
         let usable = |ordinal| {
             let gpu = Gpu::open(ordinal)?;
             gpu.compiler().map(|_| Self(DeviceKind::Cuda(gpu)))
         };
-        usable(0).or_else(|why| (1..Gpu::count()?).find_map(|ordinal| usable(ordinal).ok()).ok_or(why))
+        usable(Gpu::preferred())
+            .or_else(|why| (0..Gpu::count()?).find_map(|ordinal| usable(ordinal).ok()).ok_or(why))
     }
 
     /// The NVIDIA GPU with this number, counted from 0, or an error that says why it cannot be had.
@@ -149,7 +153,7 @@ impl FromStr for Device {
             "auto" => Ok(Self::best()),
             "cpu" => Ok(Self::cpu()),
             "reference" => Ok(Self::reference()),
-            "cuda" => Self::cuda(0),
+            "cuda" => Self::cuda(Gpu::preferred()),
             _ => match text.strip_prefix("cuda:").map(|gpu| (gpu, gpu.parse())) {
                 Some((_, Ok(ordinal))) => Self::cuda(ordinal),
                 Some((part, _)) if part.contains(char::is_alphabetic) => {

@@ -24,9 +24,15 @@ const SPIN_TIME: Duration = Duration::from_micros(500);
 /// A job's task with this number, on the thread with this number.
 type Task<'a> = &'a (dyn Fn(usize, usize) + Sync);
 
-/// The threads that this process can keep busy, given its affinity and its CPU quota.
+/// The threads that this process can keep busy, given its affinity, its CPU quota, and the other ranks on its cores.
 pub(crate) fn available() -> usize {
-    Pool::get().available
+    (Pool::get().available / SHARING.load(Relaxed)).max(1)
+}
+
+static SHARING: AtomicUsize = AtomicUsize::new(1);
+
+pub(crate) fn share_among(ranks: usize) {
+    SHARING.store(ranks.max(1), Relaxed);
 }
 
 /// Calls `task(index, thread)` for each index below `count`, and returns when all calls have.

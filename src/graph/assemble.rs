@@ -45,7 +45,7 @@ impl Assembler {
         let input = self.graph.add_input(&name, dtype, shape)?;
         let dag = &mut self.graph.store().dag;
         (dag.inputs[input].pinned, dag.inputs[input].default) = (pinned, default);
-        dag.states.extend(initial.map(|initial| State { input, initial, output: None }));
+        dag.states.extend(initial.map(|initial| State { input, initial, output: None, spread: None }));
         Ok(())
     }
 

@@ -11,6 +11,7 @@ use smallvec::SmallVec;
 
 use super::broadcast::Broadcasts;
 use super::dag::{Dag, Guard, NodeData, NodeId, Origin, Origins, Port};
+use super::gradient::Rule;
 use super::limits::Limits;
 use super::op::{Constant, Op};
 use super::region::Regions;
@@ -50,10 +51,14 @@ pub(crate) struct Store {
     pub assignments: FxHashMap<usize, NodeId>,
     /// The nodes that gradients stop at.
     pub detached: FxHashSet<NodeId>,
+    /// The nodes whose gradients do not follow from their primitives.
+    pub(super) gradients: FxHashMap<NodeId, Rule>,
     /// The literals that were written as plain numbers, before any rounding.
     pub bare_numbers: FxHashMap<NodeId, Number>,
     /// The values made of those that have been built again in another type.
     pub retyped: FxHashSet<NodeId>,
+    /// What the latest collective passes on to the next.
+    pub(super) token: Option<NodeId>,
     error: Option<Error>,
     /// The nodes that stand for what could not be built.
     stand_ins: FxHashMap<(DType, Shape), NodeId>,
@@ -86,6 +91,11 @@ impl Store {
         *stand_ins
             .entry((dtype, shape.clone()))
             .or_insert_with(|| dag.push(dag.node(op, &[], dtype, shape, Origins::new())))
+    }
+
+    /// Whether a branch, a loop or a scan is being built.
+    pub(super) fn is_in_body(&self) -> bool {
+        self.regions.depth > 0 || self.open_scans.contains(&true)
     }
 
     pub fn require_usable(&self, id: NodeId) -> Result<()> {
@@ -123,6 +133,10 @@ pub(crate) fn with_origins<T>(origins: Origins, build: impl FnOnce() -> T) -> T 
     }
     let _restore = Restore(ORIGINS.replace(origins));
     build()
+}
+
+pub(super) fn current_origins() -> Origins {
+    ORIGINS.with_borrow(Clone::clone)
 }
 
 impl Graph {
@@ -205,9 +219,23 @@ impl Graph {
     #[track_caller]
     pub fn node(&self, name: &str) -> Node<'_> {
         let found = self.store().names.get(name).copied();
-        self.op("node", || {
-            found.map(|id| self.at(id)).ok_or_else(|| error!(Graph, "no value is named {name:?}"))
-        })
+        self.op("node", || found.map(|id| self.at(id)).ok_or_else(|| error!(Graph, "{}", self.lacks(name))))
+    }
+
+    /// Every name that [`node`](Self::node) finds, sorted.
+    pub fn names(&self) -> Vec<String> {
+        let mut names: Vec<_> = self.store().names.keys().map(|name| name.to_string()).collect();
+        names.sort_unstable();
+        names
+    }
+
+    /// Says that no value has a name, and which ones have a like name.
+    pub(crate) fn lacks(&self, name: &str) -> String {
+        let mut names =
+            Vec::from_iter(self.names().into_iter().map(|it| (strsim::sorensen_dice(name, &it), it)));
+        names.sort_by(|a, b| b.0.total_cmp(&a.0));
+        let nearest = Vec::from_iter(names.iter().take(3).map(|it| &it.1));
+        format!("no value is named {name:?}; the nearest of those that `Graph::names` lists are {nearest:?}")
     }
 
     /// The inputs, in the order that they were declared.
@@ -260,7 +288,7 @@ impl Graph {
     /// As [`Self::op`], for a result of any kind.
     #[track_caller]
     pub(crate) fn attempt<T>(&self, name: &str, build: impl FnOnce() -> Result<T>) -> Option<T> {
-        let mut origins = ORIGINS.with_borrow(Clone::clone);
+        let mut origins = current_origins();
         if origins.is_empty() {
             origins.push(self.origin(name, Place::Code(Location::caller())));
         }
@@ -309,7 +337,7 @@ impl Graph {
         let ids = operands.iter().map(|&node| self.own(node).map(|node| node.id));
         let ids = ids.collect::<Result<SmallVec<[_; 3]>>>()?;
         let mut store = self.store();
-        let node = store.dag.node(op, &ids, dtype, shape, ORIGINS.with_borrow(Clone::clone));
+        let node = store.dag.node(op, &ids, dtype, shape, current_origins());
         Ok(self.at(match store.admit(&node) {
             Ok(()) => {
                 // After an error, operands may be stand-ins of any shape.

@@ -10,6 +10,7 @@ use smallvec::SmallVec;
 
 use super::broadcast::Fallback;
 use super::op::{Constant, Map, Op, ScanId};
+use super::train::Spread;
 use crate::Precision;
 use crate::error::{Error, Place};
 use crate::tensor::{DType, Dim, Shape, ShapeEnv, Tensor};
@@ -40,6 +41,8 @@ pub(crate) struct State {
     pub initial: Tensor,
     /// Set when the graph is compiled. These outputs come after the user's, in the order of the states.
     pub output: Option<usize>,
+    /// For a parameter or an optimiser's state in data-parallel training.
+    pub spread: Option<Spread>,
 }
 
 #[derive(Clone)]

@@ -1,5 +1,7 @@
 //! Elementwise ops, and the broadcasting that they share.
 
+use std::f64::consts::{FRAC_PI_2, PI};
+
 use fusegraph_codegen::ir::{BinaryOp, UnaryOp};
 
 use super::node::Source;
@@ -128,6 +130,24 @@ impl<'g> Node<'g> {
         greater: |a, b| a.reversed(BinaryOp::Less, b),
         /// Where `self >= other`.
         greater_equal: |a, b| a.reversed(BinaryOp::LessEqual, b),
+    }
+
+    /// The angle of the point `(x, self)`, from -π to π, as C's `atan2` gives it.
+    #[track_caller]
+    pub fn atan2(self, x: impl Operand<'g>) -> Self {
+        self.graph.op("atan2", || {
+            let (y, x) = (self.widened()?, self.alike(x)?.widened()?);
+            let is_negative = |node: Self| node.less(0) | (1 / node).less(0);
+            // The smaller side is divided by the larger, and never by 0, so that the gradient stays finite.
+            let (is_steep, is_diagonal) = (y.abs().greater(x.abs()), y.abs().equal(x.abs()));
+            let (small, large) = (is_steep.select(x, y), is_steep.select(y, x));
+            let is_undefined = is_diagonal & (large.equal(0) | large.abs().equal(f64::INFINITY));
+            let [side, turn] = [x, y].map(|node| is_negative(node).select(-1, 1).cast(y.dtype()));
+            let ratio = is_undefined.select(0, small) / is_undefined.select(1, large);
+            let angle = is_undefined.select(large.abs().minimum(1).detach() * side * turn, ratio).atan();
+            let flat = side.less(0).select(angle + turn * PI, angle);
+            Ok(is_steep.select(turn * FRAC_PI_2 - angle, flat).cast(self.dtype()))
+        })
     }
 
     /// Where the value is NaN.

@@ -9,9 +9,11 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+use super::CustomOp;
 use super::dag::{Dag, Guard, NodeData, NodeId, Port};
 use super::op::Op;
 use crate::tensor::{DType, Dim, Shape};
+use crate::world::{Collective, World};
 
 /// Like a scan, it is no value itself: only `Result` nodes read it. Two are equal only if they are the same one.
 #[derive(Clone)]
@@ -43,18 +45,23 @@ pub(crate) enum HostKind {
     Call(Arc<Dag>),
 }
 
-/// An op that is written by hand, and runs on the host.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// An op that is written by hand, and that the host runs or launches.
+#[derive(Clone, Debug)]
 pub(crate) enum Extern {
     /// `[I64 scalar n]`: an empty tensor of the shape `[n, 0]`.
     Size,
     /// `[Bool]`: the `I64` index of each true element, as `[count, rank]`, in row-major order.
     NonZero,
     /// `[rows]`: as `I64`, where each distinct row first is, which of them each row is, and how often each occurs.
-    Unique { sorted: bool },
+    Unique {
+        sorted: bool,
+    },
     /// `[corners: [batch, n, 4], scores: [batch, classes, n], max per class, overlap threshold, score threshold]`:
     /// the batch, class and box of each that is kept, as `I64[count, 3]`.
     NonMaxSuppression,
+    Custom(CustomOp),
+    /// `[value]`, and the token of any collective before it: the result, and a token of its own, which is empty.
+    Collective(World, Collective),
 }
 
 impl Host {

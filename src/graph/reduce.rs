@@ -56,6 +56,12 @@ impl<'g> Node<'g> {
             };
             Ok((x.cast(wide).reduce(ReduceOp::Sum, axes)? / count).cast(x.dtype()))
         };
+        /// The mean squared distance of floats from their mean along axes, as NumPy's `var` has it by default.
+        variance, variance_keepdims: |x, axes| {
+            let wide = x.widened()?;
+            let centered = wide - wide.mean_keepdims(axes);
+            Ok((centered * centered).mean_keepdims(axes).cast(x.dtype()))
+        };
     }
 
     /// The `I64` position of the first largest value along an axis. NaN counts as the largest.

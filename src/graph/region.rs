@@ -8,6 +8,7 @@ use rustc_hash::FxHashMap;
 
 use super::builder::with_origins;
 use super::dag::{Dag, Guard, NodeData, NodeId};
+use super::gradient::RuleKind;
 use super::op::{Op, ScanId};
 use super::{Graph, Node};
 use crate::error::{Result, ensure};
@@ -19,7 +20,7 @@ pub(crate) const MAX_DEPTH: usize = 32;
 /// What a graph knows of its regions and its derived sizes.
 #[derive(Default)]
 pub(super) struct Regions {
-    depth: usize,
+    pub(super) depth: usize,
     /// The nodes of the regions that have ended, in order.
     ended: Vec<Range<usize>>,
     /// Each derived size, with how many nodes there were when it was made.
@@ -77,9 +78,21 @@ impl Graph {
     /// A new derived size, named after `what`.
     pub(super) fn derive(&self, what: &str) -> Dim {
         let store = &mut *self.store();
-        let name: Arc<str> = format!("{what}#{}", store.regions.derived.len()).into();
+        let mut names = (store.regions.derived.len()..).map(|number| Arc::from(format!("{what}#{number}")));
+        let name =
+            names.find(|name| !store.regions.derived.contains_key(name)).expect("the names have no end");
         store.regions.derived.insert(name.clone(), store.dag.len());
         Dim::named(&name)
+    }
+
+    /// The size that stands here for another graph's derived one. It keeps its name if that is free.
+    pub(super) fn adopt_derived(&self, name: &Arc<str>) -> Dim {
+        if self.store().regions.derived.contains_key(name) {
+            return self.derive(name);
+        }
+        let store = &mut *self.store();
+        store.regions.derived.insert(name.clone(), store.dag.len());
+        Dim::named(name)
     }
 
     /// Whether `size` depends on a size that was derived when the graph had `start` nodes, or later.
@@ -88,13 +101,16 @@ impl Graph {
         size.names().iter().any(|name| derived.get(name).is_some_and(|&made| made >= start))
     }
 
+    /// Takes over another graph's guards.
+    pub(super) fn require_all(&self, guards: &[Guard]) -> Result<()> {
+        guards.iter().try_for_each(|Guard { smaller, larger, message, origin }| {
+            with_origins([origin.clone()].into(), || self.require(*smaller, *larger, || message.to_string()))
+        })
+    }
+
     /// Builds a copy of `body` on `arguments`, and gives its outputs.
     pub(super) fn inline<'g>(&'g self, body: &Dag, arguments: &[Node<'g>]) -> Result<Vec<Node<'g>>> {
-        for Guard { smaller, larger, message, origin } in &body.guards {
-            with_origins([origin.clone()].into(), || {
-                self.require(*smaller, *larger, || message.to_string())
-            })?;
-        }
+        self.require_all(&body.guards)?;
         let (mut copies, mut nodes) = (FxHashMap::default(), Vec::new());
         for id in body.ids() {
             match body[id].op {
@@ -127,10 +143,13 @@ impl Graph {
             let operands: Vec<_> =
                 operands.iter().map(|id| copies.get(id).copied().unwrap_or(self.at(*id))).collect();
             let copy = with_origins(origins, || self.push(op, &operands, dtype, shape))?;
-            let detached = &mut self.store().detached;
-            if original.is_some_and(|original| detached.contains(&original)) {
-                detached.insert(copy.id);
+            let store = &mut *self.store();
+            if original.is_some_and(|original| store.detached.contains(&original)) {
+                store.detached.insert(copy.id);
             }
+            let rule = original.and_then(|original| store.gradients.get(&original));
+            let is_users = rule.is_some_and(|rule| matches!(rule.kind, RuleKind::Body(..)));
+            ensure!(!is_users, Unsupported, "a gradient of your own inside a branch, a scan or `recompute`");
             copies.insert(id, copy);
         }
         scans.into_values().for_each(|scan| self.store().open_scans[scan] = false);

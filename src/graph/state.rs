@@ -1,8 +1,7 @@
 //! State: values that a session keeps from run to run.
 
-use super::dag::{NodeId, State};
-use super::op::{Constant, Op};
-use super::train::{is_mask, weights};
+use super::dag::State;
+use super::op::Op;
 use super::{Graph, Node, Operand};
 use crate::error::{bail, ensure};
 use crate::tensor::{Dim, Tensor};
@@ -26,13 +25,13 @@ impl Graph {
         })
     }
 
-    fn add_state(&self, name: &str, initial: Tensor) -> crate::Result<usize> {
+    pub(super) fn add_state(&self, name: &str, initial: Tensor) -> crate::Result<usize> {
         let input = self.add_input(name, initial.dtype(), initial.shape().into())?;
         // Another thread may have added a later one meanwhile.
         let states = &mut self.store().dag.states;
         states.insert(
             states.partition_point(|state| state.input < input),
-            State { input, initial, output: None },
+            State { input, initial, output: None, spread: None },
         );
         Ok(input)
     }
@@ -89,33 +88,5 @@ impl Graph {
             self.require(given.elements(), shape.elements(), message)?;
         }
         Ok(value.expand(shape))
-    }
-
-    /// Turns the weights whose names `choose` accepts into states of the same names. Returns them in the order
-    /// of their names.
-    ///
-    /// A weight is a named float constant that can be learnt. `choose` is not offered exponents, epsilons,
-    /// bounds, masks, a batch norm's running statistics, or the single numbers in an imported model's formulas.
-    #[track_caller]
-    pub fn make_trainable(&self, mut choose: impl FnMut(&str) -> bool) -> Vec<Node<'_>> {
-        let mut named: Vec<(_, NodeId)> =
-            self.store().names.iter().map(|(name, &id)| (name.clone(), id)).collect();
-        named.sort_unstable();
-        let converted = self.attempt("make_trainable", || {
-            let (mut states, weights) = (Vec::new(), weights(&self.store().dag));
-            for (name, id) in named {
-                if let Op::Constant(Constant(tensor)) = self.at(id).primitive()
-                    && weights.contains(&id)
-                    && !is_mask(&tensor)?
-                    && choose(&name)
-                {
-                    let input = self.add_state(&name, tensor)?;
-                    self.store().dag.set_op(id, Op::Input(input));
-                    states.push(self.at(id));
-                }
-            }
-            Ok(states)
-        });
-        converted.unwrap_or_default()
     }
 }

@@ -132,28 +132,39 @@ impl<'g> Node<'g> {
     #[track_caller]
     pub fn slice<T: Into<Dim> + Copy>(self, axis: isize, range: impl RangeBounds<T>) -> Self {
         self.graph.op("slice", || {
-            let (axis, shape) = (self.axis(axis)?, self.shape());
-            let resolve = |bound: &T| match (*bound).into() {
-                bound if bound.known().is_some_and(i64::is_negative) => shape[axis] + bound,
-                bound => bound,
-            };
-            let start = match range.start_bound().map(resolve) {
-                Bound::Included(start) => start,
-                Bound::Excluded(start) => start + 1,
-                Bound::Unbounded => Dim::ZERO,
-            };
-            let end = match range.end_bound().map(resolve) {
-                Bound::Included(end) => end + 1,
-                Bound::Excluded(end) => end,
-                Bound::Unbounded => shape[axis],
-            };
-            for (smaller, larger) in [(Dim::ZERO, start), (start, end), (end, shape[axis])] {
-                self.graph.require(smaller, larger, || {
-                    format!("{start}..{end} is not within axis {axis} of {shape}")
-                })?;
-            }
+            let axis = self.axis(axis)?;
+            let [start, end] = self.bounds(axis, range)?;
             self.strided(axis, start, 1, end - start)
         })
+    }
+
+    /// The start and the end of a range, which must lie within the axis.
+    pub(super) fn bounds<T: Into<Dim> + Copy>(
+        self,
+        axis: usize,
+        range: impl RangeBounds<T>,
+    ) -> Result<[Dim; 2]> {
+        let shape = self.shape();
+        let resolve = |bound: &T| match (*bound).into() {
+            bound if bound.known().is_some_and(i64::is_negative) => shape[axis] + bound,
+            bound => bound,
+        };
+        let start = match range.start_bound().map(resolve) {
+            Bound::Included(start) => start,
+            Bound::Excluded(start) => start + 1,
+            Bound::Unbounded => Dim::ZERO,
+        };
+        let end = match range.end_bound().map(resolve) {
+            Bound::Included(end) => end + 1,
+            Bound::Excluded(end) => end,
+            Bound::Unbounded => shape[axis],
+        };
+        for (smaller, larger) in [(Dim::ZERO, start), (start, end), (end, shape[axis])] {
+            self.graph.require(smaller, larger, || {
+                format!("{start}..{end} is not within axis {axis} of {shape}")
+            })?;
+        }
+        Ok([start, end])
     }
 
     /// Every `step`th element along an axis, from the first.

@@ -17,6 +17,7 @@ pub struct Context<'m, 'g> {
     pub graph: &'g Graph,
     pub version: &'m Version,
     pub opset: Option<i64>,
+    pub operators: &'m super::custom::Operators,
     pub files: &'m tensors::Files<'m>,
     pub decoded: &'m tensors::Decoded,
     /// What would have to be pinned for the nodes so far to be built.

@@ -128,6 +128,7 @@ impl Source {
                 graph: &graph,
                 version,
                 opset,
+                operators: &self.options.operators,
                 files,
                 decoded,
                 wanted_pins,

@@ -7,6 +7,7 @@ mod algebra;
 mod cache;
 mod call;
 mod control;
+mod custom;
 mod cut;
 mod decode_limits;
 mod evaluate;
@@ -22,16 +23,19 @@ mod read;
 mod sequence;
 mod tensors;
 mod walk;
+mod write;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use prost::Message;
 use prost::bytes::Bytes;
 
+pub use self::custom::OnnxNode;
 use crate::device::FileMemory;
 use crate::error::{Result, error};
-use crate::graph::Graph;
+use crate::graph::{Graph, Node};
 use crate::tensor::Tensor;
 
 /// Loads an ONNX model with options. For the defaults, [`Graph::from_onnx`] is shorter.
@@ -50,6 +54,7 @@ pub struct Onnx {
     starts: Vec<String>,
     ends: Vec<String>,
     capacity: Option<usize>,
+    operators: custom::Operators,
 }
 
 impl Onnx {
@@ -100,6 +105,24 @@ impl Onnx {
     /// and rank of its [`example`](Self::example). It is an error if no output depends on it.
     pub fn start_at(self, values: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self { starts: values.into_iter().map(Into::into).collect(), ..self }
+    }
+
+    /// Implements an operator, such as `"com.example.Cube"`, or replaces one. `build` returns a node's outputs, made of
+    /// ordinary ops or by a [`CustomOp`](crate::CustomOp).
+    ///
+    /// ```no_run
+    /// # use fusegraph::Onnx;
+    /// let importer = Onnx::new().operator("com.example.Scale", |node| vec![node.input(0) * node.numbers("factor")[0]]);
+    /// let graph = importer.load("model.onnx")?;
+    /// # Ok::<(), fusegraph::Error>(())
+    /// ```
+    pub fn operator(
+        mut self,
+        name: &str,
+        build: impl for<'g> Fn(&OnnxNode<'_, 'g>) -> Vec<Node<'g>> + Send + Sync + 'static,
+    ) -> Self {
+        self.operators.0.insert(name.to_owned(), Arc::new(build));
+        self
     }
 
     /// Keeps a decoder's KV cache in a [`Session`](crate::Session), with room for `capacity` tokens.

@@ -105,6 +105,15 @@ impl Node {
         std::iter::once(&self.name).chain(&self.outputs).find(|name| !name.is_empty()).unwrap_or(&self.name)
     }
 
+    /// Its operator, after the domain unless that is the standard's.
+    pub fn full_name(&self) -> String {
+        if is_standard(&self.domain) {
+            self.operator.clone()
+        } else {
+            format!("{}.{}", self.domain, self.operator)
+        }
+    }
+
     pub fn subgraphs(&self) -> impl Iterator<Item = &Graph> {
         self.attributes.iter().filter_map(|attribute| attribute.graph.as_deref())
     }

@@ -11,7 +11,7 @@ use super::evaluate::Pin;
 use super::inputs::Inputs;
 use super::ops::{self, Built};
 use super::sequence::Value;
-use super::{order, proto, tensors};
+use super::{OnnxNode, order, proto, tensors};
 use crate::error::{Error, ErrorKind, Result, bail, ensure, error};
 use crate::graph::{Constant, Node};
 use crate::tensor::Dim;
@@ -169,7 +169,8 @@ impl<'c, 'm, 'g> Walk<'c, 'm, 'g> {
 
     /// Builds a node. `None` if it, or something that it reads, is refused.
     fn node(&mut self, node: &'m proto::Node) -> Result<Option<Built<'g>>> {
-        let (operator, refusals) = ops::find(node);
+        let own = self.context.operators.0.get(&node.full_name());
+        let (operator, refusals) = if own.is_some() { (None, Vec::new()) } else { ops::find(node) };
         let mut is_possible = refusals.is_empty();
         for message in refusals {
             self.refuse(message, place(&node.operator, node.label()));
@@ -180,6 +181,12 @@ impl<'c, 'm, 'g> Walk<'c, 'm, 'g> {
             is_possible &= name.is_empty() || value.is_some();
             values.push(value);
         }
+        let inputs = values.iter().map(|value| value.as_ref()?.tensor().ok()).collect();
+        if let Some(build) = own.filter(|_| is_possible) {
+            let seen = OnnxNode { graph: self.context.graph, node, inputs };
+            let tensors = || build(&seen).into_iter().map(Value::Tensor).collect();
+            return self.build(&node.operator, node.label(), |_| Ok(Built::Values(tensors())));
+        }
         let Some(operator) = operator.filter(|_| is_possible) else {
             node.subgraphs().for_each(|body| self.survey(body));
             return Ok(None);
@@ -187,7 +194,6 @@ impl<'c, 'm, 'g> Walk<'c, 'm, 'g> {
         self.build(&node.operator, node.label(), |walk| {
             let context = walk.context;
             let Some(opset) = context.opset else { bail!(Format, "the model names no version of ONNX") };
-            let inputs = values.iter().map(|value| value.as_ref()?.tensor().ok()).collect();
             let call = Call { context, opset, node, inputs, asked: 0.into() };
             let mut built = operator.build(walk, &call, values);
             // The shapes may fit after all, and only their expressions have outgrown the algebra.
@@ -206,7 +212,8 @@ impl<'c, 'm, 'g> Walk<'c, 'm, 'g> {
 
     /// Lists what is unsupported in a subgraph that cannot be built.
     fn survey(&mut self, body: &proto::Graph) {
-        for node in &body.nodes {
+        for node in body.nodes.iter().filter(|node| !self.context.operators.0.contains_key(&node.full_name()))
+        {
             for message in ops::find(node).1 {
                 self.refuse(message, place(&node.operator, node.label()));
             }

@@ -1,6 +1,6 @@
 //! The way from a graph to a program, stage by stage.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, OnceLock};
 
 use rustc_hash::FxHashMap;
 
@@ -11,7 +11,7 @@ use super::signature::Signature;
 use super::{Compiled, Engine, Explanation, Inputs, KernelInfo, Options, Outputs, Program, Source};
 use crate::backend::{cpu, cuda, reference};
 use crate::device::{Device, DeviceKind};
-use crate::error::{Result, ensure, error};
+use crate::error::{Result, bail, ensure, error};
 use crate::fuse::{Work, fuse};
 use crate::graph::{Dag, Graph, NodeId};
 use crate::optimize::{Evaluate, compress, optimize, optimize_primitives, segment};
@@ -71,7 +71,7 @@ impl Graph {
             let find = |name: &String| {
                 let declared = declared.get(name.as_str()).copied();
                 let id = declared.or_else(|| self.find(name)).filter(|id| id.index() < dag.len());
-                let id = id.ok_or_else(|| error!(Input, "no value is named {name:?}"))?;
+                let id = id.ok_or_else(|| error!(Input, "{}", self.lacks(name)))?;
                 ensure!(
                     dag[id].scopes.is_empty(),
                     Input,
@@ -115,7 +115,7 @@ impl Program {
         if dag.is_segmented {
             let compile = &|segment: &Arc<Dag>| compile(segment, source.of_segment(segment));
             let mut segments =
-                Segments { compile, compiled: Vec::new(), max_loop_steps: options.max_loop_steps };
+                Segments { compile, device, compiled: Vec::new(), max_loop_steps: options.max_loop_steps };
             let host = HostProgram::new(&dag, &mut segments, false)?;
             let (whole, parts) = (
                 Explanation::of(&Plan::default(), &Unfused::of(&dag, &signature), device),
@@ -165,7 +165,18 @@ impl Compiled {
             explanation: LazyLock::new(Box::new(|| explanation)),
             for_target: None,
             in_place: FxHashMap::default(),
+            learnt: OnceLock::new(),
         }
+    }
+
+    /// Refuses to write out a program whose user may take it for trained.
+    pub(super) fn require_own_states(&self) -> Result<()> {
+        let Some(name) = self.learnt.get() else { return Ok(()) };
+        let advice = "make a graph of the trained values with `Graph::freeze`";
+        bail!(
+            Input,
+            "the program has run on a trained {name:?}, but would be written with the initial one: {advice}"
+        )
     }
 }
 

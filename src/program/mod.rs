@@ -1,12 +1,14 @@
 //! Programs: compiled graphs, their options, and the running of them.
 
 mod buffers;
+mod checkpoint;
 mod compile;
 mod enqueue;
 mod explain;
 mod export;
 mod fallback;
 mod features;
+mod find_nan;
 mod host;
 mod kernels;
 mod options;
@@ -21,7 +23,7 @@ mod verify;
 
 use std::fmt;
 use std::ops::RangeInclusive;
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, OnceLock};
 
 pub use buffers::Buffers;
 pub use enqueue::Enqueued;
@@ -72,6 +74,8 @@ struct Compiled {
     for_target: Option<Explanation>,
     /// The outputs of the executable that are states updated in place, each with whether a failed run spares it.
     in_place: FxHashMap<usize, bool>,
+    /// A state that a training session has lent it. Saving it would write the value from before the training.
+    learnt: OnceLock<Arc<str>>,
 }
 
 enum Engine {

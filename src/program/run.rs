@@ -35,7 +35,13 @@ impl Compiled {
             {
                 self.fallbacks.iter().find_map(|it| it.run(self, &inputs, &mut buffers)).unwrap_or(Err(error))
             }
-            (outcome, _) => outcome,
+            (Err(error), _) => {
+                if let Engine::Host(host) = &self.engine {
+                    host.world().inspect(|world| world.fail());
+                }
+                Err(error)
+            }
+            (outputs, _) => outputs,
         }
     }
 

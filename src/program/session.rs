@@ -1,6 +1,5 @@
 //! `Session`: one line of runs with its own state, and runs that go on in the background.
 
-use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, mpsc};
 use std::thread::{self, JoinHandle};
 
@@ -10,7 +9,8 @@ use super::{Buffers, Inputs, Outputs, Program};
 use crate::device::InFlight;
 use crate::error::{Result, ensure, error};
 use crate::fork;
-use crate::tensor::{DType, Tensor, Tensors};
+use crate::graph::is_optimizers;
+use crate::tensor::{DType, Tensor};
 
 /// Runs a [`Program`] again and again, keeping its [state](crate::Graph::state) on the device.
 ///
@@ -30,8 +30,10 @@ use crate::tensor::{DType, Tensor, Tensors};
 /// ```
 #[derive(Debug)]
 pub struct Session {
-    program: Program,
+    pub(super) program: Program,
     states: Arc<Mutex<States>>,
+    /// Whether the ranks of data-parallel training may differ in their parameters.
+    is_changed: bool,
     /// Once a run has been submitted.
     worker: Option<Worker>,
     last: Option<Pending>,
@@ -93,7 +95,13 @@ fn locked(states: &Mutex<States>) -> MutexGuard<'_, States> {
 impl Program {
     /// A session whose states have their initial values.
     pub fn session(&self) -> Result<Session> {
-        let mut session = Session { program: self.clone(), states: Arc::default(), worker: None, last: None };
+        let mut session = Session {
+            program: self.clone(),
+            states: Arc::default(),
+            is_changed: true,
+            worker: None,
+            last: None,
+        };
         session.reset();
         Ok(session)
     }
@@ -101,30 +109,53 @@ impl Program {
 
 impl Session {
     /// The states, once all submitted runs have ended.
-    fn settled(&self) -> MutexGuard<'_, States> {
+    pub(super) fn settled(&self) -> MutexGuard<'_, States> {
         self.last.iter().for_each(|last| _ = last.0.wait());
         locked(&self.states)
     }
 
+    /// The same, for the user to change.
+    pub(super) fn changed(&mut self) -> MutexGuard<'_, States> {
+        self.is_changed = true;
+        self.settled()
+    }
+
+    /// Makes all ranks start from rank 0's parameters.
+    fn align_ranks(&mut self) -> Result<()> {
+        let is_changed = std::mem::take(&mut self.is_changed);
+        if is_changed { self.program.0.broadcast_states(&mut self.settled()) } else { Ok(()) }
+    }
+
     /// Runs the program, and then gives each assigned state its new value.
     pub fn run<'a>(&mut self, inputs: impl Into<Inputs<'a>>) -> Result<Outputs> {
+        self.align_ranks()?;
         self.program.0.run(inputs.into(), None, &mut self.settled())
     }
 
     /// As [`run`](Self::run), with the outputs written into the caller's buffers.
     pub fn run_into<'a>(&mut self, inputs: impl Into<Inputs<'a>>, buffers: Buffers<'_>) -> Result<()> {
+        self.align_ranks()?;
         self.program.0.run(inputs.into(), Some(buffers), &mut self.settled()).map(drop)
     }
 
     /// Runs another program on this session's states, matched by name: evaluation after training, or
     /// decoding after a prefill. States that are new to the session start from their initial values.
     pub fn run_with<'a>(&mut self, program: &Program, inputs: impl Into<Inputs<'a>>) -> Result<Outputs> {
+        let (own, other) = (&self.program.0.signature, &program.0.signature);
+        let reads = |name: &&Arc<str>| {
+            other.states.iter().any(|state| state.output.is_none() && other.ports[state.input].name == **name)
+        };
+        let is_training = own.assigned().any(|name| is_optimizers(name));
+        if program.0.learnt.get().is_none() && is_training {
+            own.assigned().find(reads).into_iter().for_each(|name| _ = program.0.learnt.set(name.clone()));
+        }
         program.0.run(inputs.into(), None, &mut self.settled())
     }
 
     /// Queues a run after those submitted before, and returns without waiting for any of them.
     /// The inputs are copied to the device first, while earlier runs go on.
     pub fn submit<'a>(&mut self, inputs: impl Into<Inputs<'a>>) -> Result<Pending> {
+        self.align_ranks()?;
         let device = self.program.device();
         let inputs = inputs
             .into()
@@ -174,11 +205,11 @@ impl Session {
     /// Gives a state a value of the same type and shape.
     pub fn set_state(&mut self, name: &str, value: impl Into<Tensor>) -> Result<()> {
         let value = self.fitted(name, &value.into())?;
-        self.settled().insert(name.into(), value);
+        self.changed().insert(name.into(), value);
         Ok(())
     }
 
-    fn fitted(&self, name: &str, value: &Tensor) -> Result<Tensor> {
+    pub(super) fn fitted(&self, name: &str, value: &Tensor) -> Result<Tensor> {
         let old = self.stored(name)?;
         let fits = (old.dtype(), old.shape()) == (value.dtype(), value.shape());
         ensure!(fits, Input, "the state {name:?} is {old:?}, and cannot take {value:?}");
@@ -210,20 +241,7 @@ impl Session {
             .states
             .iter()
             .map(|state| (signature.ports[state.input].name.clone(), state.initial.clone()));
-        *self.settled() = initial.collect();
-    }
-
-    /// Writes every state to a `.safetensors` or `.npz` file.
-    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        self.settled().iter().map(|(name, tensor)| (&**name, tensor.clone())).collect::<Tensors>().save(path)
-    }
-
-    /// Reads every state from a file, which may hold other tensors too. On an error no state changes.
-    pub fn load(&mut self, path: impl AsRef<Path>) -> Result<()> {
-        let (file, names) = (Tensors::load(&path)?, self.settled().keys().cloned().collect::<Vec<_>>());
-        let loaded = names.into_iter().map(|name| Ok((name.clone(), self.fitted(&name, file.get(&name)?)?)));
-        let loaded = loaded.collect::<Result<_>>().map_err(|error| error.within(path.as_ref().display()))?;
-        *self.settled() = loaded;
-        Ok(())
+        let initial = initial.collect();
+        *self.changed() = initial;
     }
 }

@@ -165,6 +165,12 @@ impl<'a, T: Element, S: Data<Elem = T>, D: Dimension> InputValue<'a> for &'a Arr
     }
 }
 
+impl<'a, T: Element, D: Dimension> InputValue<'a> for ndarray::Array<T, D> {
+    fn given(self) -> Given<'a> {
+        Given::Tensor(self.into())
+    }
+}
+
 /// The outputs of a run, on the device that computed them.
 #[derive(Clone)]
 pub struct Outputs {

@@ -428,6 +428,16 @@ impl fmt::Debug for Tensor {
     }
 }
 
+impl fmt::Display for Tensor {
+    /// The elements, as ndarray prints them: a large tensor has its middle left out, unless the format is `{:#}`.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        with_element!(self.dtype, T => match self.to_array::<T>() {
+            Ok(array) => fmt::Display::fmt(&array, f),
+            Err(error) => write!(f, "{self:?}, which cannot be read: {error}"),
+        })
+    }
+}
+
 impl From<&Tensor> for Tensor {
     fn from(tensor: &Tensor) -> Self {
         tensor.clone()

@@ -27,7 +27,7 @@ fn names(lines: &[Value]) -> String {
 
 #[test]
 fn every_feature_of_each_architecture_passes() {
-    for (architecture, count) in [("sm_75", 6), ("sm_80", 6), ("sm_89", 6), ("sm_90", 13), ("sm_120", 6)] {
+    for (architecture, count) in [("sm_75", 6), ("sm_80", 7), ("sm_89", 7), ("sm_90", 14), ("sm_120", 7)] {
         let done = Done::of(&mut check(architecture, "--seconds 600"));
         assert_eq!(
             done.output().lines().filter(|line| line.ends_with(" ok")).count(),
@@ -46,7 +46,7 @@ fn each_planted_fault_is_named_and_spares_the_slower_families() {
         let done = Done::of(&mut command);
         let (passed, failed) = (names(&with_status(&done, "ok")), with_status(&done, "failed"));
         assert!(
-            passed.starts_with("plain mma.sync wgmma") && passed.ends_with("graph-replay"),
+            passed.starts_with("plain mma.sync mma.sync-int8 wgmma") && passed.ends_with("graph-replay"),
             "{}",
             done.output
         );
@@ -67,7 +67,10 @@ fn a_fault_in_one_feature_fails_only_those_that_use_it() {
 fn a_disabled_family_is_left_out_and_a_refused_graph_is_named() {
     let settings = [("FUSEGRAPH_CUDA_DISABLE", "mma"), ("GPUSIM_REFUSE", "cuGraphInstantiate")];
     let done = Done::of(check("sm_80", "--json --seconds 600").envs(settings));
-    assert_eq!(["disabled", "failed"].map(|it| names(&with_status(&done, it))), ["mma.sync", "graph-replay"]);
+    assert_eq!(
+        ["disabled", "failed"].map(|it| names(&with_status(&done, it))),
+        ["mma.sync mma.sync-int8", "graph-replay"]
+    );
 }
 
 #[test]

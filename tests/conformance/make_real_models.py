@@ -25,6 +25,7 @@ from huggingface_hub import hf_hub_download
 from make_models import MODELS, PHOTO, TEXT, Feed, Maker, main, noise, photo, tokens
 from PIL import Image, ImageDraw, ImageFont
 
+MINILM = "Xenova/all-MiniLM-L6-v2"
 KOKORO = "onnx-community/Kokoro-82M-v1.0-ONNX"
 VOICES = "rhasspy/piper-voices"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -100,6 +101,46 @@ def phonemes() -> list[Feed]:
 def kokoro_text() -> list[Feed]:
     style, speed = noise(1, 256) * 0.1, np.ones(1, np.float32)
     return [{"input_ids": numbers(43, 69, 1, n), "style": style, "speed": speed} for n in (16, 9)]
+
+
+def sentences() -> list[Feed]:
+    return [tokens(MINILM, [TEXT], 128), tokens(MINILM, [TEXT, "A short one.", TEXT[:90]], 37)]
+
+
+def static_int8(form: str, activations: str = "QUInt8") -> Callable[[Path, Path, list[Feed]], None]:
+    def convert(source: Path, target: Path, feeds: list[Feed]) -> None:
+        from onnxruntime import quantization as q
+
+        class Samples(q.CalibrationDataReader):
+            rest = iter(feeds[:1])
+
+            def get_next(self) -> Feed | None:
+                return next(self.rest, None)
+
+        q.quant_pre_process(source, target, skip_symbolic_shape=True)
+        # 7-bit weights keep ONNX Runtime's own answer exact on processors without VNNI.
+        q.quantize_static(
+            target, target, Samples(), quant_format=q.QuantFormat[form], per_channel=True,
+            reduce_range=True, activation_type=q.QuantType[activations],
+        )  # fmt: skip
+
+    return convert
+
+
+def dynamic_int8(source: Path, target: Path, _: list[Feed]) -> None:
+    from onnxruntime import quantization as q
+
+    onnx.save(onnx.load(source), target)
+    q.quant_pre_process(target, target, skip_symbolic_shape=True)
+    q.quantize_dynamic(target, target, per_channel=True, reduce_range=True)
+
+
+def asymmetric_int4(source: Path, target: Path, _: list[Feed]) -> None:
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    quantizer = MatMulNBitsQuantizer(onnx.load(source), block_size=128, is_symmetric=False)
+    quantizer.process()
+    quantizer.model.save_model_to_file(str(target))
 
 
 def vendor_ops(heads: int, width: int) -> Callable[[Path, Path, list[Feed]], None]:
@@ -240,10 +281,18 @@ REAL: dict[str, Maker] = {
     "minilm_fused": derived(MODELS["minilm"], vendor_ops(12, 384)),
     "minilm_f16": within(0.01, derived(MODELS["minilm"], half)),
     "smollm2": within(0.001, smollm("fp32")),
+    "minilm_int8": within(0.15, from_hub(MINILM, "onnx/model_quantized.onnx", sentences)),
+    "resnet50_qdq": within(0.15, derived(MODELS["resnet50"], static_int8("QDQ"))),
+    "smollm2_q4": within(0.15, smollm("int4")),
 }  # fmt: skip
 
 # Made only when they are named.
 MORE: dict[str, Maker] = {
+    "resnet18_qlinear": within(0.15, derived(MODELS["resnet18"], static_int8("QOperator"))),
+    "resnet18_signed": within(0.15, derived(MODELS["resnet18"], static_int8("QDQ", "QInt8"))),
+    "bilstm_int8": within(0.15, derived(MODELS["bilstm"], dynamic_int8)),
+    "distilgpt2_int8": within(0.15, derived(MODELS["distilgpt2"], dynamic_int8)),
+    "minilm_nbits": within(0.001, derived(MODELS["minilm"], asymmetric_int4)),
     "faster_rcnn": detector(two_stage("fasterrcnn_mobilenet_v3_large_320_fpn")),
     "mask_rcnn": detector(two_stage("maskrcnn_resnet50_fpn")),
     "t5_merged": merged_decoder("google-t5/t5-small", "text2text-generation-with-past", 24),

@@ -272,3 +272,21 @@ fn the_spellings_of_old_exporters_are_read() {
     );
     check(model, 8, &[1, 1, 2, 3], "y = Crop x border=[1,1,0,0]", &[1, 1, 1, 2], &[4.0, 5.0]);
 }
+
+#[test]
+fn an_unknown_operator_may_be_ones_own() {
+    let model = Model::default()
+        .input("x", F32, "2")
+        .nodes("y z = com.example:Scale x factors=[2,3] shift=5")
+        .outputs("y z");
+    let importer = fusegraph::Onnx::new().operator("com.example.Scale", |node| {
+        node.numbers("factors")
+            .into_iter()
+            .map(|factor| node.input(0) * factor + node.numbers("shift")[0])
+            .collect()
+    });
+    let case = Case::new(importer.load_bytes(&model.bytes(21)).unwrap());
+    _ = case.give("x", tensor(&[2], [1.0_f32, 2.0]));
+    case.expect(case.graph.node("z"), &[2], [8.0_f32, 11.0]);
+    case.run();
+}

@@ -13,6 +13,7 @@ mod generator;
 mod leaves;
 mod ops;
 mod slope;
+mod written;
 
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};

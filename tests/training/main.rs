@@ -2,6 +2,7 @@
 
 mod gradients;
 mod learning;
+mod memory;
 mod state;
 #[path = "../support/mod.rs"]
 mod support;

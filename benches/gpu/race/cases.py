@@ -28,6 +28,8 @@ class Case:
     # For a training step, what `engine.rs` needs to build the same model.
     training: dict[str, int] | None = None
     onnx_options: dict[str, Any] = field(default_factory=dict)
+    # The bits that fusegraph stores each weight in. PyTorch keeps them in the precision.
+    bits: int | None = None
 
 
 class Formula(nn.Module):
@@ -78,6 +80,15 @@ def matmul(rows: int, columns: int, depth: int, tiny: bool, precision: str = "f1
     rows, columns, depth = (shrunk(size, tiny) for size in (rows, columns, depth))
     module = Formula(functional.linear, noise(columns, depth, scale=depth**-0.5, precision=precision))
     return Case(module, [noise(rows, depth, precision=precision)], 2 * rows * columns * depth, precision, False)
+
+
+def quantized_matmul(rows: int, bits: int, tiny: bool) -> Case:
+    """By a matrix of 16,384 squared, whose weights lose nothing in so many bits."""
+    size, least = 256 if tiny else 16384, -8 if bits == 4 else -127
+    codes = torch.randint(least + 1, -least, (size, size), dtype=torch.int8)
+    codes[:, ::32] = least
+    module = Formula(functional.linear, codes.half() * 2.0 ** -(bits + 5))
+    return Case(module, [noise(rows, size)], 2 * rows * size * size, is_fusible=False, bits=bits)
 
 
 def with_epilogue(epilogue: Callable[..., Tensor], residuals: int, product: Callable[[bool], Case], tiny: bool) -> Case:
@@ -221,6 +232,43 @@ def training_step(tiny: bool) -> Case:
     return Case(model, inputs, precision="bf16", training={"blocks": blocks, "heads": heads})
 
 
+class DecoderLayer(nn.Module):
+    """Llama's, for one token that attends to cached keys and values."""
+
+    def __init__(self, width: int, hidden: int, cached_heads: int) -> None:
+        super().__init__()
+        self.norm0, self.norm1 = nn.RMSNorm(width, 1e-5), nn.RMSNorm(width, 1e-5)
+        self.project, self.mix = nn.Linear(width, width + 128 * cached_heads, False), nn.Linear(width, width, False)
+        self.widen, self.narrow = nn.Linear(width, 2 * hidden, False), nn.Linear(hidden, width, False)
+
+    def forward(self, x: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        query = self.project(self.norm0(x))[..., : x.shape[-1]].unflatten(2, (-1, 64)).transpose(1, 2)
+        mixed = functional.scaled_dot_product_attention(query, keys, values, enable_gqa=True)
+        x = x + self.mix(mixed.transpose(1, 2).flatten(2))
+        gate, up = self.widen(self.norm1(x)).chunk(2, -1)
+        return x + self.narrow(functional.silu(gate) * up)
+
+
+class Decoder(nn.Module):
+    def __init__(self, layers: int, vocabulary: int, width: int, hidden: int, cached_heads: int) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(DecoderLayer(width, hidden, cached_heads) for _ in range(layers))
+        self.norm, self.head = nn.RMSNorm(width, 1e-5), nn.Linear(width, vocabulary, False)
+
+    def forward(self, x: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        for number, layer in enumerate(self.layers):
+            x = layer(x, keys[number], values[number])
+        return self.head(self.norm(x))
+
+
+def llama_1b_decode(tiny: bool) -> Case:
+    """One token after 1,024, in the shape of Llama 3.2 1B, which reads 2.5 GB. It does not turn or append the new key."""
+    layers, vocabulary, width, hidden, heads, length = (1, 96, 128, 96, 1, 256) if tiny else (16, 128256, 2048, 8192, 8, 1024)
+    shapes = [(1, 1, width), *[(layers, 1, heads, length, 64)] * 2]
+    inputs, model = [noise(*shape, precision="bf16") for shape in shapes], Decoder(layers, vocabulary, width, hidden, heads)
+    return Case(model.bfloat16(), inputs, precision="bf16", onnx_options={"opset_version": 23})
+
+
 def resnet18(tiny: bool) -> Case:
     from torchvision.models.resnet import BasicBlock
 
@@ -263,6 +311,7 @@ SHAPES = [
 CASES: dict[str, dict[str, Callable[[bool], Case]]] = {
     "models": {
         "training_step": training_step,
+        "llama_1b_decode": llama_1b_decode,
         **{
             f"{model.__name__}_batch_{batch}": partial(batched, model, batch)
             for model in (resnet50, minilm, vit_b, gpt2)
@@ -304,6 +353,7 @@ CASES: dict[str, dict[str, Callable[[bool], Case]]] = {
         "matmul_tall": partial(matmul, 32768, 3072, 768),
         "matmul_skinny": partial(matmul, 64, 16384, 16384),
         "matrix_vector": partial(matmul, 1, 16384, 16384),
+        **{f"int{bits}_{rows}_rows": partial(quantized_matmul, rows, bits) for bits in (4, 8) for rows in (1, 512)},
         "conv_depthwise_56": partial(conv, 56, 144, 144, 3, 1, 144),
         "idle": idle,
         "copy": partial(streaming, torch.clone, 1, 0, 4096),

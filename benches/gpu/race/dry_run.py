@@ -14,6 +14,8 @@ from settings import BUNDLE
 # What runs when no `--only` is given, beside the cases of `PLANTS`.
 SAMPLE = (
     "models/minilm_batch_1",
+    "models/llama_1b_decode",
+    "kernels/int4_1_rows",
     "kernels/matmul_4096_bf16",
     "kernels/matmul_4096_tf32",
     "kernels/matmul_bias_residual",

@@ -53,7 +53,7 @@ def write_request(case: Case, folder: Path) -> Request:
         save_file(case.module.state_dict(), folder / "weights.safetensors")
         return {"precision": case.precision, "weights": str(folder / "weights.safetensors"), **case.training}
     export(case, folder / "model.onnx")
-    return {"precision": case.precision, "model": str(folder / "model.onnx")}
+    return {"precision": case.precision, "model": str(folder / "model.onnx"), "bits": case.bits}
 
 
 def fusegraph(request: Request, inputs: Inputs, shape: torch.Size) -> Entrant:

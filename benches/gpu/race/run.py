@@ -13,6 +13,7 @@ import importlib
 import multiprocessing
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -196,6 +197,8 @@ def conclude(args: argparse.Namespace, report: Report) -> None:
 
 def main() -> None:
     start, args = time.monotonic(), parse_arguments()
+    if not (BUNDLE / "bin").exists():
+        shutil.unpack_archive(BUNDLE / "bin.tar.xz", BUNDLE)
     if args.dry_run:
         enter_simulator()
     # Jobs have process groups of their own, so only this process can end them.

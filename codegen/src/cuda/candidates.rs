@@ -49,7 +49,6 @@ impl Candidates {
     pub fn new(kernel: &Kernel, hardware: Hardware) -> Self {
         let mut kernel = kernel.clone();
         let packing = gemm::packing::pack(&mut kernel);
-        attention::multistage::fold_grouped_heads(&mut kernel);
         let reduction = match &kernel.kind {
             KernelKind::Contract(contract) => Some(gemm::gemv::lower(&kernel, contract)),
             _ => None,
@@ -168,9 +167,14 @@ impl Candidates {
             KernelKind::CumSum => cumulative_sum::configs(kernel),
             &KernelKind::TopK { count, .. } => top_k::configs(kernel, count),
             KernelKind::Attention(it) => {
-                let mut configs = Vec::new();
+                let mut configs = Vec::from_iter(attention::multistage::split_keys(
+                    kernel,
+                    it,
+                    hardware,
+                    mma.min(MmaKind::Mma),
+                ));
                 if mma == MmaKind::Tma {
-                    configs = attention::warp_specialized::preferred(kernel, it, hardware);
+                    configs.extend(attention::warp_specialized::preferred(kernel, it, hardware));
                 }
                 // Where TMA cannot load the operands, the multistage kernel takes over.
                 configs.extend(attention::multistage::configs(kernel, it, hardware, mma.min(MmaKind::Wgmma)));
@@ -221,15 +225,20 @@ impl Candidates {
     /// The definition of a `__global__` function called `name`, with `ops` in a comment above it.
     pub fn source(&self, variant: Variant, name: &str, ops: &[impl AsRef<str>]) -> String {
         let Config { strategy, geometry, .. } = &self.configs[variant.config];
+        let grouped;
         let kernel = match (strategy, &self.reduction) {
             (Strategy::Reduction(_), Some(reduction)) => reduction,
+            (Strategy::Multistage(tile), None) if tile.splits > 1 => {
+                grouped = attention::multistage::with_grouped_rows(&self.kernel);
+                &grouped
+            }
             _ => &self.kernel,
         };
         let mut printer = Printer::new(kernel);
         printer.comment(ops);
         let pdl = self.hardware.target.supports_pdl();
         printer.function(name, geometry, variant.index64, pdl, |printer| {
-            // These run a prologue, or fetch their weights, before the PDL wait.
+            // These run a prologue, or prefetch their weights, before the PDL wait.
             if pdl && !matches!(strategy, Strategy::WarpSpecialized(_) | Strategy::BlocksGemv { .. }) {
                 printer.line("pdl_begin();");
             }

@@ -129,6 +129,9 @@ pub struct Model {
     /// Load an ONNX model only as far as this value, which becomes an output; may be repeated
     #[arg(long, value_name = "VALUE")]
     pub end_at: Vec<String>,
+    /// Freeze a saved program's states at the values in this .safetensors or .npz file, as a session saves it
+    #[arg(long, value_name = "FILE")]
+    pub state: Option<PathBuf>,
     /// auto, cpu, cuda, cuda:N or reference
     #[arg(long, default_value = "auto", value_parser = device)]
     pub device: DeviceChoice,

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::process::ExitCode;
 use std::time::Instant;
 
-use fusegraph::{Device, Export};
+use fusegraph::{DType, Device, Export, Tensor};
 use serde_json::json;
 
 use crate::arguments::Model;
@@ -104,6 +104,14 @@ pub fn export(model: &Model, target: String, prefix: &str, force: bool, folder: 
 pub fn verify(model: &Model) -> Result<ExitCode> {
     let job = Job::load_or_seed(model)?;
     let program = job.program(None)?;
+    let has_nan =
+        |tensor: &Tensor| tensor.cast(DType::F32)?.as_slice::<f32>().map(|it| it.iter().any(|x| x.is_nan()));
+    if job.run(&program)?.iter().any(|(_, output)| has_nan(output).is_ok_and(|it| it)) {
+        let place = program.find_nan(job.inputs())?;
+        place
+            .into_iter()
+            .try_for_each(|place| print(format_args!("an output has NaN, which comes from {place}")))?;
+    }
     match program.verify(job.inputs())? {
         Some(difference) => print(difference).and(Ok(ExitCode::FAILURE)),
         None => print(format_args!("every output on {} matches the reference", program.device()))

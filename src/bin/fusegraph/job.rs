@@ -1,7 +1,7 @@
 //! A model of either kind, with the device, the options and the inputs that the command line gives it.
 
 use fusegraph::{
-    Device, Explanation, Graph, Inputs, Onnx, Options, Precision, Program, ProgramFile, Tensor, Tensors,
+    Device, Explanation, Graph, Inputs, Onnx, Options, Port, Precision, Program, ProgramFile, Tensor, Tensors,
 };
 
 use crate::Result;
@@ -20,7 +20,7 @@ pub struct Job {
 }
 
 enum Source {
-    Onnx(Box<Graph>),
+    Graph(Box<Graph>),
     Saved(Box<ProgramFile>),
 }
 
@@ -40,10 +40,19 @@ impl Job {
             let (options, precision) = (narrowed(&file, &model.dims)?, file.precision());
             let ranges =
                 file.dim_ranges().map(|(name, range)| (name.to_owned(), Extent::Within(range))).collect();
-            (Source::Saved(file.into()), options, precision, ranges)
+            let outputs = file.graph().outputs();
+            let source = match &model.state {
+                Some(path) => Source::Graph(
+                    file.graph().freeze(&Tensors::load(path)?, outputs.iter().map(Port::name))?.into(),
+                ),
+                None => Source::Saved(file.into()),
+            };
+            (source, options, precision, ranges)
+        } else if model.state.is_some() {
+            return Err("--state is for a saved program: an ONNX model has no states".into());
         } else {
             (
-                Source::Onnx(import(model, &given, specializes)?.into()),
+                Source::Graph(import(model, &given, specializes)?.into()),
                 Options::new(),
                 Precision::default(),
                 Vec::new(),
@@ -75,7 +84,7 @@ impl Job {
 
     pub fn graph(&self) -> &Graph {
         match &self.source {
-            Source::Onnx(graph) => graph,
+            Source::Graph(graph) => graph,
             Source::Saved(file) => file.graph(),
         }
     }
@@ -84,7 +93,7 @@ impl Job {
     pub fn program(&self, targets: Option<String>) -> Result<Program> {
         let (options, device) = (self.options.clone().targets(targets), self.device.clone());
         Ok(match &self.source {
-            Source::Onnx(graph) => graph.compile(&device.unwrap_or_else(Device::best), options),
+            Source::Graph(graph) => graph.compile(&device.unwrap_or_else(Device::best), options),
             Source::Saved(file) => file.load(&device.unwrap_or_else(|| file.best_device()), options),
         }?)
     }
@@ -93,7 +102,7 @@ impl Job {
     pub fn explain(&self, target: Option<String>) -> Result<Explanation> {
         let (options, device) = (self.options.clone().targets(target.clone()), self.device.clone());
         Ok(match &self.source {
-            Source::Onnx(graph) => graph.explain(&device.unwrap_or_else(Device::best), options)?,
+            Source::Graph(graph) => graph.explain(&device.unwrap_or_else(Device::best), options)?,
             Source::Saved(_) => self.program(target)?.explain().clone(),
         })
     }

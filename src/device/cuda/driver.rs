@@ -5,6 +5,7 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::process;
 use std::sync::LazyLock;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use cudarc::driver::result::{self, DriverError};
 use cudarc::driver::sys::{self, CUdevice_attribute, CUresult, CUstreamCaptureMode};
@@ -135,7 +136,19 @@ impl Drop for Entered {
     }
 }
 
+/// How many ranks on this machine come before this one.
+static LOCAL_RANK: AtomicUsize = AtomicUsize::new(0);
+
 impl Gpu {
+    pub fn prefer(local_rank: usize) {
+        LOCAL_RANK.store(local_rank, Ordering::Relaxed);
+    }
+
+    /// The number of this process's own GPU. A launcher may let each rank see only that one.
+    pub fn preferred() -> usize {
+        LOCAL_RANK.load(Ordering::Relaxed).checked_rem(Self::count().unwrap_or(0)).unwrap_or(0)
+    }
+
     pub fn count() -> Result<usize> {
         version()?;
         Ok(result::device::get_count().when("counting GPUs")? as usize)

@@ -3,7 +3,6 @@
 mod cache;
 mod driver;
 mod graph;
-mod locate;
 mod memory;
 mod module;
 mod nvrtc;

@@ -10,7 +10,8 @@ use std::sync::LazyLock;
 use fusegraph_codegen::cuda::Target;
 use libloading::Library;
 
-use super::{driver, locate};
+use super::driver;
+use crate::device::locate::{self, NVRTC};
 use crate::error::{Result, ensure, error};
 
 const HOW_TO_GET: &str = "Install it with `pip install nvidia-cuda-nvrtc` (`nvidia-cuda-nvrtc-cu12` for a \
@@ -61,7 +62,7 @@ impl Nvrtc {
         if let Some(setting) = std::env::var_os("FUSEGRAPH_NVRTC").filter(|setting| !setting.is_empty()) {
             let unusable =
                 |why| error!(Unavailable, "FUSEGRAPH_NVRTC is {setting:?}, but {why}. {HOW_TO_GET}");
-            let file = locate::at(Path::new(&setting)).into_iter().next();
+            let file = NVRTC.at(Path::new(&setting)).into_iter().next();
             let file = file.and_then(|file| std::path::absolute(file).ok());
             let file = file.ok_or_else(|| unusable("NVRTC is not there".to_owned()))?;
             return Self::load(&file).map_err(|why| unusable(format!("that is no usable NVRTC ({why})")));
@@ -69,7 +70,7 @@ impl Nvrtc {
         // One that is newer than the driver is the last resort: it can still compile for a target.
         let newest = driver::version().map_or(i32::MAX, |version| version / 1000);
         let mut too_new = None;
-        let found = locate::everywhere().filter_map(|file| Self::load(&file).ok());
+        let found = NVRTC.everywhere().filter_map(|file| Self::load(&file).ok());
         for nvrtc in found.filter(|nvrtc| nvrtc.version.0 >= 12) {
             if nvrtc.version.0 <= newest {
                 return Ok(nvrtc);

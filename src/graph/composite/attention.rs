@@ -1,8 +1,10 @@
 //! Attention, in the spelling that the optimiser turns into one kernel.
 
 use crate::error::{Result, ensure};
+use crate::graph::builder::current_origins;
+use crate::graph::gradient::RuleKind;
 use crate::graph::node::Source;
-use crate::graph::{Node, Operand};
+use crate::graph::{Node, Operand, Scan, with_origins};
 use crate::tensor::{DType, Dim, Shape};
 
 /// The options of [`Node::attention`]: by default every query sees every key.
@@ -58,6 +60,62 @@ impl<'g> Attention<'g> {
     }
 }
 
+/// The most queries whose scores a backward pass holds at a time.
+const CHUNK: i64 = 256;
+
+/// Attention as a scan over chunks of the queries. A scan's gradient computes each step's values again, so as in
+/// FlashAttention's backward pass, memory grows only linearly with the length.
+#[derive(Clone, Copy)]
+pub(in crate::graph) struct Chunked {
+    causal: bool,
+    window: Option<usize>,
+    scale: Option<f64>,
+    soft_cap: Option<f64>,
+}
+
+impl Chunked {
+    fn options<'g>(self, masks: impl Iterator<Item = Node<'g>>) -> Attention<'g> {
+        let Self { causal, window, scale, soft_cap } = self;
+        Attention {
+            masks: masks.map(Source::Node).collect(),
+            causal,
+            window,
+            positions: None,
+            scale,
+            soft_cap,
+        }
+    }
+
+    /// `inputs` are the query, the key, the value and any masks.
+    pub fn attend<'g>(self, inputs: &[Node<'g>]) -> Result<Node<'g>> {
+        let (&[query, key, value], masks) = inputs.split_first_chunk().expect("attention has three operands");
+        let (graph, axis, queries) = (query.graph, query.axis(-2)?, query.dim(-2));
+        let steps = ((queries + (CHUNK - 1)) / CHUNK).max(1);
+        let rows = (queries + steps - 1) / steps;
+        let padded = query.pad(-2, 0, steps * rows - queries, 0);
+        let chunks = padded
+            .reshape([&query.shape()[..axis], &[steps, rows, query.dim(-1)]].concat())
+            .move_axis(axis, 0)?;
+        // The padding takes the last query's place, and has no gradient.
+        let places = graph.iota(steps * rows).minimum(queries - 1).reshape((steps, rows));
+        let origins = current_origins();
+        let ((), mixed) = graph.scan((), (chunks, places), Scan::new(), |(), (chunk, places)| {
+            let step = || {
+                let own = |mask: &Node<'g>| {
+                    if mask.rank() < 2 || mask.dim(-2) == Dim::ONE { *mask } else { mask.take(-2, places) }
+                };
+                let options =
+                    self.options(masks.iter().map(own)).at((places + (key.dim(-2) - queries)).trailed(1));
+                Ok(chunk.attend(key, value, options)?.output)
+            };
+            ((), with_origins(origins, || graph.op("attention", step)))
+        });
+        graph.check()?;
+        let mixed = mixed.move_axis(0, axis)?.reshape(padded.shape().with(axis + 1, value.dim(-1)));
+        Ok(mixed.slice(-2, ..queries))
+    }
+}
+
 /// The result of attention, and the values on the way to it.
 pub(crate) struct Attended<'g> {
     pub output: Node<'g>,
@@ -82,7 +140,19 @@ impl<'g> Node<'g> {
     /// ```
     #[track_caller]
     pub fn attention(self, key: impl Operand<'g>, value: impl Operand<'g>, options: Attention<'g>) -> Self {
-        self.graph.op("attention", || Ok(self.attend(self.alike(key)?, self.alike(value)?, options)?.output))
+        self.graph.op("attention", || {
+            let masks = options.masks.iter().map(|mask| self.graph.operand(mask.clone(), None));
+            let inputs = [Ok(self), self.alike(key), self.alike(value)].into_iter().chain(masks);
+            let (inputs, Attention { causal, window, scale, soft_cap, .. }) =
+                (inputs.collect::<Result<Vec<_>>>()?, options);
+            let chunked = Chunked { causal, window, scale, soft_cap };
+            let output =
+                self.attend(inputs[1], inputs[2], chunked.options(inputs[3..].iter().copied()))?.output;
+            match self.dim(-2).at_most(CHUNK.into()) {
+                true => Ok(output),
+                false => output.with_rule(&inputs, RuleKind::Attention(chunked)),
+            }
+        })
     }
 
     pub(crate) fn attend(self, key: Self, value: Self, options: Attention<'g>) -> Result<Attended<'g>> {
@@ -126,7 +196,7 @@ impl<'g> Node<'g> {
         let capped = options.soft_cap.map_or(scaled, |cap| (scaled / cap).tanh() * cap);
         let may_see_nothing = !options.masks.is_empty()
             || options.window.is_some()
-            || (options.causal && !queries.at_most(keys));
+            || (options.causal && (options.positions.is_some() || !queries.at_most(keys)));
         let own = || options.positions.unwrap_or_else(|| graph.iota(queries).trailed(1) + (keys - queries));
         let causal = options.causal.then(|| graph.iota(keys).less_equal(own()));
         let window = options

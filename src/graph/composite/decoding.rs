@@ -46,7 +46,7 @@ impl<'g> Node<'g> {
     /// second, as transformers does. `angles` has one for each pair, and broadcasts on the other axes.
     ///
     /// ```
-    /// # use fusegraph::{Graph};
+    /// # use fusegraph::{DType, Graph};
     /// # let graph = Graph::new();
     /// let queries = graph.input("queries", DType::F32, (8, 20, 64));
     /// let frequencies = (graph.iota(32).cast(DType::F32) * (-10_000_f64.ln() / 32.0)).exp();

@@ -1,13 +1,10 @@
 //! The fast Fourier transform: mixed-radix Cooley-Tukey with a small matmul for each stage, and Bluestein's
 //! algorithm for lengths that have a large prime factor or are named.
-//!
-//! Complex values are planar: `[.., 2, length]` has the real parts and then the imaginary ones. A real signal
-//! is `[.., 1, length]`.
 
 use std::f64::consts::TAU;
 
 use crate::Precision;
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::graph::Node;
 use crate::tensor::{DType, Dim};
 
@@ -17,13 +14,36 @@ const MAX_RADIX: i64 = 64;
 const NAMED_RADIX: i64 = 16;
 
 impl Node<'_> {
-    /// The discrete Fourier transform along the last axis of `[.., 1 or 2, length]`, as `[.., 2, length]`.
-    /// The inverse is not divided by the length.
-    pub(crate) fn fft(self, inverse: bool) -> Result<Self> {
+    /// The discrete Fourier transform along the last axis, of any length.
+    ///
+    /// Complex values are planar: `[.., 2, length]` has the real parts and then the imaginary ones. A real signal is
+    /// `[.., 1, length]`. The result is always complex.
+    ///
+    /// ```
+    /// # use fusegraph::{Graph, ndarray::array};
+    /// let graph = Graph::new();
+    /// graph.output("spectrum", graph.constant(array![[3.0_f32, 1.0]]).fft().round());
+    /// assert_eq!(graph.run(())?.get("spectrum")?.to_vec::<f32>()?, [4.0, 2.0, 0.0, 0.0]);
+    /// # Ok::<(), fusegraph::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn fft(self) -> Self {
+        self.graph.op("fft", || Ok(self.fourier(false)?.cast(self.dtype())))
+    }
+
+    /// The inverse of [`fft`](Self::fft).
+    #[track_caller]
+    pub fn ifft(self) -> Self {
+        self.graph.op("ifft", || Ok((self.fourier(true)? / self.dim(-1)).cast(self.dtype())))
+    }
+
+    /// A transform that is not divided by its length, in `F32` at least.
+    fn fourier(self, inverse: bool) -> Result<Self> {
         let (shape, length, sign) = (self.shape(), self.dim(-1), if inverse { 1.0 } else { -1.0 });
         self.graph
             .require(Dim::ONE, length, || format!("a Fourier transform cannot have {length} points"))?;
         let parts = self.axis(-2)?;
+        ensure!(matches!(shape[parts].known(), Some(1 | 2)), Graph, "{self:?} must be [.., 1 or 2, length]");
         let signals =
             self.widened()?.reshape((shape[..parts].iter().copied().product::<Dim>(), shape[parts], length));
         let spectra = match length.known().and_then(radices) {

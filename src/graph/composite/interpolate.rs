@@ -1,18 +1,23 @@
 //! Reading an image at coordinates that are data: the taps of an interpolation, as gathers.
 
-use super::Filter;
-use crate::error::{Result, ensure};
-use crate::graph::Node;
-use crate::tensor::{DType, Dim};
+use super::{Filter, Padding};
+use crate::error::{Result, bail, ensure};
+use crate::graph::{Node, Operand};
+use crate::tensor::{DType, Dim, Shape};
 
 /// The most pixels that one sample may read, as each is a gather of its own. Cubic sampling in 5 axes has as many.
 const MAX_TAPS: usize = 1 << 10;
-const CUBIC: Filter = Filter { cubic: Some(-0.75), sharpness: 1.0, inside_only: false };
+const CUBIC: Filter = Filter { cubic: Some(-0.75), sharpness: 1.0, shrinking: None, inside_only: false };
 
-#[derive(Clone, Copy)]
-pub(crate) enum Interpolation {
+/// How a value between the elements of an image is found.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Interpolation {
+    /// That of the nearest element.
     Nearest,
+    /// From the two nearest along each axis: bilinear in an image.
     Linear,
+    /// From the four nearest along each axis, by Keys' cubic.
     Cubic,
 }
 
@@ -39,7 +44,7 @@ pub(crate) struct Tap<'g> {
 
 impl Interpolation {
     /// The taps of samples in an image, given the coordinates along each axis, in pixels, and the axis's size.
-    pub fn taps<'g>(self, axes: &[(Node<'g>, Dim)], border: Border) -> Result<Vec<Tap<'g>>> {
+    pub(crate) fn taps<'g>(self, axes: &[(Node<'g>, Dim)], border: Border) -> Result<Vec<Tap<'g>>> {
         let mut all: Vec<Tap<'g>> = Vec::new();
         for &(coordinates, size) in axes {
             let along = self.taps_along(coordinates, size, border);
@@ -92,6 +97,56 @@ impl Border {
 }
 
 impl<'g> Node<'g> {
+    /// Samples `[batch, channels, height, width]` at the points of `grid`, which is `[batch, rows, columns, 2]`, as PyTorch's
+    /// `grid_sample` does with `align_corners=False`. It takes any number of spatial axes.
+    ///
+    /// A point is `(x, y)`, each from -1 to 1 between the image's edges. Outside is `Edge`, `Reflect`, or with `None`, zeros.
+    #[track_caller]
+    pub fn grid_sample(
+        self,
+        grid: impl Operand<'g>,
+        interpolation: Interpolation,
+        outside: Option<Padding>,
+    ) -> Self {
+        self.graph.op("grid_sample", || {
+            let border = match outside {
+                None => Border::Zeros,
+                Some(Padding::Edge) => Border::Clamp,
+                Some(Padding::Reflect) => Border::Reflect { about_centers: false },
+                Some(Padding::Wrap) => bail!(Unsupported, "sampling an image that wraps around"),
+            };
+            let grid = self.graph.operand(grid, None)?;
+            Ok(self.widened()?.sample_grid(grid, interpolation, border, false)?.cast(self.dtype()))
+        })
+    }
+
+    /// If the corners are aligned, -1 and 1 are the centres of the outer pixels.
+    pub(crate) fn sample_grid(
+        self,
+        grid: Self,
+        interpolation: Interpolation,
+        border: Border,
+        is_aligned: bool,
+    ) -> Result<Self> {
+        let (sizes, batch) = (self.spatial()?, self.dim(0));
+        let message = || format!("{grid:?} is not a grid of points in {self:?}");
+        ensure!(grid.rank() == self.rank(), Graph, "{}", message());
+        let grid = grid
+            .conform(0, batch, message)?
+            .conform(grid.rank() - 1, sizes.len().into(), message)?
+            .widened()?;
+        let places = Shape::from(&grid.shape()[1..=sizes.len()]);
+        let grid = grid.reshape((batch, 1, places.elements(), sizes.len()));
+        let in_pixels = |(&size, number): (&Dim, usize)| {
+            let doubled = grid.slice(-1, number..=number).squeeze(-1) + 1;
+            (if is_aligned { doubled * 0.5 * (size - 1) } else { (doubled * size - 1) * 0.5 }, size)
+        };
+        let axes: Vec<_> = sizes.iter().zip((0..sizes.len()).rev()).map(in_pixels).collect();
+        let mut taps = interpolation.taps(&axes, border)?;
+        taps.iter_mut().for_each(|tap| tap.weight = tap.weight.cast(self.dtype()));
+        Ok(self.flatten(2).sample(2, &taps).reshape([&self.shape()[..2], &places].concat()))
+    }
+
     /// Samples images that are flattened into `axis`. The taps broadcast to this node on the other axes.
     pub(crate) fn sample(self, axis: isize, taps: &[Tap<'g>]) -> Self {
         // A weight of 0 would let a NaN at the edge through.

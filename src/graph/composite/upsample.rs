@@ -1,9 +1,10 @@
 //! Interpolation along spatial axes.
 
+use super::{Interpolation, last_axes};
 use crate::error::Result;
 use crate::graph::views::positive;
 use crate::graph::{Node, PerAxis};
-use crate::tensor::{DType, Dim};
+use crate::tensor::{DType, Dim, Shape};
 
 /// Up to this many taps are added one by one, which fuses with the ops around. More are a reduction.
 const UNROLLED_TAPS: i64 = 4;
@@ -15,20 +16,24 @@ pub(crate) struct Filter {
     pub cubic: Option<f64>,
     /// What distances are multiplied by. Below 1, the filter widens to smooth what is shrunk.
     pub sharpness: f64,
+    /// The same as a ratio of sizes, which may be named: distances are multiplied by the second over the first.
+    pub shrinking: Option<[Dim; 2]>,
     /// Whether elements past the ends count for nothing, where otherwise the ends repeat.
     pub inside_only: bool,
 }
 
 impl Filter {
-    const LINEAR: Self = Self { cubic: None, sharpness: 1.0, inside_only: false };
+    const LINEAR: Self = Self { cubic: None, sharpness: 1.0, shrinking: None, inside_only: false };
 
     /// How many elements on each side of a point count.
-    fn radius(self) -> i64 {
-        (if self.cubic.is_some() { 2.0 } else { 1.0 } / self.sharpness).ceil() as i64
+    fn radius(self) -> Dim {
+        let radius = (if self.cubic.is_some() { 2.0 } else { 1.0 } / self.sharpness).ceil() as i64;
+        self.shrinking.map_or(radius.into(), |[old, new]| (old * radius + new - 1) / new)
     }
 
     pub(super) fn weights(self, distance: Node<'_>) -> Node<'_> {
         let x = distance.abs() * self.sharpness;
+        let x = self.shrinking.map_or(x, |[old, new]| x * new / old);
         let Some(a) = self.cubic else { return (1.0 - x).relu() };
         let near = (x * (a + 2.0) - (a + 3.0)) * x * x + 1.0;
         let far = (((x - 5.0) * x + 8.0) * x - 4.0) * a;
@@ -58,6 +63,50 @@ impl<'g> Node<'g> {
         })
     }
 
+    /// Gives the last axes the sizes `to`, as Pillow does, and PyTorch with `antialias=True`: what shrinks is smoothed.
+    /// Integers, such as the bytes of an image, are interpolated as floats and rounded.
+    ///
+    /// ```
+    /// # use fusegraph::{DType, Graph, Interpolation};
+    /// # let graph = Graph::new();
+    /// let photo = graph.input("photo", DType::U8, (graph.dim("height"), graph.dim("width"), 3));
+    /// let small = photo.permute([2, 0, 1]).resize((224, 224), Interpolation::Linear);
+    /// assert_eq!(small.shape(), [3, 224, 224].into());
+    /// ```
+    #[track_caller]
+    pub fn resize(self, to: impl Into<Shape>, interpolation: Interpolation) -> Self {
+        self.graph.op("resize", || {
+            let (to, dtype) = (to.into(), self.dtype());
+            let is_nearest = interpolation == Interpolation::Nearest;
+            let is_rounded = !is_nearest && !dtype.is_float();
+            let wide =
+                if dtype.size() > 2 && is_rounded || dtype == DType::F64 { DType::F64 } else { DType::F32 };
+            let mut resized = if is_nearest { self } else { self.cast(wide) };
+            for (axis, &new) in
+                last_axes(to.len()).into_iter().zip(to.iter()).filter(|it| self.dim(it.0) != *it.1)
+            {
+                let (old, places) = (self.dim(axis), self.graph.iota(new));
+                self.graph.require(Dim::ONE, old, || format!("axis {axis} of {self:?} is empty"))?;
+                let cubic = (interpolation == Interpolation::Cubic).then_some(-0.5);
+                let filter = Filter {
+                    cubic,
+                    shrinking: Some([old.max(new), new.max(1)]),
+                    inside_only: true,
+                    ..Filter::LINEAR
+                };
+                resized = match is_nearest {
+                    true => resized.take(axis, (places * 2 + 1) * old / (new * 2)),
+                    false => resized.interpolate(
+                        axis,
+                        (places.cast(DType::F64) + 0.5) * old / new - 0.5,
+                        filter,
+                    )?,
+                };
+            }
+            Ok(if is_rounded { resized.round() } else { resized }.cast(dtype))
+        })
+    }
+
     fn upsample(self, factors: PerAxis, enlarge: impl Fn(Self, isize, i64) -> Result<Self>) -> Result<Self> {
         let factors = factors.spread("factor", self.spatial()?.len())?;
         (2..).zip(factors).try_fold(self, |node, (axis, factor)| match positive("factor", factor)? {
@@ -76,10 +125,10 @@ impl<'g> Node<'g> {
     /// The values along an axis at `points`, a vector of floats in which element `i` lies at `i`.
     pub(crate) fn interpolate(self, axis: isize, points: Self, filter: Filter) -> Result<Self> {
         let (later_axes, last) = (self.axes_after(axis)?, self.dim(axis) - 1);
-        let taps = Dim::from(filter.radius()) * 2;
+        let taps = filter.radius() * 2;
         // Both are `[taps, points]`.
         let places =
-            (self.graph.iota(taps) + (1 - filter.radius())).trailed(1) + points.floor().cast(DType::I64);
+            (self.graph.iota(taps) + (-filter.radius() + 1)).trailed(1) + points.floor().cast(DType::I64);
         let mut weights = filter.weights(places.cast(points.dtype()) - points);
         let inside = places.clamp(0, last);
         if filter.inside_only {

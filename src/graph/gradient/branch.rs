@@ -2,12 +2,20 @@
 
 use super::{Backward, zeros_like};
 use crate::error::{Result, bail};
-use crate::graph::{Dag, Host, HostKind, Node, Op, View};
+use crate::graph::{Dag, Extern, Host, HostKind, Node, Op, View};
 
 impl<'g> Backward<'g> {
     pub(super) fn through_host(&mut self, whole: Node<'g>, host: &Host) -> Result<()> {
-        let HostKind::If(bodies) = &host.kind else {
-            bail!(Unsupported, "a `while_loop`, and a segment of a saved program, have no gradient")
+        let bodies = match &host.kind {
+            HostKind::If(bodies) => bodies,
+            &HostKind::Extern(Extern::Collective(world, collective)) => {
+                self.add(whole.operand(0), self.adjoints[&whole.id].collective_adjoint(world, collective));
+                return Ok(());
+            }
+            HostKind::Extern(_) => {
+                bail!(Unsupported, "the op has no gradient: give it one with `Node::with_gradient`")
+            }
+            _ => bail!(Unsupported, "a `while_loop`, and a segment of a saved program, have no gradient"),
         };
         let graph = self.graph;
         let users: Vec<_> = graph.store().dag.users(whole.id).collect();

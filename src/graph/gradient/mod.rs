@@ -2,6 +2,7 @@
 //! differentiated again.
 
 mod branch;
+mod custom;
 mod rules;
 mod scan;
 
@@ -9,6 +10,7 @@ use std::collections::BTreeMap;
 
 use rustc_hash::FxHashSet;
 
+pub(super) use self::custom::{Rule, RuleKind};
 use super::dag::NodeId;
 use super::op::{Op, View};
 use super::scan::listed;
@@ -109,8 +111,9 @@ impl<'g> Backward<'g> {
         for id in (first.index()..=last.index()).map(NodeId::new) {
             let node = &store.dag[id];
             // A carry depends on later nodes, so it is taken to depend on anything.
-            let depends = matches!(node.op, Op::Carry { .. })
-                || node.operands.iter().any(|it| self.active.contains(it));
+            let sources = store.gradients.get(&id).map_or(&node.operands[..], |rule| &rule.inputs);
+            let depends =
+                matches!(node.op, Op::Carry { .. }) || sources.iter().any(|it| self.active.contains(it));
             if depends && (node.dtype.is_float() || node.op.has_results()) && !store.detached.contains(&id) {
                 self.active.insert(id);
             }
@@ -145,6 +148,10 @@ impl<'g> Backward<'g> {
     fn step(&mut self, node: Node<'g>, gradient: Node<'g>, first: NodeId) -> Result<()> {
         if self.graph.store().detached.contains(&node.id) {
             return Ok(());
+        }
+        let rule = self.graph.store().gradients.get(&node.id).cloned();
+        if let Some(rule) = rule {
+            return self.through_rule(rule, gradient);
         }
         match node.primitive() {
             // A scan or a branch is differentiated once all its results have their gradients.

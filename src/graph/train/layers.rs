@@ -1,9 +1,11 @@
 //! Layers whose parameters are states with seeded initial values.
 
+use std::f64::consts::TAU;
+
 use super::filled_state;
 use crate::error::{Result, ensure, error};
 use crate::graph::composite::{GOLDEN, mix};
-use crate::graph::{Conv, Graph, Node, PerAxis};
+use crate::graph::{Attention, Conv, Graph, Node, PerAxis};
 use crate::tensor::{DType, Dim, Number, Shape, Tensor};
 
 const NORM_EPSILON: f64 = 1e-5;
@@ -65,7 +67,7 @@ impl<'g> Layers<'g> {
             let shape = shape.into();
             let sizes =
                 shape.known().ok_or_else(|| error!(Graph, "a parameter cannot have the shape {shape}"))?;
-            let draws = std::iter::repeat_with(|| (self.draw() >> 11) as f64 / (1_u64 << 52) as f64 - 1.0);
+            let draws = std::iter::repeat_with(|| 2.0 * self.unit() - 1.0);
             let values =
                 Tensor::from_numbers(DType::F32, &sizes, draws.map(|draw| Number::Float(draw * bound)))?;
             Ok(self.keep(self.graph.state(name, values)))
@@ -78,6 +80,36 @@ impl<'g> Layers<'g> {
         self.graph.op("linear", || {
             let (weight, bias) = self.weight_and_bias(name, x, (features, x.dim(-1)).into());
             Ok(x.matmul(weight.transpose(0, 1)) + bias)
+        })
+    }
+
+    /// The rows that `ids` pick from a table of `[count, features]`, which starts standard normal.
+    #[track_caller]
+    pub fn embedding(&mut self, name: &str, ids: Node<'g>, count: usize, features: usize) -> Node<'g> {
+        self.graph.op("embedding", || {
+            let mut normal =
+                || Number::Float((-2.0 * (1.0 - self.unit()).ln()).sqrt() * (TAU * self.unit()).cos());
+            let table =
+                Tensor::from_numbers(DType::F32, &[count, features], std::iter::repeat_with(&mut normal))?;
+            Ok(ids.embedding(self.keep(self.graph.state(&format!("{name}.weight"), table))))
+        })
+    }
+
+    /// Multi-head self-attention on `[.., tokens, features]`, between the [`linear`](Self::linear) layers `"name.query"`,
+    /// `"name.key"` and `"name.value"`, and `"name.output"`.
+    #[track_caller]
+    pub fn attention(&mut self, name: &str, x: Node<'g>, heads: usize, options: Attention<'g>) -> Node<'g> {
+        self.graph.op("attention", || {
+            let features =
+                x.dim(-1).known().map(|it| it as usize).filter(|it| it.checked_rem(heads) == Some(0));
+            let features =
+                features.ok_or_else(|| error!(Graph, "{x:?} does not have {heads} equal heads"))?;
+            let split = [&x.shape()[..x.axis(-1)?], &[heads.into(), (features / heads).into()]].concat();
+            let [query, key, value] = ["query", "key", "value"].map(|part| {
+                self.linear(&format!("{name}.{part}"), x, features).reshape(&split[..]).transpose(-2, -3)
+            });
+            let mixed = query.attention(key, value, options).transpose(-2, -3).reshape(x.shape());
+            Ok(self.linear(&format!("{name}.output"), mixed, features))
         })
     }
 
@@ -158,6 +190,11 @@ impl<'g> Layers<'g> {
     fn draw(&mut self) -> u64 {
         self.seed = self.seed.wrapping_add(GOLDEN);
         mix(self.seed)
+    }
+
+    /// From 0 to below 1.
+    fn unit(&mut self) -> f64 {
+        (self.draw() >> 11) as f64 / (1_u64 << 53) as f64
     }
 
     fn keep(&mut self, parameter: Node<'g>) -> Node<'g> {

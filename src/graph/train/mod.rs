@@ -3,11 +3,15 @@
 mod layers;
 mod loss;
 mod optimizer;
+mod parallel;
 mod weights;
 
 pub use layers::Layers;
+pub(super) use optimizer::MINIMIZE;
 pub use optimizer::Optimizer;
-pub(super) use weights::{is_mask, weights};
+pub(crate) use optimizer::is_optimizers;
+pub(crate) use parallel::Spread;
+pub use weights::Weight;
 
 use super::Node;
 use crate::tensor::{DType, Tensor};

@@ -1,15 +1,28 @@
 //! Optimisers: the nodes that turn gradients into assignments.
 
 use super::filled_state;
+use super::parallel::{Parallel, Spread};
 use crate::error::{Result, bail, ensure};
 use crate::graph::node::Source;
-use crate::graph::{Node, Op, Operand};
-use crate::tensor::DType;
+use crate::graph::{Graph, Node, Op, Operand};
+use crate::tensor::{DType, Dim};
+use crate::world::World;
+
+/// The op that an optimiser's nodes belong to.
+pub(in crate::graph) const MINIMIZE: &str = "minimize";
+/// What the names of an optimiser's own states start with, before its number and a dot.
+const PREFIX: &str = "optimizer";
 
 const ADAM_EPSILON: f64 = 1e-8;
 const FIRST_LOSS_SCALE: f64 = 65536.0;
 /// The loss scale doubles after this many steps in a row without an overflow.
 const LOSS_SCALE_PATIENCE: f64 = 2000.0;
+
+/// Whether a state is an optimiser's own, by its name.
+pub(crate) fn is_optimizers(name: &str) -> bool {
+    let number = name.strip_prefix(PREFIX).and_then(|rest| rest.split_once('.'));
+    number.is_some_and(|(number, _)| number.bytes().all(|digit| digit.is_ascii_digit()))
+}
 
 /// Adds a training step's backward pass and update to a graph, by the formulas that PyTorch uses.
 ///
@@ -36,6 +49,10 @@ pub struct Optimizer<'g> {
     weight_decay: f64,
     clip_norm: Option<f64>,
     loss_scaling: bool,
+    accumulated: usize,
+    /// The ranks, and this one's examples.
+    data_parallel: Option<(World, Source<'g>)>,
+    is_sharded: bool,
 }
 
 impl<'g> Optimizer<'g> {
@@ -48,6 +65,9 @@ impl<'g> Optimizer<'g> {
             weight_decay: 0.0,
             clip_norm: None,
             loss_scaling: false,
+            accumulated: 1,
+            data_parallel: None,
+            is_sharded: false,
         }
     }
 
@@ -83,75 +103,201 @@ impl<'g> Optimizer<'g> {
         Self { loss_scaling, ..self }
     }
 
+    /// Gradient accumulation: only every `runs`-th run takes a step, by the mean of those runs' gradients.
+    pub fn accumulate(self, runs: usize) -> Self {
+        Self { accumulated: runs, ..self }
+    }
+
+    /// Data parallelism: each step uses the gradient over the examples of all ranks, before it is clipped or tested.
+    ///
+    /// This rank's loss must be a mean over `examples`, such as its batch size. That may differ between ranks, and be 0. A
+    /// session gives all ranks the parameters of rank 0 before its first run, and again after any state has been set.
+    pub fn data_parallel(self, world: World, examples: impl Operand<'g>) -> Self {
+        Self { data_parallel: Some((world, examples.source())), ..self }
+    }
+
+    /// With [`data_parallel`](Self::data_parallel), each rank keeps the optimiser's state for its share of each parameter
+    /// only, and updates that share, as in ZeRO's first stage. The ranks send no more bytes than without.
+    pub fn shard(self, is_sharded: bool) -> Self {
+        Self { is_sharded, ..self }
+    }
+
     /// Assigns to each of `parameters`, which are states, its value after one step down `loss`.
     #[track_caller]
     pub fn minimize(self, loss: Node<'g>, parameters: &[Node<'g>]) {
-        loss.graph.attempt("minimize", || self.build(loss, parameters));
+        loss.graph.attempt(MINIMIZE, || self.build(loss, parameters));
     }
 
     fn build(&self, loss: Node<'g>, parameters: &[Node<'g>]) -> Result<()> {
         let (graph, rate) = (loss.graph, loss.graph.operand(self.rate.clone(), None)?);
         ensure!(!parameters.is_empty(), Graph, "there are no parameters");
-        let (mut prefix, mut number) = ("optimizer".to_owned(), 2);
-        while graph.find(&format!("{prefix}.steps")).is_some() {
-            (prefix, number) = (format!("optimizer{number}"), number + 1);
+        ensure!(self.accumulated > 0, Graph, "a step needs one run at least");
+        let ranks = self.data_parallel.clone().filter(|(world, _)| world.size() > 1);
+        let states = States::new(
+            graph,
+            ranks.as_ref().map(|it| Parallel { world: it.0, is_sharded: self.is_sharded }),
+        );
+
+        let scale = self
+            .loss_scaling
+            .then(|| states.scalar("loss_scale", DType::F32, FIRST_LOSS_SCALE))
+            .transpose()?;
+        let mut gradients =
+            graph.grad(scale.map_or(loss, |scale| loss * scale.cast(loss.dtype())), parameters.to_vec());
+        graph.check()?;
+        if let Some((parallel, (_, examples))) = states.parallel.zip(ranks) {
+            gradients = parallel.averaged(&gradients, graph.operand(examples, None)?);
         }
-        let scalar =
-            |name: &str, value| filled_state(graph, &format!("{prefix}.{name}"), DType::F32, &[], value);
-        let scale = self.loss_scaling.then(|| scalar("loss_scale", FIRST_LOSS_SCALE)).transpose()?;
-        let scaled = scale.map_or(loss, |scale| loss * scale.cast(loss.dtype()));
-        let mut gradients = graph.grad(scaled, parameters.to_vec());
-        let rescale = |gradients: &mut Vec<Node<'g>>, factor: Node<'g>| {
-            gradients.iter_mut().for_each(|gradient| *gradient = *gradient * factor.cast(gradient.dtype()));
-        };
         scale.into_iter().for_each(|scale| rescale(&mut gradients, 1.0 / scale));
-        let squares = gradients.iter().map(|&gradient| (gradient * gradient).sum(..).cast(DType::F32));
-        let norm = squares.fold(graph.constant(0.0), |sum, square| sum + square).sqrt();
-        self.clip_norm
+        let is_due = self.accumulate_into(&states, parameters, &mut gradients)?;
+        let norm = (self.loss_scaling || self.clip_norm.is_some()).then(|| states.norm(&gradients));
+        norm.zip(self.clip_norm)
             .into_iter()
-            .for_each(|limit| rescale(&mut gradients, (limit / (norm + 1e-6)).minimum(1.0)));
+            .for_each(|(norm, limit)| rescale(&mut gradients, (limit / (norm + 1e-6)).minimum(1.0)));
 
-        let is_finite = norm.less(f64::INFINITY);
-        let update = |state: Node<'g>, value: Node<'g>| {
-            graph.assign(state, if self.loss_scaling { is_finite.select(value, state) } else { value });
-            value
-        };
-        if let Some(scale) = scale {
-            let streak = scalar("good_steps", 0.0)?;
-            let is_due = streak.greater_equal(LOSS_SCALE_PATIENCE - 1.0);
-            graph.assign(streak, (is_finite & !is_due).select(streak + 1.0, 0));
-            let grown = is_due.select((scale * 2.0).minimum(f32::MAX / 4.0), scale);
-            graph.assign(scale, is_finite.select(grown, (scale * 0.5).maximum(f32::MIN_POSITIVE)));
+        let is_finite = scale.and(norm).map(|norm| norm.less(f64::INFINITY));
+        if let Some((scale, is_finite)) = scale.zip(is_finite) {
+            let streak = states.scalar("good_steps", DType::F32, 0.0)?;
+            let is_long = streak.greater_equal(LOSS_SCALE_PATIENCE - 1.0);
+            let grown = is_long.select((scale * 2.0).minimum(f32::MAX / 4.0), scale);
+            _ = assign_if(is_due, streak, (is_finite & !is_long).select(streak + 1.0, 0));
+            _ = assign_if(is_due, scale, is_finite.select(grown, (scale * 0.5).maximum(f32::MIN_POSITIVE)));
         }
-        let steps = filled_state(graph, &format!("{prefix}.steps"), DType::I64, &[], 0.0)?;
-        let steps = update(steps, steps + 1);
+        let takes_step = is_due.into_iter().chain(is_finite).reduce(|a, b| a & b);
+        let steps = states.scalar("steps", DType::I64, 0.0)?;
+        let steps = assign_if(takes_step, steps, steps + 1);
 
-        for (&parameter, gradient) in parameters.iter().zip(gradients) {
-            let Op::Input(input) = graph.own(parameter)?.primitive() else {
-                bail!(Graph, "the parameter {parameter:?} is not a state")
-            };
-            let name = graph.store().dag.inputs[input].name.clone();
-            let moment = |kind: &str| parameter.state_like(&format!("{prefix}.{kind}.{name}"), 0.0);
-            let rate = rate.cast(parameter.dtype());
+        let updated = |(&whole, gradient): (&Node<'g>, Node<'g>)| {
+            let (parameter, moment) = (states.shard(whole), |kind: &str| states.moment(kind, whole));
             let change = match self.square_decay {
                 None if self.momentum == 0.0 => gradient + parameter * self.weight_decay,
                 None => {
                     let velocity = moment("velocity")?;
-                    update(velocity, velocity * self.momentum + gradient + parameter * self.weight_decay)
+                    assign_if(
+                        takes_step,
+                        velocity,
+                        velocity * self.momentum + gradient + parameter * self.weight_decay,
+                    )
                 }
                 Some(square_decay) => {
                     // A moving average of `value`, corrected for having started at 0.
                     let average = |state: Node<'g>, value: Node<'g>, decay: f64| {
                         let weight = -(steps.cast(DType::F32) * decay.ln()).expm1();
-                        update(state, state * decay + value * (1.0 - decay)) / weight.cast(state.dtype())
+                        assign_if(takes_step, state, state * decay + value * (1.0 - decay))
+                            / weight.cast(state.dtype())
                     };
                     let mean = average(moment("mean")?, gradient, self.momentum);
                     let square = average(moment("square")?, gradient * gradient, square_decay);
                     mean / (square.sqrt() + ADAM_EPSILON) + parameter * self.weight_decay
                 }
             };
-            _ = update(parameter, parameter - rate * change);
+            Ok(parameter - rate.cast(parameter.dtype()) * change)
+        };
+        let shards = parameters.iter().zip(gradients).map(updated).collect::<Result<Vec<_>>>()?;
+        let values =
+            states.parallel.map_or(shards.clone(), |parallel| parallel.gathered(&shards, parameters));
+        parameters.iter().zip(values).try_for_each(|(&parameter, value)| {
+            _ = assign_if(takes_step, parameter, value);
+            states.spread(parameter, None).map(drop)
+        })
+    }
+
+    /// Replaces the gradients by their means over the runs of this step, and tells whether this run is the last of those.
+    fn accumulate_into(
+        &self,
+        states: &States<'g>,
+        parameters: &[Node<'g>],
+        gradients: &mut [Node<'g>],
+    ) -> Result<Option<Node<'g>>> {
+        if self.accumulated == 1 {
+            return Ok(None);
         }
-        Ok(())
+        let (runs, count) = (states.scalar("runs", DType::I64, 0.0)?, Dim::from(self.accumulated));
+        let is_due = (runs + 1).greater_equal(count);
+        states.graph.assign(runs, is_due.select(0, runs + 1));
+        for (&parameter, gradient) in parameters.iter().zip(gradients) {
+            let sum = states.moment("gradient", parameter)?;
+            *gradient = sum + *gradient / count;
+            states.graph.assign(sum, is_due.select(0, *gradient));
+        }
+        Ok(Some(is_due))
+    }
+}
+
+fn rescale<'g>(gradients: &mut [Node<'g>], factor: Node<'g>) {
+    gradients.iter_mut().for_each(|gradient| *gradient = *gradient * factor.cast(gradient.dtype()));
+}
+
+/// Assigns `value` in the runs where `condition` holds, if there is one, and returns it.
+fn assign_if<'g>(condition: Option<Node<'g>>, state: Node<'g>, value: Node<'g>) -> Node<'g> {
+    state.graph.assign(state, condition.map_or(value, |condition| condition.select(value, state)));
+    value
+}
+
+/// Makes the states of one optimiser.
+struct States<'g> {
+    graph: &'g Graph,
+    prefix: String,
+    parallel: Option<Parallel>,
+}
+
+impl<'g> States<'g> {
+    fn new(graph: &'g Graph, parallel: Option<Parallel>) -> Self {
+        let mut prefixes =
+            [PREFIX.to_owned()].into_iter().chain((2..).map(|number| format!("{PREFIX}{number}")));
+        let prefix = prefixes
+            .find(|prefix| graph.find(&format!("{prefix}.steps")).is_none())
+            .expect("they have no end");
+        Self { graph, prefix, parallel }
+    }
+
+    fn sharded(&self) -> Option<Parallel> {
+        self.parallel.filter(|parallel| parallel.is_sharded)
+    }
+
+    fn shard(&self, parameter: Node<'g>) -> Node<'g> {
+        self.sharded().map_or(parameter, |parallel| parallel.shard(parameter))
+    }
+
+    /// The joint L2 norm of the whole gradients.
+    fn norm(&self, shards: &[Node<'g>]) -> Node<'g> {
+        let squares = shards.iter().map(|&shard| (shard * shard).sum(..).cast(DType::F32));
+        let sum = squares.fold(self.graph.constant(0.0), |sum, square| sum + square);
+        self.sharded().map_or(sum, |parallel| sum.all_reduce(parallel.world)).sqrt()
+    }
+
+    fn scalar(&self, name: &str, dtype: DType, value: f64) -> Result<Node<'g>> {
+        self.spread(filled_state(self.graph, &format!("{}.{name}", self.prefix), dtype, &[], value)?, None)
+    }
+
+    /// Zeros for this rank's share of a parameter.
+    fn moment(&self, kind: &str, parameter: Node<'g>) -> Result<Node<'g>> {
+        let input = self.number(parameter)?;
+        let name = format!("{}.{kind}.{}", self.prefix, self.graph.store().dag.inputs[input].name);
+        let whole = self.sharded().map(|_| parameter.fixed_shape()).transpose()?;
+        self.spread(self.shard(parameter).state_like(&name, 0.0)?, whole)
+    }
+
+    /// Records how the ranks hold a state.
+    fn spread(&self, state: Node<'g>, sharded: Option<Vec<usize>>) -> Result<Node<'g>> {
+        let (input, spread) =
+            (self.number(state)?, self.parallel.map(|it| Spread { world: it.world, sharded }));
+        self.graph
+            .store()
+            .dag
+            .states
+            .iter_mut()
+            .filter(|it| it.input == input)
+            .for_each(|it| it.spread = spread.clone());
+        Ok(state)
+    }
+
+    /// A state's number as an input.
+    fn number(&self, state: Node<'g>) -> Result<usize> {
+        self.graph.check()?;
+        let Op::Input(input) = self.graph.own(state)?.primitive() else {
+            bail!(Graph, "the parameter {state:?} is not a state")
+        };
+        Ok(input)
     }
 }

@@ -3,6 +3,7 @@
 use super::{Operator, one};
 use crate::error::{Result, bail, ensure, error};
 use crate::graph::Node;
+use crate::graph::mantissa_bits;
 use crate::onnx::call::Call;
 use crate::tensor::{DType, Dim, Tensor};
 
@@ -11,16 +12,6 @@ pub const OPERATORS: &[Operator] = &[
     one("Pack", "axis bits group_size output_type=2|12 radix", pack),
     one("Unpack", "axis bits group_size radix", unpack),
 ];
-
-/// The stored bits of a float's mantissa.
-pub fn mantissa_bits(dtype: DType) -> i32 {
-    match dtype {
-        DType::BF16 => 7,
-        DType::F16 => 10,
-        DType::F32 => 23,
-        _ => 52,
-    }
-}
 
 fn bit_cast<'g>(call: &Call<'_, '_, 'g>) -> Result<Node<'g>> {
     let x = call.input(0)?;

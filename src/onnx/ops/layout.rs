@@ -1,7 +1,7 @@
 //! Operators that reshape, cut, join and repeat.
 
-use super::elementwise::modulo;
 use super::{Operator, many, one, product};
+use crate::Padding;
 use crate::error::{Result, bail, ensure, error};
 use crate::graph::Node;
 use crate::onnx::algebra::Algebra;
@@ -279,21 +279,14 @@ fn pad<'g>(call: &Call<'_, '_, 'g>) -> Result<Node<'g>> {
     let ends: Vec<_> = ends.filter(|&(_, before, after)| [before, after] != [Dim::ZERO; 2]).collect();
     let mode = call.choice("mode", "constant");
     if mode != "constant" {
-        return Ok(ends.into_iter().fold(x, |x, (axis, before, after)| {
-            let x = x.pad(axis, before.min(0), after.min(0), 0);
-            let (size, before, after) = (x.dim(axis), before.max(0), after.max(0));
-            let places = graph.iota(before + size + after) - before;
-            let places = match mode {
-                "edge" => places.clamp(0, size - 1),
-                "wrap" => modulo(places, graph.constant(size)),
-                _ => {
-                    let period = graph.constant((size - 1) * 2);
-                    let phase = places.abs() % period;
-                    phase.minimum(period - phase)
-                }
-            };
-            x.take(axis, places)
-        }));
+        let padding = match mode {
+            "edge" => Padding::Edge,
+            "wrap" => Padding::Wrap,
+            _ => Padding::Reflect,
+        };
+        return Ok(ends
+            .into_iter()
+            .fold(x, |x, (axis, before, after)| x.pad_with(axis, before, after, padding)));
     }
     let value = match call.optional(2).filter(|value| value.shape().elements() != Dim::ZERO) {
         Some(value) => x.alike(value)?.reshape(()),

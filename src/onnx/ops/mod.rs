@@ -135,8 +135,7 @@ static OPERATORS: Lazy<FxHashMap<&str, &Operator>> = Lazy::new(|| {
 
 /// A node's operator, and all that can be seen to be unsupported in the node without its inputs.
 pub fn find(node: &proto::Node) -> (Option<&'static Operator>, Vec<String>) {
-    let is_standard = proto::is_standard(&node.domain);
-    let name = if is_standard { node.operator.clone() } else { format!("{}.{}", node.domain, node.operator) };
+    let (is_standard, name) = (proto::is_standard(&node.domain), node.full_name());
     match OPERATORS.get(&name[..]).filter(|operator| operator.name.contains('.') != is_standard) {
         None => (None, vec![format!("the operator {}", name.escape_debug())]),
         Some(operator) => (

@@ -1,10 +1,7 @@
 //! Random operators. A node's numbers depend only on its seed, or else its output's name, so every run repeats them.
 
-use std::f64::consts::TAU;
-
-use super::bits::mantissa_bits;
 use super::{Operator, many, one};
-use crate::error::{Result, ensure};
+use crate::error::Result;
 use crate::graph::{Node, mix};
 use crate::onnx::call::Call;
 use crate::tensor::{DType, Dim, Shape};
@@ -12,7 +9,7 @@ use crate::tensor::{DType, Dim, Shape};
 pub const OPERATORS: &[Operator] = &[
     one("Bernoulli", "dtype=type seed:float", |call| {
         let (dtype, chances) = (like_input(call)?.0, call.input(0)?.widened()?);
-        Ok(draw(call, 0, chances.dtype(), &chances.shape())?.less(chances).cast(dtype))
+        Ok(draw(call, chances.dtype(), &chances.shape()).less(chances).cast(dtype))
     }),
     many("Dropout", "ratio:float seed", dropout),
     one("Multinomial", "dtype=type sample_size seed:float", multinomial),
@@ -41,33 +38,32 @@ fn like_input(call: &Call<'_, '_, '_>) -> Result<(DType, Shape)> {
     Ok((call.element_type("dtype")?.unwrap_or(x.dtype()), x.shape()))
 }
 
-/// Uniform numbers from 0 to below 1, which `dtype` holds exactly. Each `stream` of a node is independent.
-fn draw<'g>(call: &Call<'_, '_, 'g>, stream: u64, dtype: DType, shape: &Shape) -> Result<Node<'g>> {
-    ensure!(dtype.is_float(), Graph, "it draws floats, not {dtype}");
+fn draw<'g>(call: &Call<'_, '_, 'g>, dtype: DType, shape: &Shape) -> Node<'g> {
+    call.graph().uniform(dtype, shape, seed(call)).cast(dtype.widened())
+}
+
+/// It differs at each step of the loops around the node.
+fn seed<'g>(call: &Call<'_, '_, 'g>) -> Node<'g> {
     let seed = match call.node.attribute("seed") {
         // It is an integer for `Dropout`, and a float for the others.
         Some(seed) => seed.integer as u64 ^ u64::from(seed.float.to_bits()),
         None => call.node.outputs.concat().bytes().fold(1, |hash, byte| mix(hash ^ u64::from(byte))),
     };
-    let mut seed = call.graph().full(DType::U64, (), mix(mix(!seed) ^ stream));
+    let mut seed = call.graph().full(DType::U64, (), seed);
     for &step in call.context.steps.borrow().iter() {
         seed = (seed ^ call.graph().at(step).cast(DType::U64)).random_bits(&Shape::default());
     }
-    let bits = seed.random_bits(shape);
-    let digits = mantissa_bits(dtype) + 1;
-    Ok((bits >> (64 - digits)).cast(dtype.widened()) * 0.5_f64.powi(digits))
+    seed
 }
 
 fn uniform<'g>(call: &Call<'_, '_, 'g>, (dtype, shape): (DType, Shape)) -> Result<Node<'g>> {
     let (low, high) = (call.float("low", 0.0), call.float("high", 1.0));
-    Ok((draw(call, 0, dtype, &shape)? * (high - low) + low).cast(dtype))
+    Ok((draw(call, dtype, &shape) * (high - low) + low).cast(dtype))
 }
 
-/// The Box-Muller transform.
 fn normal<'g>(call: &Call<'_, '_, 'g>, (dtype, shape): (DType, Shape)) -> Result<Node<'g>> {
-    let radius = ((1 - draw(call, 0, dtype.widened(), &shape)?).log() * -2).sqrt();
-    let angle = draw(call, 1, dtype.widened(), &shape)? * TAU;
-    Ok((radius * angle.cos() * call.float("scale", 1.0) + call.float("mean", 0.0)).cast(dtype))
+    let standard = call.graph().normal(dtype.widened(), shape, seed(call));
+    Ok((standard * call.float("scale", 1.0) + call.float("mean", 0.0)).cast(dtype))
 }
 
 /// A sample is the number of classes whose cumulative probability a uniform number has reached.
@@ -77,7 +73,7 @@ fn multinomial<'g>(call: &Call<'_, '_, 'g>) -> Result<Node<'g>> {
     call.graph().require_sizes(&shape)?;
     call.graph().require(Dim::ONE, logits.dim(1), || format!("{logits:?} has no classes"))?;
     let cumulative = (logits - logits.max_keepdims(1)).exp().cast(DType::F64).cumsum(1).unsqueeze(1);
-    let thresholds = draw(call, 0, DType::F64, &shape)? * cumulative.max_keepdims(2);
+    let thresholds = draw(call, DType::F64, &shape) * cumulative.max_keepdims(2);
     let classes = cumulative.less_equal(thresholds).cast(DType::I32).sum(2);
     Ok(classes.cast(call.element_type("dtype")?.unwrap_or(DType::I32)))
 }
@@ -92,6 +88,6 @@ fn dropout<'g>(call: &Call<'_, '_, 'g>) -> Result<Vec<Node<'g>>> {
     let wide = x.widened()?;
     let ratio = ratio.unwrap_or(graph.constant(0.5)).reshape(()).cast(wide.dtype());
     let ratio = is_training.reshape(()).select(ratio, 0);
-    let is_kept = draw(call, 0, wide.dtype(), &x.shape())?.greater_equal(ratio);
+    let is_kept = draw(call, wide.dtype(), &x.shape()).greater_equal(ratio);
     Ok(vec![is_kept.select(wide / (1 - ratio), 0).cast(x.dtype()), is_kept])
 }

@@ -65,7 +65,7 @@ fn resize<'g>(call: &Call<'_, '_, 'g>) -> Result<Node<'g>> {
             resized.interpolate(
                 axis,
                 points,
-                Filter { cubic, sharpness, inside_only: call.flag("exclude_outside") },
+                Filter { cubic, sharpness, shrinking: None, inside_only: call.flag("exclude_outside") },
             )?
         };
         if crops {

@@ -41,10 +41,6 @@ fn affine_grid<'g>(call: &Call<'_, '_, 'g>) -> Result<Node<'g>> {
 
 fn grid_sample<'g>(call: &Call<'_, '_, 'g>) -> Result<Node<'g>> {
     let (x, is_aligned) = (call.input(0)?, call.flag("align_corners"));
-    let sizes = x.spatial()?;
-    let places = call.input_of_rank(1, x.rank())?.shape()[1..=sizes.len()].to_vec();
-    let grid = call.shaped(1, [&[x.dim(0)], &places[..], &[sizes.len().into()]].concat())?.widened()?;
-    let grid = grid.reshape((x.dim(0), 1, product(&places), sizes.len()));
     let interpolation = match call.choice("mode", "linear") {
         "nearest" => Interpolation::Nearest,
         "linear" | "bilinear" => Interpolation::Linear,
@@ -55,17 +51,7 @@ fn grid_sample<'g>(call: &Call<'_, '_, 'g>) -> Result<Node<'g>> {
         "border" => Border::Clamp,
         _ => Border::Reflect { about_centers: is_aligned },
     };
-    let in_pixels = |(&size, number): (&Dim, usize)| {
-        let doubled = grid.slice(-1, number..=number).squeeze(-1) + 1;
-        (if is_aligned { doubled * 0.5 * (size - 1) } else { (doubled * size - 1) * 0.5 }, size)
-    };
-    let axes: Vec<_> = sizes.iter().zip((0..sizes.len()).rev()).map(in_pixels).collect();
-    let mut taps = interpolation.taps(&axes, border)?;
-    let sampled = in_floats(x.flatten(2), |images| {
-        taps.iter_mut().for_each(|tap| tap.weight = tap.weight.cast(images.dtype()));
-        Ok(images.sample(2, &taps))
-    })?;
-    Ok(sampled.reshape([&x.shape()[..2], &places].concat()))
+    in_floats(x, |images| images.sample_grid(call.input(1)?, interpolation, border, is_aligned))
 }
 
 /// Samples the input into patches, as im2col would without the offsets, and multiplies them by the filters.

@@ -80,16 +80,16 @@ fn dft<'g>(call: &Call<'_, '_, 'g>) -> Result<Node<'g>> {
     let signal =
         x.widened()?.permute(Vec::from_iter((0..=last).filter(|&other| other != axis).chain([axis])));
     let result = match (inverse, is_one_sided) {
-        (false, false) => resized(signal, length).fft(false)?,
-        (false, true) => resized(resized(signal, length).fft(false)?, length / 2 + 1),
-        (true, false) => resized(signal, length).fft(true)? / length,
+        (false, false) => resized(signal, length).fft(),
+        (false, true) => resized(resized(signal, length).fft(), length / 2 + 1),
+        (true, false) => resized(signal, length).ifft(),
         (true, true) => {
             // A bin also stands for its conjugate, unless it is its own. Together they give twice its real part.
             let doubled = call.graph().iota(length) * 2;
             let copies = doubled.less_equal(length).cast(DType::I64)
                 + (doubled.greater(0) & doubled.less(length)).cast(DType::I64);
             let half = resized(resized(signal, size.min(length / 2 + 1)), length);
-            (half * copies.cast(half.dtype())).fft(true)?.slice(-2, ..1) / length
+            (half * copies.cast(half.dtype())).ifft().slice(-2, ..1)
         }
     };
     Ok(result.permute(Vec::from_iter((0..axis).chain([last]).chain(axis..last))).cast(x.dtype()))
@@ -109,5 +109,5 @@ fn stft<'g>(call: &Call<'_, '_, 'g>) -> Result<Node<'g>> {
         frames = frames * call.shaped(2, [length])?.widened()?;
     }
     let bins = if call.integer("onesided", 1) != 0 { length / 2 + 1 } else { length };
-    Ok(resized(frames.fft(false)?, bins).transpose(-1, -2).cast(x.dtype()))
+    Ok(resized(frames.fft(), bins).transpose(-1, -2).cast(x.dtype()))
 }

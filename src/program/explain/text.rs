@@ -1,10 +1,16 @@
 //! An explanation as text: a table of the kernels, and the totals below it.
 
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
 use super::{Explanation, KernelInfo, Totals};
 use crate::printable::printable;
+
+/// The lines of a profile's totals, and the characters of each one's ops.
+const SHOWN_GROUPS: usize = 20;
+const OPS_WIDTH: usize = 60;
 
 /// A number to three figures, with a decimal prefix before its unit.
 fn scaled(mut number: f64, unit: &str) -> String {
@@ -124,12 +130,47 @@ impl fmt::Display for KernelInfo {
     }
 }
 
+impl Explanation {
+    /// A profile's time by the ops of its kernels, the slowest first, in lines that fit a terminal.
+    fn write_totals(&self, f: &mut fmt::Formatter<'_>, total: Duration) -> fmt::Result {
+        let mut groups = BTreeMap::<String, (Duration, Totals)>::new();
+        for kernel in &self.kernels {
+            let mut ops = kernel.ops.clone();
+            ops.dedup();
+            let name = if ops.is_empty() { "copy".into() } else { one_line(&ops.join(" + ")) };
+            let (time, totals) = groups.entry(name).or_default();
+            *time += kernel.time.unwrap_or_default();
+            *totals = Totals {
+                kernels: totals.kernels + 1,
+                bytes: totals.bytes + kernel.bytes,
+                flops: totals.flops + kernel.flops,
+            };
+        }
+        let mut groups = Vec::from_iter(groups);
+        groups.sort_by_key(|(_, (time, _))| Reverse(*time));
+        writeln!(f, "kernels   share         time    traffic          rate  ops")?;
+        for (ops, (time, Totals { kernels, bytes, flops })) in groups.iter().take(SHOWN_GROUPS) {
+            let share = 100.0 * time.div_duration_f64(total.max(Duration::from_nanos(1)));
+            let [time, traffic, rate] = speed(*time, *bytes, *flops);
+            writeln!(
+                f,
+                "{kernels:7}  {share:5.1}%  {time:>11}  {traffic:>9}  {rate:>12}  {ops:.OPS_WIDTH$}"
+            )?;
+        }
+        writeln!(f)
+    }
+}
+
+/// A profile shows its totals by op. With `{:#}`, or if it has few kernels, each kernel comes before those.
 impl fmt::Display for Explanation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if !self.kernels.is_empty() {
-            let rows = self.rows();
+            let mut rows = self.rows();
             let widest = |column| rows.iter().filter_map(|row| row.get(column)).map(String::len).max();
             let widths: Vec<usize> = (0..rows[0].len()).filter_map(widest).collect();
+            if self.time().is_some() && !f.alternate() && self.kernels.len() > SHOWN_GROUPS {
+                rows.clear();
+            }
             for row in &rows {
                 let [name, figures @ .., work] = &row[..] else { continue };
                 write!(f, "{name:0$}", widths[0])?;
@@ -139,7 +180,8 @@ impl fmt::Display for Explanation {
                     .try_for_each(|(figure, width)| write!(f, "  {figure:>width$}"))?;
                 writeln!(f, "  {work}")?;
             }
-            writeln!(f)?;
+            rows.first().map_or(Ok(()), |_| writeln!(f))?;
+            self.time().map_or(Ok(()), |total| self.write_totals(f, total))?;
             self.summary()
                 .iter()
                 .try_for_each(|(label, text)| writeln!(f, "{label:15}{}", one_line(text)))?;

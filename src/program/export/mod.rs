@@ -120,6 +120,7 @@ impl Program {
     /// # Ok::<(), fusegraph::Error>(())
     /// ```
     pub fn export(&self, folder: impl AsRef<Path>, export: Export<'_>) -> Result<()> {
+        self.0.require_own_states()?;
         let Export { prefix, tests, force } = export;
         let is_word = prefix.starts_with(|first: char| first.is_ascii_alphabetic())
             && prefix.chars().all(|letter| letter.is_ascii_alphanumeric() || letter == '_');

@@ -11,7 +11,7 @@ use crate::tensor::{DType, Number, Tensor};
 /// No size that is computed from data may reach this.
 const SIZE_LIMIT: i64 = 1 << 40;
 
-pub(super) fn run(op: Extern, operands: &[Tensor]) -> Result<Vec<Tensor>> {
+pub(super) fn run(op: &Extern, operands: &[Tensor]) -> Result<Vec<Tensor>> {
     match (op, operands) {
         (Extern::Size, [value]) => {
             let size = value.item::<i64>()?;
@@ -23,7 +23,7 @@ pub(super) fn run(op: Extern, operands: &[Tensor]) -> Result<Vec<Tensor>> {
             Ok(vec![Tensor::from_vec(Vec::<u8>::new(), [size as usize, 0])?])
         }
         (Extern::NonZero, [mask]) => Ok(vec![nonzero(mask)?]),
-        (Extern::Unique { sorted }, [rows]) if rows.shape().len() == 2 => unique(rows, sorted),
+        (&Extern::Unique { sorted }, [rows]) if rows.shape().len() == 2 => unique(rows, sorted),
         (Extern::NonMaxSuppression, [corners, scores, limit, overlap, floor]) => {
             Ok(vec![suppress(corners, scores, limit.item()?, overlap.item()?, floor.item()?)?])
         }

@@ -1,17 +1,21 @@
 //! The host program: runs a segmented graph, one host op after another. It is the same for every device.
 
+mod custom;
 mod externs;
 
 use std::sync::Arc;
 
+use self::custom::Custom;
 use super::run::States;
 use super::signature::check_guards;
 use super::values::Given;
 use super::{Inputs, Program};
 use crate::backend::Stopwatch;
+use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result, ensure};
-use crate::graph::{Dag, Extern, Guard, HostKind, NodeId, Op};
+use crate::graph::{Dag, Extern, Guard, HostKind, NodeData, NodeId, Op};
 use crate::tensor::{DType, Dim, Shape, Sizes, Tensor};
+use crate::world::{Transfer, World};
 
 pub(super) struct HostProgram {
     dag: Dag,
@@ -19,6 +23,7 @@ pub(super) struct HostProgram {
     first_guards: Vec<Guard>,
     steps: Vec<Step>,
     max_loop_steps: Option<usize>,
+    device: Device,
 }
 
 struct Step {
@@ -32,15 +37,24 @@ struct Step {
 
 enum Action {
     Extern(Extern),
+    Custom(Custom),
     If(Box<[HostProgram; 2]>),
     While(Box<HostProgram>, usize),
     /// A segment, or why it cannot run; and the number of its first launch among those of all segments.
     Call(Result<Program>, usize),
 }
 
+#[derive(Clone)]
+enum Value<'a> {
+    Ready(Given<'a>),
+    /// A collective's result. The steps go on until one needs it.
+    InFlight(Transfer),
+}
+
 /// Compiles the segments of a graph and its bodies, in order.
 pub(super) struct Segments<'c> {
     pub compile: &'c dyn Fn(&Arc<Dag>) -> Result<Program>,
+    pub device: &'c Device,
     pub compiled: Vec<Program>,
     pub max_loop_steps: Option<usize>,
 }
@@ -56,7 +70,10 @@ impl HostProgram {
         for (id, host) in dag.hosts() {
             let mut body = |body: &Dag| Self::new(body, segments, true);
             let action = match &host.kind {
-                HostKind::Extern(op) => Action::Extern(*op),
+                HostKind::Extern(Extern::Custom(op)) => {
+                    Action::Custom(Custom::new(op, segments.device).map_err(|error| blame(&dag[id], error))?)
+                }
+                HostKind::Extern(op) => Action::Extern(op.clone()),
                 HostKind::If([a, b]) => Action::If([body(a)?, body(b)?].into()),
                 HostKind::While { body: step, carries } => Action::While(body(step)?.into(), *carries),
                 HostKind::Call(segment) => {
@@ -90,6 +107,7 @@ impl HostProgram {
             first_guards,
             steps,
             max_loop_steps: segments.max_loop_steps,
+            device: segments.device.clone(),
         })
     }
 
@@ -106,22 +124,39 @@ impl HostProgram {
             .zip(inputs)
             .try_for_each(|(port, value)| bind(port.dtype, &port.shape, value, sizes))?;
         check_guards(&self.first_guards, sizes)?;
-        let given = |id| if let Op::Input(input) = dag[id].op { Some(inputs[input].clone()) } else { None };
+        let given = |id| {
+            if let Op::Input(input) = dag[id].op { Some(Value::Ready(inputs[input].clone())) } else { None }
+        };
         let mut values: Vec<_> = dag.ids().map(given).collect();
-        let value = |values: &[Option<Given<'a>>], id: NodeId| {
-            values[id.index()].clone().expect("it has been computed")
+        let value = |values: &[Option<Value<'a>>], id: NodeId| match values[id.index()]
+            .as_ref()
+            .expect("it has been computed")
+        {
+            Value::Ready(value) => Ok(value.clone()),
+            Value::InFlight(transfer) => transfer.wait().map(Given::Tensor),
         };
         for step in &self.steps {
             let node = &dag[step.id];
             let Op::Host(host) = &node.op else { unreachable!("a step is a host op") };
-            let operands = node.operands.iter().map(|&id| value(&values, id)).collect();
+            let operands = node.operands.iter().map(|&id| value(&values, id)).collect::<Result<Vec<_>>>()?;
             step.last_reads.iter().for_each(|id| values[id.index()] = None);
-            let results = self.step(step, operands, &host.results, sizes, stopwatch)?;
-            ensure!(results.len() == host.results.len(), Format, "a host op gives {} results", results.len());
-            host.results
-                .iter()
-                .zip(&results)
-                .try_for_each(|((dtype, shape), it)| bind(*dtype, shape, it, sizes))?;
+            let results = if let Action::Extern(Extern::Collective(world, collective)) = step.action {
+                let transfer = world.start(collective, operands[0].to_tensor(&self.device)?);
+                vec![Value::InFlight(transfer), Value::Ready(Given::Borrowed(DType::U8, [0][..].into(), &[]))]
+            } else {
+                let results = self.step(step, operands, &host.results, sizes, stopwatch)?;
+                ensure!(
+                    results.len() == host.results.len(),
+                    Format,
+                    "a host op gives {} results",
+                    results.len()
+                );
+                host.results
+                    .iter()
+                    .zip(&results)
+                    .try_for_each(|((dtype, shape), it)| bind(*dtype, shape, it, sizes))?;
+                results.into_iter().map(Value::Ready).collect()
+            };
             for name in &host.binds {
                 if sizes.get(name).is_none() {
                     sizes.insert(name.clone(), 0);
@@ -133,7 +168,7 @@ impl HostProgram {
                     if let Op::Result(number) = dag[user].op { Some(results[number].clone()) } else { None };
             }
         }
-        Ok(dag.outputs.iter().map(|&(_, id)| value(&values, id)).collect())
+        dag.outputs.iter().map(|&(_, id)| value(&values, id)).collect()
     }
 
     fn step<'a>(
@@ -144,13 +179,15 @@ impl HostProgram {
         sizes: &Sizes,
         stopwatch: Option<&Stopwatch>,
     ) -> Result<Vec<Given<'a>>> {
-        let blame =
-            |error: Error| self.dag[step.id].origins.iter().take(1).fold(error, |error, it| it.blame(error));
+        let blame = |error| blame(&self.dag[step.id], error);
         let holds = |condition: &Given<'_>| condition.to_host()?.item::<bool>();
         match &step.action {
             Action::Extern(op) => {
                 let operands = operands.iter().map(Given::to_host).collect::<Result<Vec<_>>>()?;
-                Ok(externs::run(*op, &operands).map_err(blame)?.into_iter().map(Given::Tensor).collect())
+                Ok(externs::run(op, &operands).map_err(blame)?.into_iter().map(Given::Tensor).collect())
+            }
+            Action::Custom(op) => {
+                Ok(op.run(&operands, results, sizes).map_err(blame)?.into_iter().map(Given::Tensor).collect())
             }
             Action::If(bodies) => {
                 let (first, second) = operands[1..].split_at(bodies[0].dag.inputs.len());
@@ -188,15 +225,26 @@ impl HostProgram {
         }
     }
 
+    /// The ranks that it exchanges data with, if it does.
+    pub fn world(&self) -> Option<World> {
+        self.steps.iter().find_map(|step| {
+            if let Action::Extern(Extern::Collective(world, _)) = step.action { Some(world) } else { None }
+        })
+    }
+
     pub fn compilations(&self) -> usize {
         let of = |step: &Step| match &step.action {
-            Action::Extern(_) => 0,
+            Action::Extern(_) | Action::Custom(_) => 0,
             Action::If(bodies) => bodies.iter().map(Self::compilations).sum(),
             Action::While(body, _) => body.compilations(),
             Action::Call(program, _) => program.as_ref().map_or(0, Program::compilations),
         };
         self.steps.iter().map(of).sum()
     }
+}
+
+fn blame(node: &NodeData, error: Error) -> Error {
+    node.origins.iter().take(1).fold(error, |error, origin| origin.blame(error))
 }
 
 /// A compiled program has no more use for the bodies or the fallbacks, which hold weights.

@@ -165,6 +165,10 @@ impl Encoder<'_> {
             HostKind::Extern(Extern::NonZero) => Saved::Nonzero,
             &HostKind::Extern(Extern::Unique { sorted }) => Saved::Unique { sorted },
             HostKind::Extern(Extern::NonMaxSuppression) => Saved::NonMaxSuppression,
+            HostKind::Extern(Extern::Custom(op)) => bail!(Unsupported, "saving the custom op {:?}", op.name),
+            HostKind::Extern(Extern::Collective(..)) => {
+                bail!(Unsupported, "saving a collective, which is for one rank of one job")
+            }
             HostKind::If([a, b]) => Saved::If([body(a)?, body(b)?]),
             HostKind::While { body: step, carries } => Saved::While { body: body(step)?, carries: *carries },
             HostKind::Call(segment) => Saved::Call(body(segment)?),

@@ -84,6 +84,7 @@ impl Program {
 
     /// The index of a file, and its tensors.
     fn contents(&self) -> Result<(schema::Index, Vec<Tensor>)> {
+        self.0.require_own_states()?;
         let source = &self.0.source;
         let options = Options { outputs: None, ..source.options.clone() };
         let targets = match (&source.architectures[..], &self.device().0) {

@@ -109,21 +109,31 @@ DEVICE void adjust(Scores& scores, TileCoord<Index> coord, Index first_key, Inde
 // A query's first key, and the one after its last.
 template <class Index> struct KeyRange { Index start, end; };
 
-// The keys that any query of a block sees, and those of this thread's two queries. Each warp finds the first by
-// itself, with no barrier.
+// The keys that any of a tile's ROWS queries sees, as a whole warp finds them with no barrier.
+// `range_of(row)` gives a query's `KeyRange`. If all queries see all keys, it is their number instead.
+template <int ROWS, class Index, class RangeOf>
+DEVICE KeyRange<Index> keys_of_tile(TileCoord<Index> coord, Index keys, RangeOf range_of) {
+    if constexpr (is_same<RangeOf, Index>) {
+        return {0, keys};
+    } else {
+        KeyRange<Index> any{keys, 0};
+#pragma unroll
+        for (u32 first = 0; first < ROWS; first += 32) {
+            const auto range = range_of(op::min<Index>(coord.top + Index(first + lane_number() % ROWS), coord.rows - 1));
+            if (range.start < range.end) any = {op::min(any.start, range.start), op::max(any.end, range.end)};
+        }
+        return {reduce_lanes<32, op::min<Index>>(any.start), reduce_lanes<32, op::max<Index>>(any.end)};
+    }
+}
+
+// The keys that any query of a block sees, and those of this thread's two queries.
 template <class Index> struct Visible {
     KeyRange<Index> any, own[2];
 
-    template <class Scores, class RangeOf> DEVICE Visible(const Scores& scores, TileCoord<Index> coord, Index keys, RangeOf range_of) {
-        const auto of_row = [&](u32 row) { return range_of(op::min<Index>(coord.top + Index(row), coord.rows - 1)); };
-        any = {keys, 0};
-#pragma unroll
-        for (u32 first = 0; first < Scores::ROWS; first += 32) {
-            const KeyRange<Index> range = of_row(first + lane_number() % Scores::ROWS);
-            if (range.start < range.end) any = {op::min(any.start, range.start), op::max(any.end, range.end)};
-        }
-        any = {reduce_lanes<32, op::min<Index>>(any.start), reduce_lanes<32, op::max<Index>>(any.end)};
-        own[0] = of_row(scores.row(0)), own[1] = of_row(scores.row(1));
+    template <class Scores, class RangeOf>
+    DEVICE Visible(const Scores& scores, TileCoord<Index> coord, Index keys, RangeOf range_of) {
+        any = keys_of_tile<Scores::ROWS>(coord, keys, range_of);
+        for (int i = 0; i < 2; ++i) own[i] = range_of(op::min<Index>(coord.top + Index(scores.row(i)), coord.rows - 1));
     }
 
     // Gives the hidden keys of a step the score -inf. Most steps have none.
@@ -144,9 +154,14 @@ template <class Index> struct Visible {
 template <class Index> struct AllVisible {
     KeyRange<Index> any;
 
-    template <class Scores> DEVICE AllVisible(const Scores&, TileCoord<Index>, Index keys, Index) : any{0, keys} {}
     template <class Scores> DEVICE void hide(Scores&, Index) const {}
 };
+
+template <class Scores, class Index, class RangeOf>
+DEVICE auto make_visible(const Scores& scores, TileCoord<Index> coord, Index keys, RangeOf range_of) {
+    if constexpr (is_same<RangeOf, Index>) return AllVisible<Index>{{0, keys}};
+    else return Visible<Index>(scores, coord, keys, range_of);
+}
 
 // The softmaxes of a thread's two queries.
 struct Softmaxes {
@@ -159,11 +174,6 @@ struct Softmaxes {
     }
 
     // Turns the raw scores of the keys from `first_key` on into weights.
-    template <class Scores, class Index, class Score>
-    DEVICE void weigh(Scores& scores, TileCoord<Index> coord, Index first_key, Index keys, Score score) {
-        weigh(scores, coord, first_key, keys, score, AllVisible<Index>(scores, coord, keys, keys));
-    }
-
     template <class Scores, class Index, class Score, class Mask>
     DEVICE void weigh(Scores& scores, TileCoord<Index> coord, Index first_key, Index keys, Score score, const Mask& visible) {
         const bool is_whole = keys % Scores::COLUMNS == 0 || first_key + Scores::COLUMNS <= keys;
@@ -263,7 +273,6 @@ struct Softmaxes {
 };
 
 // One tile of the output, through KEYS keys in each step. Queries and keys are padded to FEATURES.
-// `range_of(row)` gives a query's `KeyRange`. If all queries see all keys, it is their number instead.
 // SPLITS consecutive blocks share the keys that a tile sees.
 template <class Output, int KEYS, int STAGES, class BlockEpilogue, int FEATURES, ZeroedRows ZEROED, int SPLITS = 1,
           class Index, class RangeOf, class Query, class Key, class Value, class Score, class EpilogueOp>
@@ -294,10 +303,7 @@ DEVICE void multistage_attention(TileCoord<Index> coord, Index keys, RangeOf ran
     }
 
     constexpr bool SKIPS = !is_same<RangeOf, Index>;
-    const auto visible = [&] {
-        if constexpr (SKIPS) return Visible<Index>(output, coord, keys, range_of);
-        else return AllVisible<Index>(output, coord, keys, range_of);
-    }();
+    const auto visible = make_visible(output, coord, keys, range_of);
     Index start = op::min(visible.any.start / KEYS * KEYS, visible.any.end), end = visible.any.end;
     if constexpr (SPLITS > 1) {
         const Index share = (end - start + SPLITS * KEYS - 1) / (SPLITS * KEYS) * KEYS;

@@ -18,14 +18,17 @@ const FEW_QUERIES: i64 = 16;
 const MIN_SPLIT_KEYS: i64 = 128;
 const MAX_SPLITS: i64 = 16;
 
-/// Makes the query heads that share their keys and values rows of one tile, which then reads those once.
-/// A kernel with no range is left as it is, for TMA, which takes one axis of rows.
-pub(crate) fn fold_grouped_heads(kernel: &mut Kernel) {
-    let KernelKind::Attention(Attention { key, value, range: Some(_), .. }) = &kernel.kind else { return };
-    let is_shared = |&axis: &usize| key.index.stride(axis).or(value.index.stride(axis)).is_none();
-    if let Some(axis) = kernel.axes_with(Role::Batch).last().filter(is_shared) {
-        kernel.axes[axis].role = Role::Row;
+/// The kernel as it runs with split keys: the query heads that share their keys and values are rows of one tile, which
+/// then reads those once.
+pub(crate) fn with_grouped_rows(kernel: &Kernel) -> Kernel {
+    let mut kernel = kernel.clone();
+    if let KernelKind::Attention(Attention { key, value, .. }) = &kernel.kind {
+        let is_shared = |&axis: &usize| key.index.stride(axis).or(value.index.stride(axis)).is_none();
+        if let Some(axis) = kernel.axes_with(Role::Batch).last().filter(is_shared) {
+            kernel.axes[axis].role = Role::Row;
+        }
     }
+    kernel
 }
 
 /// The head dimension of the queries and keys in shared memory, padded to a multiple of 64 bytes.
@@ -79,30 +82,34 @@ pub(crate) fn configs(
     let (queries, rows) = (Count::points(kernel, &[Role::Row]), i64::from(small.geometry.threads / 32 * 16));
     // The smaller tile is for too few queries to fill the larger, or too few of those to occupy most SMs.
     let few = small.clone().up_to(&large.geometry.blocks, hardware.sm_count * 15 / 16);
-    split_keys(kernel, &small, hardware)
-        .into_iter()
-        .chain([small.up_to(&queries, rows), few, large])
-        .collect()
+    vec![small.up_to(&queries, rows), few, large]
 }
 
-/// The tile of `whole` with its keys split, for when there are few queries, many keys, and too few tiles for the SMs.
-fn split_keys(kernel: &Kernel, whole: &Config, hardware: Hardware) -> Option<Config> {
-    let (tiles, keys) = (&whole.geometry.blocks, Count::points(kernel, &[Role::Key]));
-    let heads = Count::points(kernel, &[Role::Batch]).fixed().unwrap_or(MAX_SPLITS).max(1);
+/// The small tile with its keys split, for when there are few queries, many keys, and too few tiles for the SMs.
+pub(crate) fn split_keys(
+    kernel: &Kernel,
+    attention: &Attention,
+    hardware: Hardware,
+    mma: MmaKind,
+) -> Option<Config> {
+    let [whole, _] = &legal(kernel, attention, hardware.target, mma);
+    let grouped = &with_grouped_rows(kernel);
+    let (tiles, keys) = (&Count::points(grouped, &[Role::Batch]), Count::points(kernel, &[Role::Key]));
+    let heads = tiles.fixed().unwrap_or(MAX_SPLITS).max(1);
     let splits =
         (hardware.sm_count / heads).min(keys.fixed().map_or(MAX_SPLITS, |keys| keys / MIN_SPLIT_KEYS));
     let config = (splits > 1).then(|| with_splits(kernel, whole, splits.min(MAX_SPLITS)))?;
     let config = config.up_to(tiles, hardware.sm_count / 2);
     Some(
         config
-            .up_to(&Count::points(kernel, &[Role::Row]), FEW_QUERIES)
+            .up_to(&Count::points(grouped, &[Role::Row]), FEW_QUERIES)
             .up_to(&(keys * -1), -2 * MIN_SPLIT_KEYS),
     )
 }
 
 pub(crate) fn with_splits(kernel: &Kernel, whole: &Config, splits: i64) -> Config {
     let Strategy::Multistage(tile) = whole.strategy else { unreachable!("attention's tiles are multistage") };
-    Tile { splits, ..tile }.config(kernel, whole.geometry.shared_bytes.into())
+    Tile { splits, ..tile }.config(&with_grouped_rows(kernel), whole.geometry.shared_bytes.into())
 }
 
 /// The query, the key and the value.
@@ -134,15 +141,8 @@ pub(crate) fn print_epilogue_op(
     });
 }
 
-pub(crate) fn print(printer: &mut Printer<'_>, attention: &Attention, tile: Tile) {
-    let (kernel, Tile { rows, columns, tile_k, stages, splits, .. }) = (printer.kernel, tile);
-    let features = features(kernel, attention);
-    tile.introduce(printer, attention.precision);
-    let smem_tiles = [[rows, features], [tile_k, features], [columns, tile_k]];
-    for (operand, [mn, tile_k]) in operands(kernel, attention).iter().zip(smem_tiles) {
-        operand.print(printer, tile.mma, mn, tile_k);
-    }
-    print_score(printer, attention, tile.mma);
+/// Defines `keys`: a function that gives a query's range, or else the number of keys.
+pub(crate) fn print_keys(printer: &mut Printer<'_>, attention: &Attention) {
     if let Some([start, end]) = attention.range {
         printer.lambda("keys", "Index row", |printer| {
             printer.unravel("row", &[Role::Row], None);
@@ -155,6 +155,18 @@ pub(crate) fn print(printer: &mut Printer<'_>, attention: &Attention, tile: Tile
     } else {
         emit!(printer, "const Index keys = {};", printer.points(&[Role::Key]));
     }
+}
+
+pub(crate) fn print(printer: &mut Printer<'_>, attention: &Attention, tile: Tile) {
+    let (kernel, Tile { rows, columns, tile_k, stages, splits, .. }) = (printer.kernel, tile);
+    let features = features(kernel, attention);
+    tile.introduce(printer, attention.precision);
+    let smem_tiles = [[rows, features], [tile_k, features], [columns, tile_k]];
+    for (operand, [mn, tile_k]) in operands(kernel, attention).iter().zip(smem_tiles) {
+        operand.print(printer, tile.mma, mn, tile_k);
+    }
+    print_score(printer, attention, tile.mma);
+    print_keys(printer, attention);
     let epilogue = epilogue(kernel, attention);
     epilogue.print_type(printer);
     print_epilogue_op(printer, attention, epilogue);

@@ -34,8 +34,10 @@ template <int WARPS> struct PingPong {
 };
 
 // One tile's work. `query(smem_tile, full, step)`, `key` and `value` each start the TMA loads of a tile.
-template <class Index, class Query, class Key, class Value, class Score, class EpilogueOp> struct AttentionWork {
+template <class Index, class RangeOf, class Query, class Key, class Value, class Score, class EpilogueOp>
+struct AttentionWork {
     TileCoord<Index> coord;
+    RangeOf range_of;
     Query query;
     Key key;
     Value value;
@@ -63,14 +65,19 @@ DEVICE void warp_specialized_attention(Index tiles, Index keys, WorkOf work_of) 
     Values values{key_stages.stages + Keys::BYTES, key_stages.barriers + Keys::BARRIER_BYTES};
     const auto init = [&] { queries.init(1, WARPS), key_stages.init(1, WARPS), values.init(1, WARPS); };
 
+    // A producer's whole warp finds a tile's keys, and one thread of it loads them.
+    constexpr bool SKIPS = !is_same<decltype(work_of(Index(0)).range_of), Index>;
     const auto produce = [&](u32 producer) {
         if (producer > 2 || keys == 0) return;
         pdl_wait();
         for (u32 tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
+            if constexpr (SKIPS) __syncwarp();
             const auto work = work_of(Index(tile));
+            const auto any = keys_of_tile<Output::ROWS>(work.coord, keys, work.range_of);
+            if (any.start >= any.end || (SKIPS && !WarpRoles<WARPS>::is_elected())) continue;
             if (producer == 0) queries.template fill<Query>(0, work.query, 0);
 #pragma unroll 1
-            for (Index step = 0; producer > 0 && step * KEYS < keys; ++step) {
+            for (Index step = any.start / KEYS; producer > 0 && step * KEYS < any.end; ++step) {
                 if (producer == 1) key_stages.template fill<Key>(0, work.key, step);
                 else values.template fill<Value>(0, work.value, step);
             }
@@ -85,18 +92,20 @@ DEVICE void warp_specialized_attention(Index tiles, Index keys, WorkOf work_of) 
             Output output(warp);
             output.clear();
             Softmaxes softmaxes;
-            if (keys > 0) {
+            const auto visible = make_visible(output, work.coord, keys, work.range_of);
+            const Index start = visible.any.start / KEYS * KEYS, end = visible.any.end;
+            if (visible.any.start < end) {
                 Scores scores(warp);
                 const auto query = queries.wait_full();
                 auto key = key_stages.wait_full();
                 scores.template add<true>(Query{query.stage}, Key{key.stage});
                 scores.template wait<0>();
                 key.release.arrive();
-                softmaxes.weigh(scores, work.coord, Index(0), keys, work.score);
+                softmaxes.weigh(scores, work.coord, start, keys, work.score, visible);
                 Weights<Scores> weights(scores);
-                if (KEYS < keys) key = key_stages.wait_full();
+                if (start + KEYS < end) key = key_stages.wait_full();
 #pragma unroll 1
-                for (Index first_key = KEYS; first_key < keys; first_key += KEYS) {
+                for (Index first_key = start + KEYS; first_key < end; first_key += KEYS) {
                     ping_pong.begin_turn();
                     scores.template add<true>(Query{query.stage}, Key{key.stage});
                     const auto value = values.wait_full();
@@ -105,10 +114,10 @@ DEVICE void warp_specialized_attention(Index tiles, Index keys, WorkOf work_of) 
                     scores.template wait<1>();
                     scores.fence_registers();
                     key.release.arrive();
-                    softmaxes.weigh(scores, work.coord, first_key, keys, work.score);
+                    softmaxes.weigh(scores, work.coord, first_key, keys, work.score, visible);
                     scores.fence_registers();
                     // The branch also keeps the compiler from moving the exponentials past the wait.
-                    if (first_key + KEYS < keys) key = key_stages.wait_full();
+                    if (first_key + KEYS < end) key = key_stages.wait_full();
                     output.template wait<0>();
                     value.release.arrive();
                     softmaxes.rescale(output);
@@ -125,5 +134,5 @@ DEVICE void warp_specialized_attention(Index tiles, Index keys, WorkOf work_of) 
         }
         ping_pong.finish();
     };
-    WarpRoles<WARPS>::dispatch(init, produce, consume);
+    WarpRoles<WARPS>::template dispatch<SKIPS>(init, produce, consume);
 }

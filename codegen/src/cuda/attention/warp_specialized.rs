@@ -26,9 +26,8 @@ fn query_stages(kernel: &Kernel, attention: &Attention) -> i64 {
     if features(kernel, attention) <= 64 { 2 } else { 1 }
 }
 
-/// The tile of `rows` queries, if TMA can load the operands. Only the multistage kernel skips keys.
+/// The tile of `rows` queries, if TMA can load the operands.
 fn config(kernel: &Kernel, attention: &Attention, hardware: Hardware, rows: i64) -> Option<Config> {
-    attention.range.is_none().then_some(())?;
     let tma = operands(kernel, attention).map(TmaOperand::new).into_iter().collect::<Option<Vec<_>>>()?;
     let keys = Count::points(kernel, &[Role::Key]).fixed().unwrap_or(i64::MAX);
     let tile_k = if keys <= 64 || features(kernel, attention) > 128 { 64 } else { 128 };
@@ -77,8 +76,9 @@ pub(crate) fn print(printer: &mut Printer<'_>, attention: &Attention, block: War
             });
         }
         print_score(printer, attention, tile.mma);
+        multistage::print_keys(printer, attention);
         multistage::print_epilogue_op(printer, attention, epilogue);
-        printer.line("return make_attention_work(coord, query, key, value, score, epilogue_op);");
+        printer.line("return make_attention_work(coord, keys, query, key, value, score, epilogue_op);");
     });
     let shape =
         format!("{}, {}, BlockEpilogue, {epilogue_columns}", query_stages(kernel, attention), tile.stages);

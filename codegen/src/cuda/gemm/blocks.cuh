@@ -11,6 +11,12 @@ template <class Code, int BITS, int BLOCK, Shift SHIFT, class Scale, class Shift
     Index at;
 
     DEVICE Encoded operator+(Index step) const { return {codes, scales, shifts, zero_point, at + step}; }
+
+    // The codes' 128-byte line with this number, if it has some of the next `count` weights.
+    DEVICE void prefetch_line(int line, Index count) const {
+        const Index skipped = line * (1024 / BITS);
+        if (skipped < count) prefetch(codes + (at + skipped) / (8 / BITS));
+    }
 };
 
 template <int BITS, int BLOCK, Shift SHIFT, class Index, class Code, class Scale, class Shifts>
@@ -68,6 +74,11 @@ DEVICE f32 blocks_gemv(Index depth, Row row_at, Column column_start) {
     constexpr int STEPS = 2, SPAN = 32 * WIDTH * STEPS, PITCH = WIDTH + 4;
     __shared__ Pack<f32, 4> staged[32 * STEPS * PITCH / 4];
     const int lane = threadIdx.x % 32;
+    if constexpr (PDL) {
+        // The weights are on their way to L2 while this waits for the kernel that writes the row.
+        for (int column = 0; column < COLUMNS; ++column) column_start(column).prefetch_line(lane, depth);
+        pdl_begin();
+    }
     f32 sums[COLUMNS] = {};
 #pragma unroll 1
     for (Index start = 0; start < depth; start += SPAN) {
@@ -77,8 +88,6 @@ DEVICE f32 blocks_gemv(Index depth, Row row_at, Column column_start) {
             const Index k = start + (item / COLUMNS * 32 + lane) * WIDTH;
             weights[item / COLUMNS][item % COLUMNS] = fetch<WIDTH>(column_start(item % COLUMNS) + k, k < depth);
         }
-        // The weights are on their way before this waits for the kernel that writes the row.
-        if constexpr (PDL) if (start == 0) pdl_begin();
         if (start > 0) __syncthreads();
 #pragma unroll 4
         for (int k = threadIdx.x; k < SPAN && start + k < depth; k += THREADS) {

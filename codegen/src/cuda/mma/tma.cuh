@@ -138,8 +138,9 @@ template <int WARPS> struct WarpRoles {
     static constexpr int PRODUCER_REGISTERS = 40, CONSUMER_REGISTERS = 232;
     static_assert(WARPS == 4 || WARPS == 8);
 
-    // Calls `init()` in one thread, and then `produce(producer)` or `consume(warp)` in each warp.
-    template <class Init, class Produce, class Consume>
+    // Calls `init()` in one thread, and then `produce(producer)` or `consume(warp)` in each warp. A producer is one
+    // thread, or with WHOLE_WARPS, all of its warp.
+    template <bool WHOLE_WARPS = false, class Init, class Produce, class Consume>
     static DEVICE void dispatch(Init init, Produce produce, Consume consume) {
         if (threadIdx.x == 0) {
             init();
@@ -150,7 +151,7 @@ template <int WARPS> struct WarpRoles {
         if (warp >= WARPS) {
             if constexpr (WARPS > 4)
                 asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));
-            if (is_elected()) produce(warp - WARPS);
+            if (WHOLE_WARPS || is_elected()) produce(warp - WARPS);
         } else {
             if constexpr (WARPS > 4)
                 asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMER_REGISTERS));

@@ -1,4 +1,4 @@
-//! Gives tests a CUDA driver and NVRTC on any Linux machine that has Rust and pip.
+//! Gives tests a CUDA driver, NVRTC and MPI on any Linux machine that has Rust and pip.
 //!
 //! The driver is the real one where it has a GPU, and otherwise the simulator, built on first use.
 //! Setting `GPUSIM_ARCH` asks for the simulator in any case. Whatever goes wrong is a panic with
@@ -38,6 +38,42 @@ pub fn provide_cuda(command: &mut Command) -> &mut Command {
 /// Gives a child process NVRTC and a simulated GPU of an architecture such as `sm_80`.
 pub fn simulate<'a>(command: &'a mut Command, arch: &str) -> &'a mut Command {
     configure(command, true).env("GPUSIM_ARCH", arch)
+}
+
+/// Gives each of so many ranks a simulated GPU, and the simulator's stand-in for NCCL.
+pub fn simulate_nccl(command: &mut Command, ranks: usize) -> &mut Command {
+    simulate(command, "sm_80")
+        .env("GPUSIM_DEVICES", ranks.to_string())
+        .env("FUSEGRAPH_NCCL", simulator::folder().join("libcuda.so"))
+}
+
+/// Where pip has installed MPICH, with `bin` and `lib`.
+pub fn mpi_folder() -> PathBuf {
+    installed("mpich", "mpich>=5,<6").unwrap_or_else(|reason| panic!("pip could not fetch MPICH.\n{reason}"))
+}
+
+/// The launcher of so many ranks, to which the program is yet to be added. They find the library beside it on `PATH`.
+pub fn mpiexec(ranks: usize) -> Command {
+    let (programs, path) = (mpi_folder().join("bin"), std::env::var_os("PATH").unwrap_or_default());
+    let mut command = Command::new(programs.join("mpiexec"));
+    let path = std::env::join_paths([programs].into_iter().chain(std::env::split_paths(&path)));
+    command.args(["-n", &ranks.to_string()]).env("PATH", path.expect("the folder has no colon"));
+    command
+}
+
+/// The folder of a wheel, which is installed under `target/` unless it is there already.
+fn installed(name: &str, requirement: &str) -> Result<PathBuf, String> {
+    let (folder, _lock) = locked_folder(name);
+    let (wheel, partial) = (folder.join("wheel"), folder.join("partial"));
+    if !wheel.exists() {
+        let arguments = ["install", "--upgrade", "--no-deps", "--only-binary=:all:", requirement, "--target"];
+        let install = |command: &mut Command| run(command.args(arguments).arg(&partial));
+        install(Command::new("python3").args(["-m", "pip"])).or_else(|first| {
+            install(&mut Command::new("pip")).map_err(|second| format!("{first}\n{second}"))
+        })?;
+        std::fs::rename(&partial, &wheel).map_err(|error| error.to_string())?;
+    }
+    Ok(wheel)
 }
 
 fn configure(command: &mut Command, simulates: bool) -> &mut Command {

@@ -1,7 +1,6 @@
 //! Finds NVRTC, or fetches NVIDIA's wheel of it.
 
 use std::path::{Path, PathBuf};
-use std::process::Command;
 use std::sync::{Once, OnceLock};
 
 use libloading::Library;
@@ -54,19 +53,8 @@ fn library_in(folder: &Path) -> PathBuf {
 
 /// The library folder of the wheel, which is installed under `target/` unless it is there already.
 fn fetch() -> PathBuf {
-    let (folder, _lock) = crate::locked_folder("nvrtc");
-    let (wheel, partial) = (folder.join("wheel"), folder.join("partial"));
-    if !wheel.exists() {
-        let arguments = ["install", "--upgrade", "--no-deps", "--only-binary=:all:", WHEEL, "--target"];
-        let install = |command: &mut Command| crate::run(command.args(arguments).arg(&partial));
-        let installed = install(Command::new("python3").args(["-m", "pip"]))
-            .or_else(|first| install(&mut Command::new("pip")).map_err(|second| format!("{first}\n{second}")))
-            .and_then(|()| std::fs::rename(&partial, &wheel).map_err(|error| error.to_string()));
-        if let Err(reason) = installed {
-            panic!(
-                "NVRTC is not installed and pip could not fetch it. Set FUSEGRAPH_NVRTC to its path.\n{reason}"
-            );
-        }
-    }
-    wheel.join("nvidia/cu13/lib")
+    let advice = "NVRTC is not installed and pip could not fetch it. Set FUSEGRAPH_NVRTC to its path.";
+    crate::installed("nvrtc", WHEEL)
+        .unwrap_or_else(|reason| panic!("{advice}\n{reason}"))
+        .join("nvidia/cu13/lib")
 }

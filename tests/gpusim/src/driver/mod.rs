@@ -14,6 +14,7 @@ mod graph;
 mod launch;
 mod memory;
 mod module;
+mod nccl;
 mod order;
 mod stream;
 mod tensor_map;
