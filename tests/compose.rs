@@ -3,12 +3,18 @@
 mod expect;
 mod seeded;
 
-use expect::{check, tensor};
+use expect::tensor;
 use fusegraph::ndarray::array;
 use fusegraph::{
     CustomOp, DType, Device, ErrorKind, Graph, Layers, Optimizer, Options, Program, Scan, Tensor,
 };
 use seeded::noise;
+
+/// As [`expect::check`], on CUDA too. The driver is looked for once, so the simulator must be there by then.
+fn check(build: impl FnOnce(&expect::Case)) {
+    gpusim_harness::ensure_cuda();
+    expect::check(build);
+}
 
 /// `y` is `x · w`, and `positives` the elements of `x` above 0.
 fn model() -> Graph {

@@ -3,12 +3,18 @@
 mod expect;
 mod seeded;
 
-use expect::{check, tensor};
+use expect::tensor;
 use fusegraph::ndarray::{ArrayD, Axis, Slice, concatenate};
 use fusegraph::{
     Attention, DType, Device, ErrorKind, Graph, Node, Options, Program, Sampling, Session, Tensor,
 };
 use seeded::noise;
+
+/// As [`expect::check`], on CUDA too. The driver is looked for once, so the simulator must be there by then.
+fn check(build: impl FnOnce(&expect::Case)) {
+    gpusim_harness::ensure_cuda();
+    expect::check(build);
+}
 
 const WIDTH: usize = 16;
 
@@ -103,7 +109,7 @@ fn a_full_cache_fails_the_run_and_keeps_its_tokens() {
             "{error}"
         );
 
-        assert_eq!(session.truncate("cache", &[9]).unwrap_err().kind(), ErrorKind::Input);
+        assert_eq!(session.truncate("cache", &[6, 6]).unwrap_err().kind(), ErrorKind::Input);
         session.truncate("cache", &[6]).unwrap();
         assert!(step(&mut session, &x(3), &[3]).is_err());
         assert_eq!(step(&mut session, &x(2), &[2]).unwrap(), wanted, "on {device}");

@@ -4,8 +4,8 @@ use std::cell::RefCell;
 use std::ffi::{CStr, CString, c_char};
 
 use fusegraph::{
-    Attention, Device, Graph, Inputs, Layers, Node, Optimizer, Options, Outputs, Precision, Quantization, Session, Tensor,
-    Tensors,
+    Attention, Device, Graph, Inputs, Layers, Node, Optimizer, Options, Outputs, Precision, Quantization,
+    Session, Tensor, Tensors,
 };
 use serde_json::Value;
 
@@ -33,7 +33,9 @@ impl Entrant {
         let precision =
             precisions.into_iter().find(|precision| request["precision"] == precision.to_string());
         let options = Options::new().precision(precision.ok_or_else(|| missing("precision"))?);
-        let bits = [(4, Quantization::Int4), (8, Quantization::Int8)].into_iter().filter(|it| request["bits"] == it.0);
+        let bits = [(4, Quantization::Int4), (8, Quantization::Int8)]
+            .into_iter()
+            .filter(|it| request["bits"] == it.0);
         let options = bits.fold(options.tune(request["tune"] == true), |options, it| options.quantize(it.1));
 
         let (gpu, inputs) = (Device::cuda(0)?, Tensors::load(text("inputs")?)?);

@@ -116,7 +116,7 @@ impl<'g> Caches<'g> {
         length: Dim,
     ) -> Option<Node<'g>> {
         let whole = self.wholes.borrow().get(&past.id).copied()?;
-        Some(self.start(whole.scatter(AXIS, positions.trailed(1), new), length))
+        Some(self.start(scattered(whole, positions, new), length))
     }
 
     /// Concatenates, without a copy if that appends to a cache.
@@ -137,8 +137,13 @@ impl<'g> Caches<'g> {
     pub fn assign(&self, output: &str, present: Node<'g>) -> bool {
         let (graph, state) = (present.graph(), self.states.borrow().get(output).copied());
         let Some(state) = state else { return false };
-        let copied = || state.scatter(AXIS, graph.iota(present.dim(AXIS)).trailed(1), present);
+        let copied = || scattered(state, graph.iota(present.dim(AXIS)), present);
         graph.assign(state, self.wholes.borrow().get(&present.id).copied().unwrap_or_else(copied));
         true
     }
+}
+
+/// `cache` with `new` at `positions`, which broadcast to `[batch, heads, tokens]`.
+fn scattered<'g>(cache: Node<'g>, positions: Node<'g>, new: Node<'g>) -> Node<'g> {
+    cache.scatter(AXIS, positions.trailed(1).expand(new.shape()), new)
 }

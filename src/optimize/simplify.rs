@@ -49,10 +49,12 @@ pub(super) fn simplify(dag: &Dag) -> Result<Dag> {
                 Some(expanded(filled(zero)?, &node.shape)?)
             }
             Op::Scatter(..) if is_empty(&operands[1].shape()) => Some(operands[0]),
-            Op::Constant(Constant(tensor)) if tensor.elements() == 1 => match tensor.numbers()?.next() {
-                Some(number) => Some(reshaped(filled(number.to_scalar(node.dtype))?, &node.shape)?),
-                None => None,
-            },
+            Op::Constant(Constant(tensor)) if tensor.elements() == 1 => {
+                match tensor.to_host()?.numbers()?.next() {
+                    Some(number) => Some(reshaped(filled(number.to_scalar(node.dtype))?, &node.shape)?),
+                    None => None,
+                }
+            }
             Op::View(_) | Op::Concat(_)
                 if rewriter.constant[id.index()] && moves_under_cast(&node.op, &operands) =>
             {

@@ -198,11 +198,13 @@ fn a_quantised_gemv_reads_its_packed_weights_once() {
         return;
     }
     let (depth, columns) = (2048, 1024);
+    // Both formats hold these weights exactly, so the reference has the same ones.
+    let weight = |at: &[usize]| if (at[0] * at[0] + 7 * at[1]) % 11 < 2 { -127.0 / 1024.0 } else { 0.0_f32 };
+    let weights = fusegraph::Tensor::from_fn([depth, columns], weight).unwrap();
     for (quantization, bits) in [(Quantization::Int4, 4.5), (Quantization::Int8, 8.5)] {
         for rows in [1, 4] {
             let options = Options::new().quantize(quantization);
-            let gemv =
-                Traffic::with(options, |case| case.input(&[rows, depth]).matmul(data(&[depth, columns])));
+            let gemv = Traffic::with(options, |case| case.input(&[rows, depth]).matmul(&weights));
             let packed = (depth * columns) as f64 * bits / 8.0;
             assert!(gemv.sum("unique_load_bytes") <= 1.05 * packed, "{packed} {gemv:#?}");
             // Each block also loads its row, which L2 holds.

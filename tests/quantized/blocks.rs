@@ -3,7 +3,7 @@
 use fusegraph::{DType, Device, Graph, Inputs, Node, Options, Precision, Quantization, Tensor};
 
 use crate::seeded::noise;
-use crate::{bytes, check, relative_error};
+use crate::{bytes, check, programs, relative_error};
 
 const ROWS: [usize; 4] = [1, 3, 6, 70];
 
@@ -80,10 +80,11 @@ fn quantising_on_request_shrinks_a_tied_table_and_costs_what_rounding_does() {
     let exact = graph.compile(&Device::reference(), Options::new()).unwrap().run(inputs.clone()).unwrap();
     // Rounding a uniform weight to steps of `1 / n` is off by `1 / 2n` of it, and three roundings add up.
     for (quantization, bits, steps) in [(Quantization::Int8, 8.5, 127.0), (Quantization::Int4, 4.5, 8.0)] {
-        for program in
-            check(&graph, Options::new().quantize(quantization), std::slice::from_ref(&inputs), 2e-6)
-        {
+        let programs = programs(&graph, Options::new().quantize(quantization));
+        let first = programs[0].run(inputs.clone()).unwrap();
+        for program in programs {
             let outputs = program.run(inputs.clone()).unwrap();
+            assert!(relative_error(outputs.get("logits").unwrap(), first.get("logits").unwrap()) < 2e-6);
             let error = relative_error(outputs.get("logits").unwrap(), exact.get("logits").unwrap()) * steps;
             assert!((0.5..1.2).contains(&error), "{quantization} is off by {error} steps");
             let (explanation, wanted) = (program.explain(), 396.0 * 96.0 * bits / 8.0);

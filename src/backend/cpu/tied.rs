@@ -61,15 +61,18 @@ fn rewritten(kernel: &Kernel, buffer: usize, matrix: &Matrix) -> Option<Kernel> 
     let (mut packed, mut is_readable) = (kernel.clone(), true);
     packed.buffers[buffer].packed = true;
     packed.rewrite_body(|body, _, Inst { op, ty }| {
+        let parts = match &op {
+            Op::Load { source, guard: None } => split(kernel, body, &source.index, width),
+            _ => None,
+        };
         let mut push = |op, ty| {
             body.push(Inst { op, ty });
             Value(body.len() - 1)
         };
-        let (source, guard) = match op {
-            Op::Load { source, guard } if source.buffer == buffer => (source, guard),
-            op => return Some(push(op, ty)),
-        };
-        let Some((row, column)) = split(kernel, &source.index, width).filter(|_| guard.is_none()) else {
+        if !matches!(&op, Op::Load { source, .. } if source.buffer == buffer) {
+            return Some(push(op, ty));
+        }
+        let Some((row, column)) = parts else {
             is_readable = false;
             return None;
         };
@@ -93,18 +96,28 @@ fn rewritten(kernel: &Kernel, buffer: usize, matrix: &Matrix) -> Option<Kernel> 
     is_readable.then_some(packed)
 }
 
-/// An index into rows of `width` elements as the row, and the terms along axes that stay within it.
-fn split(kernel: &Kernel, flat: &Index, width: i64) -> Option<(Index, Vec<(Atom, i64)>)> {
+/// An index into rows of `width` elements as the row, and the terms that stay within it. `body` has its values.
+fn split(kernel: &Kernel, body: &[Inst], flat: &Index, width: i64) -> Option<(Index, Vec<(Atom, i64)>)> {
     let terms = flat.terms.iter().map(|&(atom, stride)| Some((atom, stride.fixed()?)));
     let (row, column): (Vec<_>, Vec<_>) =
         terms.collect::<Option<Vec<_>>>()?.into_iter().partition(|it| it.1 % width == 0);
-    let span = column.iter().map(|&(atom, stride)| match atom {
-        Atom::Axis(axis) if stride > 0 => (kernel.axes[axis].extent.fixed()? - 1).checked_mul(stride),
-        _ => None,
-    });
     let offset = flat.offset.fixed().filter(|offset| offset % width == 0)?;
     let row = index(offset / width, row.into_iter().map(|(atom, stride)| (atom, stride / width)));
-    (span.sum::<Option<i64>>()? < width).then_some((row, column))
+    (largest(kernel, body, &index(0, column.clone()))? < width).then_some((row, column))
+}
+
+/// The largest value of an index that is made of axes and their quotients, and is never negative.
+fn largest(kernel: &Kernel, body: &[Inst], index: &Index) -> Option<i64> {
+    index.terms.iter().try_fold(index.offset.fixed().filter(|&it| it >= 0)?, |sum, &(atom, stride)| {
+        let most = match atom {
+            Atom::Axis(axis) => kernel.axes[axis].extent.fixed()? - 1,
+            Atom::Value(value) => match &body[value.0].op {
+                Op::Quotient(index, divisor) => largest(kernel, body, index)?.checked_div(divisor.fixed()?)?,
+                _ => return None,
+            },
+        };
+        sum.checked_add(most.checked_mul(stride.fixed().filter(|&it| it > 0)?)?)
+    })
 }
 
 fn index(offset: i64, terms: impl IntoIterator<Item = (Atom, i64)>) -> Index {

@@ -61,7 +61,7 @@ impl<'g> Attention<'g> {
 }
 
 /// The most queries whose scores a backward pass holds at a time.
-const CHUNK: i64 = 256;
+const CHUNK: i64 = 128;
 
 /// Attention as a scan over chunks of the queries. A scan's gradient computes each step's values again, so as in
 /// FlashAttention's backward pass, memory grows only linearly with the length.

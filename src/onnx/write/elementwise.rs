@@ -75,6 +75,33 @@ impl Writer {
         }
     }
 
+    /// A bilinear operator that takes only floats, on integers. Its sums of products of 16-bit limbs are exact in `f64`.
+    pub(super) fn in_limbs(
+        &mut self,
+        operands: [&str; 2],
+        dtype: DType,
+        apply: impl Fn(&mut Self, [&str; 2]) -> String,
+    ) -> String {
+        let count = dtype.size().div_ceil(2);
+        let [left, right] = operands.map(|value| {
+            let mut rest = self.cast(value, held(dtype), DType::I64);
+            Vec::from_iter((0..count).map(|_| {
+                let limb = self.with_scalar("BitwiseAnd", &rest, DType::I64, 0xffff);
+                let above = self.op("Sub", &[&rest, &limb]);
+                rest = self.with_scalar("Div", &above, DType::I64, 1 << 16);
+                self.cast(&limb, DType::I64, DType::F64)
+            }))
+        });
+        let mut total = self.scalar(DType::I64, 0);
+        for (a, b) in (0..count).flat_map(|a| (0..count - a).map(move |b| (a, b))) {
+            let sums = apply(self, [&left[a], &right[b]]);
+            let sums = self.cast(&sums, DType::F64, DType::I64);
+            let sums = self.with_scalar("Mul", &sums, DType::I64, 1 << (16 * (a + b)));
+            total = self.op("Add", &[&total, &sums]);
+        }
+        self.through(&total, DType::I64, dtype)
+    }
+
     /// A value cast to `dtype`, as that is held.
     fn through(&mut self, value: &str, from: DType, dtype: DType) -> String {
         let value = self.cast(value, from, dtype);

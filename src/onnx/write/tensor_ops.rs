@@ -248,17 +248,20 @@ impl Writer {
             }
         }
         let each = |part: fn(&Sliding) -> i64| Attribute::Integers(conv.axes.iter().map(part).collect());
-        let attributes = [
-            ("group", Attribute::Integer(conv.groups)),
-            ("strides", each(|axis| axis.stride)),
-            ("dilations", each(|axis| axis.dilation)),
-            ("pads", Attribute::Integers(pads)),
-        ];
-        // `Conv` takes no integers.
-        let (dtype, float) =
-            (held(node.dtype), if node.dtype.is_float() { held(node.dtype) } else { DType::F64 });
-        let operands = [&padded[..], source.operand(id, 1)].map(|value| self.cast(value, dtype, float));
-        let sums = self.op_with("Conv", &borrowed(&operands), attributes);
-        Ok(self.cast(&sums, float, dtype))
+        let convolve = |writer: &mut Self, operands: [&str; 2]| {
+            let attributes = [
+                ("group", Attribute::Integer(conv.groups)),
+                ("strides", each(|axis| axis.stride)),
+                ("dilations", each(|axis| axis.dilation)),
+                ("pads", Attribute::Integers(pads.clone())),
+            ];
+            writer.op_with("Conv", &operands, attributes)
+        };
+        let operands = [&padded[..], source.operand(id, 1)];
+        Ok(if node.dtype.is_float() {
+            convolve(self, operands)
+        } else {
+            self.in_limbs(operands, node.dtype, convolve)
+        })
     }
 }

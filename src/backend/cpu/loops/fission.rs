@@ -75,7 +75,7 @@ pub(super) fn stages(kernel: &Kernel<i64>) -> Option<(Vec<Kernel<i64>>, Vec<usiz
         for piece in &pieces {
             let store =
                 |&(value, _, buffer): &_| Store { target: temporary(buffer, piece.0), value, per_row: true };
-            kernels.push(reading(piece, stage, reductions().map(store).collect()));
+            kernels.push(in_memory_order(reading(piece, stage, reductions().map(store).collect())));
         }
         for &(value, op, buffer) in reductions() {
             let body = [Op::Load { source: temporary(buffer, 0), guard: None }, Op::Reduce(op, Value(0))];
@@ -135,6 +135,15 @@ fn promoted(mut kernel: Kernel<i64>, axis: usize, step: i64) -> Kernel<i64> {
     }
     let roles: Vec<_> = kernel.axes.iter().map(|axis| axis.role).collect();
     sorted(kernel, |axis| roles[axis])
+}
+
+/// The kernel with its `Outer` axes in the order in which its largest load holds them.
+fn in_memory_order(kernel: Kernel<i64>) -> Kernel<i64> {
+    let index = accesses(&kernel).max_by_key(|access| access.index.terms.len()).map(|it| it.index.clone());
+    let stride =
+        |axis| index.as_ref().and_then(|index| index.stride(axis)).map_or(u64::MAX, i64::unsigned_abs);
+    let outer = kernel.axes_with(Role::Outer);
+    sorted(kernel, |axis| Reverse(outer.contains(&axis).then(|| stride(axis))))
 }
 
 /// The kernel with its axes in the order of their keys.

@@ -49,7 +49,10 @@ pub fn simulate_nccl(command: &mut Command, ranks: usize) -> &mut Command {
 
 /// Where pip has installed MPICH, with `bin` and `lib`.
 pub fn mpi_folder() -> PathBuf {
-    installed("mpich", "mpich>=5,<6").unwrap_or_else(|reason| panic!("pip could not fetch MPICH.\n{reason}"))
+    let prefix = installed("mpi", "mpich>=5,<6", "--prefix")
+        .unwrap_or_else(|reason| panic!("pip could not fetch MPICH.\n{reason}"));
+    // Debian's pip adds a folder.
+    Some(prefix.join("local")).filter(|it| it.exists()).unwrap_or(prefix)
 }
 
 /// The launcher of so many ranks, to which the program is yet to be added. They find the library beside it on `PATH`.
@@ -61,12 +64,13 @@ pub fn mpiexec(ranks: usize) -> Command {
     command
 }
 
-/// The folder of a wheel, which is installed under `target/` unless it is there already.
-fn installed(name: &str, requirement: &str) -> Result<PathBuf, String> {
+/// The folder of a wheel, which is installed under `target/` unless it is there already. `layout` is pip's option for it.
+fn installed(name: &str, requirement: &str, layout: &str) -> Result<PathBuf, String> {
     let (folder, _lock) = locked_folder(name);
     let (wheel, partial) = (folder.join("wheel"), folder.join("partial"));
     if !wheel.exists() {
-        let arguments = ["install", "--upgrade", "--no-deps", "--only-binary=:all:", requirement, "--target"];
+        let arguments =
+            ["install", "--ignore-installed", "--no-deps", "--only-binary=:all:", requirement, layout];
         let install = |command: &mut Command| run(command.args(arguments).arg(&partial));
         install(Command::new("python3").args(["-m", "pip"])).or_else(|first| {
             install(&mut Command::new("pip")).map_err(|second| format!("{first}\n{second}"))

@@ -54,7 +54,7 @@ fn library_in(folder: &Path) -> PathBuf {
 /// The library folder of the wheel, which is installed under `target/` unless it is there already.
 fn fetch() -> PathBuf {
     let advice = "NVRTC is not installed and pip could not fetch it. Set FUSEGRAPH_NVRTC to its path.";
-    crate::installed("nvrtc", WHEEL)
+    crate::installed("nvrtc", WHEEL, "--target")
         .unwrap_or_else(|reason| panic!("{advice}\n{reason}"))
         .join("nvidia/cu13/lib")
 }

@@ -85,6 +85,22 @@ pub fn arithmetic(decoder: &mut Decoder, element: Type) -> Result<Operation> {
     })
 }
 
+/// `dp4a` sums four products of bytes. `dp2a` sums two, of 16-bit halves and the low or the high two bytes.
+pub fn dot_product(decoder: &mut Decoder) -> Result<Operation> {
+    let (count, first) = match (decoder.opcode, decoder.choice(&["lo", "hi"])) {
+        ("dp4a", None) => (4, 0),
+        ("dp2a", Some(half)) => (2, if half == "hi" { 2 } else { 0 }),
+        _ => return decoder.unknown(),
+    };
+    let (left, right) =
+        (Type { bits: 32 / count, ..decoder.take_type()? }, Type { bits: 8, ..decoder.take_type()? });
+    decoder.scalar(3, move |[a, b, c, _]| {
+        let product =
+            |at| left.extend(a >> (at * left.bits)).wrapping_mul(right.extend(b >> (8 * (first + at))));
+        (0..count).map(product).fold(c, u64::wrapping_add)
+    })
+}
+
 fn widening(decoder: &mut Decoder, element: Type) -> Result<Operation> {
     macro_rules! widening {
         ($own:ty, $double:ty) => {{

@@ -96,6 +96,7 @@ fn instruction(decoder: &mut Decoder, product_registers: &HashSet<usize>) -> Res
         "mov" => convert::mov(decoder),
         "cvt" => convert::convert(decoder),
         "setp" | "set" => compare::compare(decoder),
+        "dp2a" | "dp4a" => integer::dot_product(decoder),
         "selp" => compare::select(decoder),
         _ => match decoder.take_type()? {
             element if element.is_float() => float::arithmetic(decoder, element),

@@ -175,3 +175,18 @@ fn turings_mma_with_narrow_matrix_loads() {
     let results = gpu.run(&kernel, [1, 32], &values.iter().copied().map(bits).collect::<Vec<_>>()).unwrap();
     assert_eq!(results[..128], (0..128).map(|at| bits(values[at] + product(at))).collect::<Vec<_>>());
 }
+
+#[test]
+fn dot_products_of_bytes() {
+    let gpu = Gpu::new("sm_80");
+    let kernel = gpu.kernel(
+        r#"extern "C" __global__ void test(int* x) {
+            const int a = x[0], b = x[1];
+            asm("dp4a.u32.s32 %0, %1, %2, 7;" : "=r"(x[0]) : "r"(a), "r"(b));
+            asm("dp2a.lo.s32.u32 %0, %1, %2, 7;" : "=r"(x[1]) : "r"(a), "r"(b));
+            asm("dp2a.hi.s32.s32 %0, %1, %2, 7;" : "=r"(x[2]) : "r"(a), "r"(b));
+        }"#,
+    );
+    let input = [[2, 0, 255, 255], [3, 5, 255, 1], [0; 4]].map(i32::from_le_bytes);
+    assert_eq!(gpu.run(&kernel, [1, 1], &input).unwrap(), [7 + 6 - 255 + 255, 7 + 6 - 5, 7 - 2 - 1]);
+}
