@@ -12,7 +12,9 @@ fn repeated<'g>(start: Node<'g>, steps: usize, step: impl Fn(Node<'g>) -> Node<'
 
 /// The sum of the four neighbours of each inner point, and those points.
 fn neighbours(grid: Node<'_>) -> [Node<'_>; 2] {
-    let inner = |row: i64, column: i64| grid.slice(0, row..).slice(0, ..grid.dim(0) - 2).slice(1, column..).slice(1, ..grid.dim(1) - 2);
+    let inner = |row: i64, column: i64| {
+        grid.slice(0, row..).slice(0, ..grid.dim(0) - 2).slice(1, column..).slice(1, ..grid.dim(1) - 2)
+    };
     [inner(0, 1) + inner(2, 1) + inner(1, 0) + inner(1, 2), inner(1, 1)]
 }
 
@@ -74,9 +76,11 @@ fn main() -> fusegraph::Result<()> {
         return Ok(());
     };
     let (graph, arrays) = (Graph::new(), Tensors::load(file)?);
-    let nodes = Vec::from_iter(arrays.iter().map(|(name, array)| graph.input(name, array.dtype(), array.shape())));
+    let nodes =
+        Vec::from_iter(arrays.iter().map(|(name, array)| graph.input(name, array.dtype(), array.shape())));
     graph.output("result", case(name, nodes[0], nodes[nodes.len() - 1]));
-    let (program, inputs) = (graph.compile(&Device::cpu(), Options::new().threads(1))?, Inputs::from_iter(arrays.iter()));
+    let (program, inputs) =
+        (graph.compile(&Device::cpu(), Options::new().threads(1))?, Inputs::from_iter(arrays.iter()));
 
     let result = program.run(inputs.clone())?.get("result")?.cast(DType::F64)?.to_vec::<f64>()?;
     let mut times = Vec::new();

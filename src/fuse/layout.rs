@@ -44,6 +44,11 @@ impl<'d> Layouts<'d> {
     pub fn choose(dag: &'d Dag, outputs: &Outputs) -> Self {
         let mut orders = FxHashMap::default();
         let mut channels_last = vec![false; dag.len()];
+        let mut precedes_conv = vec![false; dag.len()];
+        for id in dag.ids().rev() {
+            precedes_conv[id.index()] =
+                dag.users(id).any(|user| precedes_conv[user.index()] || matches!(dag[user].op, Op::Conv(_)));
+        }
         for id in dag.ids() {
             let node = &dag[id];
             let inherited = node.operands.iter().any(|operand| channels_last[operand.index()]);
@@ -63,6 +68,8 @@ impl<'d> Layouts<'d> {
                     }
                     Op::View(View::Permute(order)) if inherited && order[1] == 1 => true,
                     Op::View(View::Reshape | View::Permute(_)) => feeds_conv(),
+                    // A network's last resize transposes its image while that is small.
+                    Op::Gather(_) if !precedes_conv[id.index()] => false,
                     Op::View(_)
                     | Op::Map(_)
                     | Op::Concat(_)

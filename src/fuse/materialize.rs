@@ -64,7 +64,9 @@ fn cost(op: &Op) -> Option<u32> {
         Op::Map(Map::Unary(Not | Neg | Abs | Sign | Floor | Ceil | Round)) => 1,
         Op::Map(Map::Unary(_)) => 20,
         Op::Map(_) => 1,
-        Op::Gather(_) | Op::Concat(_) => 3,
+        // Two are over a broadcast's budget, so each pass of a separable resize is stored.
+        Op::Gather(_) => 7,
+        Op::Concat(_) => 3,
         _ => return None,
     })
 }

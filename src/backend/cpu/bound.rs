@@ -11,6 +11,7 @@ use smallvec::SmallVec;
 
 use super::attention::Attention;
 use super::context::{Failure, Fault};
+use super::contract::unpacked::Unpacked;
 use super::contract::{self, Prepacked};
 use super::loops::{Nests, pruned};
 use super::{Context, CpuProgram, Machine, Needs, Runnable, Scratch, nest};
@@ -195,13 +196,19 @@ fn runnable(kernel: Kernel<i64>, packed: Option<&Prepacked>, machine: Machine) -
     if nest::is_idle(&kernel) {
         return None;
     }
+    let kernel = pruned(kernel);
+    if let KernelKind::Contract(gemm) = &kernel.kind
+        && let Some(unpacked) = Unpacked::new(&kernel, gemm, machine)
+    {
+        return Some(Box::new(unpacked));
+    }
     let gemv = match &kernel.kind {
         KernelKind::Contract(gemm) if contract::gemv::suits(&kernel, gemm) => {
             Some(contract::gemv::as_reduction(&kernel, gemm))
         }
         _ => None,
     };
-    let kernel = pruned(gemv.unwrap_or(kernel));
+    let kernel = gemv.map_or(kernel, pruned);
     Some(match &kernel.kind {
         KernelKind::Contract(gemm) => contract::bind(&kernel, gemm, packed, machine),
         KernelKind::Attention(attention) => Box::new(Attention::new(&kernel, attention, machine)),

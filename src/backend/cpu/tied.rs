@@ -112,7 +112,9 @@ fn largest(kernel: &Kernel, body: &[Inst], index: &Index) -> Option<i64> {
         let most = match atom {
             Atom::Axis(axis) => kernel.axes[axis].extent.fixed()? - 1,
             Atom::Value(value) => match &body[value.0].op {
-                Op::Quotient(index, divisor) => largest(kernel, body, index)?.checked_div(divisor.fixed()?)?,
+                Op::Quotient(index, divisor) => {
+                    largest(kernel, body, index)?.checked_div(divisor.fixed()?)?
+                }
                 _ => return None,
             },
         };

@@ -1,6 +1,6 @@
 //! The choice of the axes that a [nest](super::nest)'s tile spans, and of its size.
 
-use fusegraph_codegen::ir::{Access, Kernel, KernelKind, Op, Role};
+use fusegraph_codegen::ir::{Access, BinaryOp, Kernel, KernelKind, Op, Role};
 
 use super::simd::MAX_LANES;
 use super::tile::Tiling;
@@ -42,9 +42,18 @@ pub(super) fn choose_tiling(kernel: &Kernel<i64>, threads: usize) -> Tiling {
         }
         KernelKind::CumSum => ((inner, outer), TILE),
         KernelKind::TopK { .. } => ((inner, outer), usize::MAX),
-        KernelKind::Scatter(None) if extent(outer) < SHORT && inner.is_some() => ((inner, None), TILE),
+        // These take a tile's points in order, so it may hold some that collide.
+        KernelKind::Scatter(None | Some(BinaryOp::Add)) if inner.is_some() && extent(outer) < SHORT => {
+            ((inner, None), TILE)
+        }
+        KernelKind::Scatter(None | Some(BinaryOp::Add)) if inner.is_some() && strided(outer) == 0 => {
+            ((outer, inner), TILE)
+        }
         KernelKind::Reduction if inner.is_some() => {
-            let is_awkward = extent(inner) < SHORT || strided(inner) > strided(outer);
+            // As a stencil's taps are, unless the lanes would then be strided.
+            let is_short = extent(inner) < SHORT
+                || extent(inner) < extent(outer).min(2 * MAX_LANES) && strided(outer) == strided(inner);
+            let is_awkward = is_short || strided(inner) > strided(outer);
             if is_awkward && extent(outer) >= SHORT.min(extent(inner)) {
                 if extent(inner) >= SHORT {
                     // Long columns. The threads share the lanes, which leaves the order of each sum as it is.
@@ -72,8 +81,11 @@ pub(super) fn choose_tiling(kernel: &Kernel<i64>, threads: usize) -> Tiling {
     };
     let width = extent(lane_axis).min(widest);
     // A tile of windows, as in pooling, needs few registers but evaluates its guards at every tap.
-    let points =
-        if inner.is_some() && (lane_axis, row_axis) == (outer, next_outer) { 4 * TILE } else { TILE };
+    let has_windows = inner.is_some() && (lane_axis, row_axis) == (outer, next_outer);
+    // A gather looks at its indices once for all the rows of a tile.
+    let gathers =
+        kernel.kind == KernelKind::Pointwise && accesses(kernel).any(|it| it.index.values().next().is_some());
+    let points = if has_windows || gathers { 4 * TILE } else { TILE };
     Tiling { row_axis, lane_axis, rows: extent(row_axis).min((points / width).clamp(1, 64)), width }
 }
 

@@ -109,9 +109,11 @@ impl<'g> Node<'g> {
 
     fn upsample(self, factors: PerAxis, enlarge: impl Fn(Self, isize, i64) -> Result<Self>) -> Result<Self> {
         let factors = factors.spread("factor", self.spatial()?.len())?;
-        (2..).zip(factors).try_fold(self, |node, (axis, factor)| match positive("factor", factor)? {
-            1 => Ok(node),
-            factor => enlarge(node, axis, factor),
+        (2..factors.len() as isize + 2).zip(factors).rev().try_fold(self, |node, (axis, factor)| {
+            match positive("factor", factor)? {
+                1 => Ok(node),
+                factor => enlarge(node, axis, factor),
+            }
         })
     }
 

@@ -50,7 +50,13 @@ fn resize<'g>(call: &Call<'_, '_, 'g>) -> Result<Node<'g>> {
         dtype => x.cast(if dtype.size() <= 2 { DType::F32 } else { DType::F64 }),
     };
     let mut outside = Vec::new();
-    for change in changes(call, crops)? {
+    // What shrinks comes first, and the last axis, which is gathered element by element, is taken where there is least.
+    let mut changes = changes(call, crops)?;
+    changes.sort_by_key(|it| {
+        let later_axes = x.axes_after(it.axis).unwrap_or(0) as isize;
+        if it.new.at_most(it.old) { -later_axes - 1 } else { later_axes }
+    });
+    for change in changes {
         let Change { axis, old, new, scale, region, .. } = change;
         if new == old && scale.is_none_or(|scale| scale == 1.0) && region == [0.0, 1.0] {
             continue;

@@ -2,8 +2,8 @@
 //! `Q · Kᵀ`, the score body, the softmax and `P · V` while its scores are in the cache.
 //!
 //! A block takes all the keys that any of its queries sees, so the softmax needs no online rescaling. Both matmuls use
-//! the GEMM's micro-kernel, on a head's packed keys and values. Where the queries are few, heads that share keys share
-//! that packing, and as in Flash-Decoding the keys are split into chunks of a fixed size, whose results are merged.
+//! the GEMM's micro-kernel, on a head's packed keys and values. Where the queries are few, those are read in place,
+//! heads that share them take turns while they are in L1, and as in Flash-Decoding the keys are split into chunks of a fixed size, whose results are merged.
 
 mod softmax;
 
@@ -16,6 +16,7 @@ use super::context::part;
 use super::contract::micro::{MR, MicroArgs, MicroKernel};
 use super::contract::pack::Matrix;
 use super::contract::register_epilogue::RegisterEpilogue;
+use super::contract::unpacked::{self, Product};
 use super::contract::{Strides, extent, seek, stride};
 use super::simd::Compiled;
 use super::tile::{self, Builder, Frame, Loop, Operands, Program, Sequence, Slot, Tiling, View};
@@ -88,6 +89,8 @@ pub(super) struct Attention {
     round_weights: Option<Loop>,
     write_results: Loop,
     kernel: Compiled<MicroArgs>,
+    /// The routines that read the keys and the values in place, if both can be.
+    in_place: Option<[Compiled<Product>; 2]>,
     softmax: Compiled<Softmax>,
     zeroed: ZeroedRows,
     /// It gives the scores from `raw_scores`.
@@ -113,7 +116,7 @@ struct Worker<'a> {
     context: &'a Context<'a>,
     scoring: Frame<'a>,
     range: Option<Frame<'a>>,
-    /// Packed keys and values, and a block's queries, scores and results.
+    /// Packed keys and values, or in place of those the results in whole vectors, and a block's queries, scores and results.
     memory: [*mut f32; 5],
 }
 
@@ -175,9 +178,15 @@ impl Attention {
         let (heads, blocks) = (query.batch.count(), rows.div_ceil(block_rows));
         let cuts = if heads.is_multiple_of(threads) { 1 } else { (4 * threads).div_ceil(heads) };
         let rounds = rounding != DType::F32;
+        let (keys, values) = (packed(&key, [depth, key_axis]), packed(&value, [key_axis, column]));
+        // Any number of keys may be seen, so their axis is never taken for whole vectors.
+        let [scores, results] =
+            [(&keys, [keys.depth, (1, keys.columns.1)]), (&values, [(1, values.depth.1), values.columns])]
+                .map(|(matrix, [depth, columns])| unpacked::routine(simd, matrix.dtype, depth, columns));
         Self {
-            keys: packed(&key, [depth, key_axis]),
-            values: packed(&value, [key_axis, column]),
+            in_place: scores.zip(results).filter(|_| rows <= FEW_ROWS && !rounds).map(Into::into),
+            keys,
+            values,
             read_queries: (rounds || !query.is_plain()).then(|| tile::read(simd, query.dtype, rounding)),
             round_weights: rounds.then(|| tile::read(simd, DType::F32, rounding)),
             write_results: tile::write(simd, output.dtype),
@@ -213,7 +222,7 @@ impl Attention {
 
     /// The elements of each piece of a [`Worker::memory`].
     fn pieces(&self) -> [usize; 5] {
-        let [keys, values] = self.operands(self.chunk).map(|matrix| matrix.elements());
+        let [keys, values] = self.operands(self.chunk.max(FEW_ROWS)).map(|matrix| matrix.elements());
         let [queries, scores, results] =
             [self.keys.rows(), self.keys.padded(self.chunk), self.values.columns.0]
                 .map(|it| self.block_rows * it);
@@ -310,8 +319,11 @@ impl Attention {
             let seen = self.seen(worker, [heads.clone(), blocks.clone()], &limits);
             let packed = seen.start / panel * panel..seen.end;
             let [key_matrix, value_matrix] = self.operands(packed.len());
-            key_matrix.pack(self.key.view(context, heads.start).at(0, packed.start), keys.cast());
-            value_matrix.pack(self.value.view(context, heads.start).at(packed.start, 0), values.cast());
+            let [key, value] = [&self.key, &self.value].map(|it| it.view(context, heads.start));
+            if self.in_place.is_none() {
+                key_matrix.pack(key.at(0, packed.start), keys.cast());
+                value_matrix.pack(value.at(packed.start, 0), values.cast());
+            }
 
             for (head, rows) in self.blocks(heads, blocks) {
                 let (visible, height) = (self.visible(worker, head, &rows), rows.len());
@@ -333,13 +345,18 @@ impl Attention {
                 if !own.is_empty() {
                     // The micro-kernel takes a panel's width from the columns that it is given.
                     let whole = (own.end.next_multiple_of(panel)).min(packed.end) - own.start;
-                    self.multiply(
-                        query,
-                        height,
-                        keys.add((own.start - packed.start) * depth),
-                        [depth, 0, depth, whole],
-                        scores,
-                    );
+                    let keys = keys.wrapping_add((own.start - packed.start) * depth);
+                    match self.in_place {
+                        Some([multiply, _]) => multiply(&Product {
+                            out: scores,
+                            lhs: query,
+                            rhs: key.from(0, own.start),
+                            rows: height,
+                            depth,
+                            columns: own.len(),
+                        }),
+                        None => self.multiply(query, height, keys, [depth, 0, depth, whole], scores),
+                    }
                     self.weigh(worker, head, &rows, (&own, &visible), &mut totals);
                 }
                 let output = self.output.view(context, head).from(rows.start, 0);
@@ -348,13 +365,26 @@ impl Attention {
                     false if self.output.is_plain() => output,
                     false => View::floats(results, columns as isize),
                 };
-                self.multiply(
-                    scores,
-                    height,
-                    values,
-                    [packed.len(), own.start - packed.start, own.len(), columns],
-                    target,
-                );
+                if let Some([_, multiply]) = self.in_place {
+                    let out = View::floats(values, self.values.padded(columns) as isize);
+                    multiply(&Product {
+                        out,
+                        lhs: scores,
+                        rhs: value.from(own.start, 0),
+                        rows: height,
+                        depth: own.len(),
+                        columns,
+                    });
+                    (0..height).for_each(|row| target.at::<f32>(row, 0).copy_from(out.at(row, 0), columns));
+                } else {
+                    self.multiply(
+                        scores,
+                        height,
+                        values,
+                        [packed.len(), own.start - packed.start, own.len(), columns],
+                        target,
+                    );
+                }
                 if self.is_split() {
                     rows.zip(totals)
                         .for_each(|(row, totals)| self.partial(context, chunk, head, row).0.write(totals));

@@ -3,10 +3,10 @@
 //! A lane of a packed operand is a 32-bit word. It holds one `f32` or `i32`, half of an `f64`, or neighbours along K
 //! of a narrower type, as the dot-product instructions want them. So one micro-kernel serves them all.
 
-use fusegraph_codegen::ir::{Contract, Kernel};
+use fusegraph_codegen::ir::{Contract, Kernel, Role};
 
 use super::micro::{MicroArgs, MicroKernel};
-use super::{Axes, extent};
+use super::{Axes, extent, grouped};
 use crate::backend::cpu::simd::{Compiled, Simd, Vector};
 use crate::{DType, Precision};
 
@@ -21,6 +21,10 @@ pub(super) enum Format {
     Widened(DType),
     /// Both operands are `bf16`.
     BF16,
+    /// `f32` with few columns. A column takes a whole vector, of neighbours along K, whose lanes are summed at the end.
+    AlongDepth,
+    /// `f32` in [narrow groups](grouped) along this axis.
+    Grouped(usize),
 }
 
 impl Format {
@@ -28,12 +32,20 @@ impl Format {
     pub fn of(kernel: &Kernel<i64>, contract: &Contract<i64>, simd: Simd) -> Self {
         let (axes, rhs) = (Axes::new(kernel, contract), kernel.buffers[contract.rhs.buffer]);
         let (depth, rounding) = (extent(kernel, axes.depth), contract.precision.storage());
+        let (columns, groups) = (extent(kernel, axes.column), grouped::axis(kernel, contract, &axes, simd));
+        let terms =
+            kernel.axes_with(Role::Tap).fold(depth, |terms, tap| terms.saturating_mul(extent(kernel, tap)));
+        let is_narrow =
+            2 * columns <= simd.lanes() && depth.is_multiple_of(simd.lanes()) && terms >= 16 * columns;
         match if rounding == DType::F32 { rhs.dtype } else { rounding } {
             _ if contract.encoding.is_some() => Self::F32,
             DType::F64 => Self::F64,
             _ if contract.precision == Precision::INT8 && depth.is_multiple_of(4) => Self::Bytes,
             dtype if dtype.is_integer() => Self::I32,
-            dtype if dtype == DType::F32 || !rhs.packable || axes.depthwise || depth % 2 == 1 => Self::F32,
+            _ if axes.depthwise => Self::F32,
+            _ if groups.is_some() => groups.map_or(Self::F32, Self::Grouped),
+            _ if is_narrow => Self::AlongDepth,
+            dtype if dtype == DType::F32 || !rhs.packable || depth % 2 == 1 => Self::F32,
             _ if rounding == DType::BF16 && simd.has_bf16_dot => Self::BF16,
             dtype => Self::Widened(dtype),
         }
@@ -42,13 +54,18 @@ impl Format {
     /// The types of the left and of the packed right operand.
     pub fn operands(self) -> [DType; 2] {
         match self {
-            Self::F32 => [DType::F32; 2],
+            Self::F32 | Self::AlongDepth | Self::Grouped(_) => [DType::F32; 2],
             Self::F64 => [DType::F64; 2],
             Self::I32 => [DType::I32; 2],
             Self::Bytes => [DType::U8, DType::I8],
             Self::Widened(dtype) => [DType::F32, dtype],
             Self::BF16 => [DType::BF16; 2],
         }
+    }
+
+    /// The neighbours along K that a packed row holds.
+    pub fn group(self, simd: Simd) -> usize {
+        if self == Self::AlongDepth { simd.lanes() } else { 4_usize.div_ceil(self.operands()[1].size()) }
     }
 
     /// Whether the sums are `f32`, which the register epilogue can add to.
@@ -66,6 +83,8 @@ impl Format {
             Self::Widened(DType::F16) => simd.compiled::<MicroKernel<Widened<true>>>(),
             Self::Widened(_) => simd.compiled::<MicroKernel<Widened<false>>>(),
             Self::BF16 => simd.compiled::<MicroKernel<BrainPairs>>(),
+            Self::AlongDepth => simd.compiled::<MicroKernel<AlongDepth>>(),
+            Self::Grouped(_) => simd.compiled::<grouped::Permuting>(),
         }
     }
 }
@@ -78,6 +97,8 @@ pub(in crate::backend::cpu) trait Dot {
     /// The heights of its register tiles, as bits. Each is compiled for every width.
     const HEIGHTS: u32 = 1 << 6 | 1 << 4 | 1 << 2 | 1 << 1;
     const SUMS_FLOATS: bool = true;
+    /// Whether the lanes run along K, and so take a whole vector of the left operand.
+    const IS_ALONG_DEPTH: bool = false;
 
     #[inline(always)]
     fn weights<V: Vector>(words: V, _part: usize) -> V {
@@ -120,6 +141,18 @@ impl<const IS_HALF: bool> Dot for Widened<IS_HALF> {
             (false, 0) => words.shift_left(16),
             (false, _) => words & words.constant(f32::from_bits(!0 << 16)),
         }
+    }
+}
+
+struct AlongDepth;
+
+impl Dot for AlongDepth {
+    const IS_ALONG_DEPTH: bool = true;
+
+    #[inline(always)]
+    unsafe fn broadcast<V: Vector>(source: *const f32) -> V {
+        // SAFETY: the caller's promise.
+        unsafe { V::load(source) }
     }
 }
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 use fusegraph_codegen::ir::{Access, BinaryOp, Index, Kernel, Op, Value};
 
 use super::register_epilogue::{Activation, Arithmetic, MAX_STEPS, RegisterEpilogue};
-use super::{Axes, Strides, extent, seek, stride};
+use super::{Axes, Strides, extent, grouped, seek, stride};
 use crate::DType;
 use crate::backend::cpu::tile::{Builder, Frame, Program, Sequence, Slot, Tiling, View};
 use crate::backend::cpu::{Context, Machine, Scratch};
@@ -49,7 +49,10 @@ enum Rest {
 pub(super) struct Epilogue {
     steps: Vec<(Arithmetic, Operand)>,
     activation: Activation,
-    is_uncached: bool,
+    /// The first store's target, if it is too large for L2.
+    uncached: Option<Plane>,
+    /// The axis of groups that share the lanes but not the body's indices, and the columns of each.
+    split: Option<(usize, usize)>,
     rest: Rest,
     /// Axes, with their extents.
     batch: Vec<(usize, usize)>,
@@ -62,6 +65,10 @@ pub(super) struct Epilogue {
 impl Epilogue {
     /// An epilogue that is given up to `rows` by `width` sums at a time.
     pub fn new(kernel: &Kernel<i64>, axes: &Axes, (rows, width): (usize, usize), machine: Machine) -> Self {
+        let merged = axes.groups.and_then(|groups| grouped::merged(kernel, groups, axes.column));
+        let split =
+            axes.groups.filter(|_| merged.is_none()).map(|groups| (groups, extent(kernel, axes.column)));
+        let (kernel, width) = (merged.as_ref().unwrap_or(kernel), split.map_or(width, |it| it.1));
         let sized = |axes: &[usize]| -> Vec<_> {
             axes.iter().map(|&axis| (axis, extent(kernel, axis))).filter(|&(_, extent)| extent > 1).collect()
         };
@@ -83,7 +90,7 @@ impl Epilogue {
         let plane = |Access { buffer, index }: &Access<i64>| {
             let is_contiguous = extent(kernel, axes.column) == 1 || stride(index, axes.column) == 1;
             let is_plain = kernel.buffers[*buffer].dtype == DType::F32 && index.values().next().is_none();
-            (is_flat && is_contiguous && is_plain).then(|| Plane {
+            (is_flat && is_contiguous && is_plain && split.is_none()).then(|| Plane {
                 buffer: *buffer,
                 offset: index.offset as isize,
                 batch: Strides::of(kernel, index, axes.batch.iter().copied()),
@@ -103,7 +110,7 @@ impl Epilogue {
             (BinaryOp::Mul, Arithmetic::Multiply),
         ];
         let step = || arithmetic.iter().find_map(|&(op, it)| Some((it, chain.follow(op, operand)?)));
-        let steps = std::iter::from_fn(step).take(MAX_STEPS).collect();
+        let steps = std::iter::from_fn(step).take(if split.is_some() { 0 } else { MAX_STEPS }).collect();
         let activation = chain.gate().unwrap_or_else(|| chain.clamp());
 
         let target = match &kernel.stores[..] {
@@ -125,11 +132,12 @@ impl Epilogue {
             .chain([&axes.column])
             .map(|&axis| extent(kernel, axis))
             .product();
-        let is_uncached = points > machine.caches.second / size_of::<f32>();
+        let large = kernel.stores.first().filter(|_| points > machine.caches.second / size_of::<f32>());
         Self {
             steps,
             activation,
-            is_uncached,
+            uncached: large.and_then(|store| plane(&store.target)),
+            split,
             rest,
             batch: sized(&axes.batch),
             rows: row_axes,
@@ -174,12 +182,12 @@ impl EpilogueRunner<'_> {
     /// The work in registers for the points from this row and column on.
     /// Unless the epilogue is direct, the results go to `sums`, to be [flushed](EpilogueRunner::flush).
     pub fn in_registers(&self, batch: usize, row: usize, column: usize, sums: View) -> RegisterEpilogue {
-        let Epilogue { steps, activation, is_uncached, rest, .. } = self.epilogue;
+        let Epilogue { steps, activation, uncached, rest, .. } = self.epilogue;
         let view = |plane: &Plane| plane.view(self.context, batch).from(row, column);
         let out = if let Rest::Store(target) = rest { view(target) } else { sums };
         let mut epilogue = RegisterEpilogue {
             activation: *activation,
-            is_uncached: *is_uncached,
+            uncached: uncached.as_ref().map(view),
             ..RegisterEpilogue::plain(out)
         };
         for (number, (arithmetic, operand)) in (1..).zip(steps) {
@@ -203,15 +211,20 @@ impl EpilogueRunner<'_> {
             return;
         };
         seek(&mut frame.position, &epilogue.batch, batch);
-        (frame.position[epilogue.column], frame.width) = (columns.start as i64, columns.len());
-        let mut row = rows.start;
-        while row < rows.end {
-            seek(&mut frame.position, &epilogue.rows, row);
-            frame.rows = (rows.end - row).min(epilogue.run - row % epilogue.run);
-            *frame.view(*slot) = sums.from(row - rows.start, 0);
-            // SAFETY: the caller's promise; within a run, stepping along the last row axis reaches the same elements.
-            unsafe { frame.run(*body) };
-            row += frame.rows;
+        let width = epilogue.split.map_or(columns.len(), |(_, width)| width);
+        for first in columns.clone().step_by(width) {
+            let (axis, position) =
+                epilogue.split.map_or((epilogue.column, first), |(groups, _)| (groups, first / width));
+            (frame.position[axis], frame.width) = (position as i64, width);
+            let mut row = rows.start;
+            while row < rows.end {
+                seek(&mut frame.position, &epilogue.rows, row);
+                frame.rows = (rows.end - row).min(epilogue.run - row % epilogue.run);
+                *frame.view(*slot) = sums.from(row - rows.start, first - columns.start);
+                // SAFETY: the caller's promise; within a run, stepping along the last row axis reaches the same elements.
+                unsafe { frame.run(*body) };
+                row += frame.rows;
+            }
         }
     }
 }

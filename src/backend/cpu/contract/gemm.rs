@@ -8,10 +8,11 @@ use std::ops::Range;
 
 use super::blocks::Encoded;
 use super::epilogue::{Epilogue, MC_SUMS};
+use super::grouped::Groups;
 use super::indirection::Indirection;
 use super::micro::{self, MR, MicroArgs};
 use super::register_epilogue::RegisterEpilogue;
-use super::{Format, Layout, Multiply, Operands, Problem, Strides, TASK_WORK, Worker, l2_block};
+use super::{Format, Layout, Multiply, Operands, Problem, Strides, TASK_WORK, Worker, extent, l2_block};
 use crate::backend::cpu::context::part;
 use crate::backend::cpu::simd::{Compiled, MAX_LANES};
 use crate::backend::cpu::tile::View;
@@ -40,8 +41,10 @@ pub(super) struct Gemm {
     packed_rows: usize,
     segment_rows: usize,
     columns: usize,
-    /// The lanes of a column.
+    /// The lanes of a column, when it is packed and in the sums.
     lanes: usize,
+    sum_lanes: usize,
+    groups_of_filters: Groups,
     kc_blocks: Vec<KcBlock>,
     kernel: Compiled<MicroArgs>,
     panel: usize,
@@ -104,7 +107,8 @@ impl Gemm {
             }
         }
         let (height, width) = (rows.div_ceil(blocks), (panels.div_ceil(groups) * panel).min(columns));
-        let mc = (MC_SUMS / lanes / width / MR).clamp(1, 16) * MR;
+        let sum_lanes = format.operands()[1].size().div_ceil(4);
+        let mc = (MC_SUMS / sum_lanes / width / MR).clamp(1, 16) * MR;
         Self {
             streams_rows: !by_columns && rows.saturating_mul(lhs.pitch()) > machine.caches.second,
             kc_blocks: match format.sums_floats() {
@@ -121,6 +125,12 @@ impl Gemm {
             segment_rows,
             columns,
             lanes,
+            sum_lanes,
+            groups_of_filters: Groups {
+                columns: extent(kernel, axes.column),
+                depth: segment_rows,
+                first_column: 0,
+            },
             panel,
             blocks,
             groups,
@@ -139,7 +149,7 @@ impl Gemm {
 
     /// The lanes of a row of sums, in whole vectors.
     fn pitch(&self, columns: usize) -> usize {
-        if self.encoded.is_some() { columns.next_multiple_of(MAX_LANES) } else { columns * self.lanes }
+        if self.encoded.is_some() { columns.next_multiple_of(MAX_LANES) } else { columns * self.sum_lanes }
     }
 
     /// The lanes of sums that a thread holds in memory, and of a KC block that it decodes.
@@ -176,7 +186,7 @@ impl Gemm {
         let rhs = rhs.wrapping_add(columns.start * self.lanes * self.packed_rows);
         let first = self.lhs.cursor(operands.lhs, batch, rows.start);
         let sums = View {
-            lane: 4 * self.lanes as isize,
+            lane: 4 * self.sum_lanes as isize,
             ..View::floats(worker.sums, self.pitch(columns.len()) as isize)
         };
         let epilogue = worker.runner.in_registers(batch, rows.start, columns.start, sums);
@@ -247,6 +257,7 @@ impl Gemm {
                     columns: columns.len() * self.lanes,
                     epilogue,
                     prefetch_at,
+                    groups: Groups { first_column: columns.start, ..self.groups_of_filters },
                 };
                 // SAFETY: the caller's promise; the MC block lies within the task, and `held_lanes` counted its sums.
                 unsafe {

@@ -59,6 +59,7 @@ impl Indirection {
             if number + 1 == contract.windows.len()
                 && !is_padded
                 && !axes.depthwise
+                && axes.groups.is_none()
                 && tap_stride == depth as isize
             {
                 depth *= count;
@@ -81,7 +82,7 @@ impl Indirection {
         let zeros = match axes.depthwise {
             true => extent(kernel, axes.column),
             false if borders.is_empty() => 0,
-            false => depth,
+            false => depth * axes.group_count(kernel),
         };
         let in_bytes = |Strides(axes)| {
             Strides(

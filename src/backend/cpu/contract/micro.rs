@@ -5,8 +5,10 @@
 use std::marker::PhantomData;
 
 use super::dot::{Dot, Floats};
+use super::grouped::Groups;
 use super::register_epilogue::RegisterEpilogue;
 use crate::backend::cpu::simd::{CACHE_LINE, Routine, Vector, prefetch};
+use crate::backend::cpu::tile::{Combine, Sum};
 
 /// The rows of a register tile. With four vectors of columns it takes 29 of 32 registers; with two, 15 of 16.
 pub(in crate::backend::cpu) const MR: usize = 6;
@@ -30,6 +32,7 @@ pub(in crate::backend::cpu) struct MicroArgs {
     pub epilogue: RegisterEpilogue,
     /// The address to prefetch from, and the bytes by which it advances for each K.
     pub prefetch_at: (*const u8, usize),
+    pub groups: Groups,
 }
 
 impl MicroArgs {
@@ -54,6 +57,7 @@ impl MicroArgs {
             columns,
             epilogue,
             prefetch_at,
+            groups: Groups::default(),
         }
     }
 }
@@ -108,7 +112,7 @@ impl<D: Dot> MicroKernel<D> {
         // One or two rows take several panels at once, to hide the latency of the FMAs.
         // SAFETY: the caller's promise.
         unsafe {
-            while HEIGHT == 1 && column + 8 * V::LANES <= args.columns {
+            while HEIGHT == 1 && !D::IS_ALONG_DEPTH && column + 8 * V::LANES <= args.columns {
                 Self::tile::<V, HEIGHT, 8>(args, (row, column), V::LANES, prefetch_at);
                 column += 8 * V::LANES;
             }
@@ -149,7 +153,7 @@ impl<D: Dot> MicroKernel<D> {
     ) -> *const u8 {
         // SAFETY: the caller's promise.
         unsafe {
-            if args.epilogue.is_uncached {
+            if !D::IS_ALONG_DEPTH {
                 args.epilogue.prefetch::<V, HEIGHT, VECTORS>(first, column);
             }
             let mut tile = Tile::<V, HEIGHT, VECTORS> {
@@ -182,6 +186,15 @@ impl<D: Dot> MicroKernel<D> {
                 }
             }
             match D::SUMS_FLOATS {
+                _ if D::IS_ALONG_DEPTH => {
+                    let mut totals = [[V::splat(0.0)]; HEIGHT];
+                    for ([totals], sums) in totals.iter_mut().zip(tile.sums) {
+                        for (column, sum) in sums.into_iter().enumerate() {
+                            *totals = sum.first_lanes(column).select(*totals, Sum::across(sum));
+                        }
+                    }
+                    args.epilogue.apply(totals, HEIGHT, (first, column / V::LANES), VECTORS);
+                }
                 true => args.epilogue.apply(tile.sums, HEIGHT, (first, column), last),
                 false => args.epilogue.store(tile.sums, HEIGHT, (first, column), last),
             }
@@ -234,8 +247,8 @@ impl<V: Vector, const HEIGHT: usize, const VECTORS: usize> Tile<V, HEIGHT, VECTO
                     );
                 }
                 for row in 0..HEIGHT {
-                    let x =
-                        D::broadcast(rows[row].wrapping_byte_add((depth * D::PARTS + part) * D::LHS_BYTES));
+                    let bytes = if D::IS_ALONG_DEPTH { size_of::<V>() } else { D::LHS_BYTES };
+                    let x = D::broadcast(rows[row].wrapping_byte_add((depth * D::PARTS + part) * bytes));
                     for vector in 0..VECTORS {
                         self.sums[row][vector] = D::add(self.sums[row][vector], x, weights[vector]);
                     }

@@ -4,7 +4,8 @@
 //! [indirection buffer](indirection), or from a [staging copy](stage) if its rows are not contiguous or have another type. A
 //! [micro-kernel](micro) multiplies MR rows by a panel in registers, and the [epilogue](epilogue) follows while
 //! the result is in L1. [Depthwise](depthwise) convs have their own kernels, and 3x3 convs may use
-//! [Winograd](winograd). The [format](dot) says what is multiplied, and [quantised blocks](blocks) have kernels of their own.
+//! [Winograd](winograd). The [format](dot) says what is multiplied, and [quantised blocks](blocks) have kernels of their own, as
+//! do [narrow groups](grouped) and [few rows against an operand that is not constant](unpacked).
 
 mod blocks;
 mod depthwise;
@@ -12,11 +13,13 @@ mod dot;
 mod epilogue;
 mod gemm;
 pub(super) mod gemv;
+mod grouped;
 mod indirection;
 pub(super) mod micro;
 pub(super) mod pack;
 pub(super) mod register_epilogue;
 mod stage;
+pub(super) mod unpacked;
 pub(super) mod winograd;
 
 use fusegraph_codegen::ir::{Contract, Index, Kernel, Role};
@@ -51,11 +54,11 @@ pub(super) fn bind(
     packed: Option<&Prepacked>,
     machine: Machine,
 ) -> Box<dyn Runnable> {
-    let axes = Axes::new(kernel, contract);
     let (layout, format) = (
         Layout::new(kernel, contract, contract.rhs.buffer, machine.simd),
         Format::of(kernel, contract, machine.simd),
     );
+    let axes = Axes::new(kernel, contract).in_format(format);
     let problem = Problem { kernel, contract, axes: &axes, machine };
     let (stage, contract) = stage::Stage::new(problem, format);
     let problem = Problem { contract: &contract, ..problem };
@@ -86,6 +89,8 @@ struct Axes {
     depth: usize,
     /// Each column has a left operand of its own.
     depthwise: bool,
+    /// The axis of groups whose columns share the lanes. It is not among the batch.
+    groups: Option<usize>,
 }
 
 impl Axes {
@@ -103,7 +108,20 @@ impl Axes {
             column: channels.unwrap_or(column),
             depth,
             depthwise: channels.is_some(),
+            groups: None,
         }
+    }
+
+    fn in_format(mut self, format: Format) -> Self {
+        if let Format::Grouped(groups) = format {
+            self.batch.retain(|&axis| axis != groups);
+            self.groups = Some(groups);
+        }
+        self
+    }
+
+    fn group_count(&self, kernel: &Kernel<i64>) -> usize {
+        self.groups.map_or(1, |axis| extent(kernel, axis))
     }
 }
 

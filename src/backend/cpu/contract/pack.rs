@@ -43,7 +43,7 @@ impl Matrix {
 
     /// The lanes that a column takes.
     pub fn column_lanes(&self) -> usize {
-        self.packed.size().div_ceil(4)
+        (self.packed.size() * self.group).div_ceil(4)
     }
 
     /// NR: the columns of a whole panel.
@@ -105,7 +105,7 @@ impl Matrix {
                 let mut strip = std::mem::MaybeUninit::<[[f32; STRIP]; STRIP]>::uninit();
                 let strip = View::floats(strip.as_mut_ptr().cast(), STRIP as isize);
                 let is_converted = dtype.size() == 2 || rounding.size() == 2;
-                if packed.size() == 4 && is_converted && input.row == size {
+                if (packed.size(), group) == (4, 1) && is_converted && input.row == size {
                     // Conversions want contiguous lanes, so they come before the transposition.
                     let transposed = |view: View| View { row: view.lane, lane: view.row, ..view };
                     for row in (0..depth).step_by(STRIP) {
@@ -123,7 +123,7 @@ impl Matrix {
                             width,
                         ));
                     }
-                } else if packed.size() >= 4 {
+                } else if packed.size() >= 4 && group == 1 {
                     tile::read(simd, dtype, rounding)(&Operands::unary(out, input, depth, width));
                 } else if self.is_verbatim()
                     && (lane, input.row) == (4, size)
@@ -172,20 +172,23 @@ pub(in crate::backend::cpu) struct Layout {
 impl Layout {
     /// That of the kernel's `buffer`, which is its right operand or a part of that operand's encoding.
     pub fn new(kernel: &Kernel<i64>, contract: &Contract<i64>, buffer: usize, simd: Simd) -> Self {
-        let (axes, index, dtype) =
-            (Axes::new(kernel, contract), &contract.rhs.index, kernel.buffers[buffer].dtype);
+        let format = Format::of(kernel, contract, simd);
+        let (axes, index, dtype) = (
+            Axes::new(kernel, contract).in_format(format),
+            &contract.rhs.index,
+            kernel.buffers[buffer].dtype,
+        );
         let batch_axes: Vec<usize> =
-            axes.batch.into_iter().filter(|&axis| index.stride(axis).is_some()).collect();
+            axes.batch.iter().copied().filter(|&axis| index.stride(axis).is_some()).collect();
         let mut batch = Strides::of(kernel, index, batch_axes.iter().copied());
-        let [_, packed] = Format::of(kernel, contract, simd).operands();
         let mut matrix = Matrix {
             dtype,
             rounding: if dtype.widened() == DType::F32 { contract.precision.storage() } else { dtype },
-            packed,
-            group: 4_usize.div_ceil(packed.size()),
+            packed: format.operands()[1],
+            group: format.group(simd),
             taps: Strides::of(kernel, index, kernel.axes_with(Role::Tap)),
             depth: (extent(kernel, axes.depth), stride(index, axes.depth)),
-            columns: (extent(kernel, axes.column), stride(index, axes.column)),
+            columns: (axes.group_count(kernel) * extent(kernel, axes.column), stride(index, axes.column)),
             simd,
         };
         let mut parts = contract.encoding.iter().flat_map(|encoding| encoding.parts(contract.rhs.buffer));

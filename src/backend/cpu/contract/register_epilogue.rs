@@ -62,8 +62,8 @@ pub(in crate::backend::cpu) struct RegisterEpilogue {
     pub steps: [Option<(Arithmetic, View)>; 1 + MAX_STEPS],
     pub activation: Activation,
     pub out: View,
-    /// The output, and a residual, are unlikely to be in the cache.
-    pub is_uncached: bool,
+    /// Where the results will end up, if that, and a residual, are unlikely to be in the cache.
+    pub uncached: Option<View>,
     /// The step whose operand is a residual.
     pub residual: Option<usize>,
 }
@@ -71,7 +71,7 @@ pub(in crate::backend::cpu) struct RegisterEpilogue {
 impl RegisterEpilogue {
     /// Stores the sums as they are.
     pub fn plain(out: View) -> Self {
-        Self { steps: [None; _], activation: Activation::Identity, out, is_uncached: false, residual: None }
+        Self { steps: [None; _], activation: Activation::Identity, out, uncached: None, residual: None }
     }
 
     /// The same, after adding the `partial` sums that came before, if there are any.
@@ -83,14 +83,15 @@ impl RegisterEpilogue {
     /// The same for the points from this row on.
     pub fn from(&self, row: usize) -> Self {
         let steps = self.steps.map(|step| step.map(|(arithmetic, view)| (arithmetic, view.from(row, 0))));
-        Self { steps, out: self.out.from(row, 0), ..*self }
+        Self { steps, out: self.out.from(row, 0), uncached: self.uncached.map(|it| it.from(row, 0)), ..*self }
     }
 
     /// Prefetches what [`Self::apply`] will touch for these points.
     #[inline(always)]
     pub fn prefetch<V: Vector, const ROWS: usize, const VECTORS: usize>(&self, first: usize, column: usize) {
+        let Some(target) = &self.uncached else { return };
         let residual = self.residual.and_then(|step| self.steps[step].as_ref());
-        for view in [Some(&self.out), residual.map(|(_, view)| view)] {
+        for view in [Some(target), residual.map(|(_, view)| view)] {
             let Some(view) = view else { continue };
             for row in 0..ROWS {
                 let start = view.at::<f32>(first + row, 0).wrapping_add(column).cast::<u8>();

@@ -35,6 +35,7 @@ impl Stage {
         let (index, dtype) = (&contract.lhs.index, kernel.buffers[contract.lhs.buffer].dtype);
         let unit = if axes.depthwise { axes.column } else { axes.depth };
         let joins_taps = !axes.depthwise
+            && axes.groups.is_none()
             && extent(kernel, unit) < SHORT_DEPTH
             && staged.windows.last().is_some_and(|window| {
                 let taps = kernel.axes[window.tap].extent;
@@ -42,7 +43,8 @@ impl Stage {
             });
         let [copied, _] = format.operands();
         let rounding = Some(contract.precision.storage()).filter(|&it| it.size() == 2 && it != dtype);
-        let is_contiguous = extent(kernel, unit) <= 1 || stride(index, unit) == 1;
+        let is_contiguous = (extent(kernel, unit) <= 1 || stride(index, unit) == 1)
+            && axes.groups.is_none_or(|groups| stride(index, groups) == extent(kernel, unit) as isize);
         if dtype == copied && rounding.is_none() && is_contiguous && !joins_taps {
             return (None, staged);
         }
@@ -63,7 +65,7 @@ impl Stage {
             inside = Some((*padding, [*padding, *padding + *size].map(|end| end.clamp(0, length))));
             (*padding, *size, loops[padded].1) = (0, length, length);
         }
-        loops.push(plain(unit));
+        loops.extend(axes.groups.into_iter().chain([unit]).map(plain));
 
         let mut dense = vec![0; loops.len()];
         let elements =

@@ -12,7 +12,8 @@ use fusegraph_codegen::ir::{
     Access, Atom, Axis, Buffer, Index, Inst, Kernel, KernelKind, Op, Role, Store, Type, Value,
 };
 
-use super::{indices, peel, points, pruned, without_dead_values};
+use super::interchange::{in_memory_order, merged, sorted};
+use super::{indices, peel, points, without_dead_values};
 use crate::backend::cpu::Scratch;
 use crate::backend::cpu::simd::MAX_LANES;
 use crate::backend::cpu::tiling::{accesses, choose_tiling};
@@ -75,7 +76,8 @@ pub(super) fn stages(kernel: &Kernel<i64>) -> Option<(Vec<Kernel<i64>>, Vec<usiz
         for piece in &pieces {
             let store =
                 |&(value, _, buffer): &_| Store { target: temporary(buffer, piece.0), value, per_row: true };
-            kernels.push(in_memory_order(reading(piece, stage, reductions().map(store).collect())));
+            kernels
+                .push(in_memory_order(reading(piece, stage, reductions().map(store).collect()), Role::Outer));
         }
         for &(value, op, buffer) in reductions() {
             let body = [Op::Load { source: temporary(buffer, 0), guard: None }, Op::Reduce(op, Value(0))];
@@ -135,43 +137,4 @@ fn promoted(mut kernel: Kernel<i64>, axis: usize, step: i64) -> Kernel<i64> {
     }
     let roles: Vec<_> = kernel.axes.iter().map(|axis| axis.role).collect();
     sorted(kernel, |axis| roles[axis])
-}
-
-/// The kernel with its `Outer` axes in the order in which its largest load holds them.
-fn in_memory_order(kernel: Kernel<i64>) -> Kernel<i64> {
-    let index = accesses(&kernel).max_by_key(|access| access.index.terms.len()).map(|it| it.index.clone());
-    let stride =
-        |axis| index.as_ref().and_then(|index| index.stride(axis)).map_or(u64::MAX, i64::unsigned_abs);
-    let outer = kernel.axes_with(Role::Outer);
-    sorted(kernel, |axis| Reverse(outer.contains(&axis).then(|| stride(axis))))
-}
-
-/// The kernel with its axes in the order of their keys.
-fn sorted<K: Ord>(mut kernel: Kernel<i64>, key: impl Fn(usize) -> K) -> Kernel<i64> {
-    let mut order: Vec<usize> = (0..kernel.axes.len()).collect();
-    order.sort_by_key(|&axis| key(axis));
-    kernel.axes = order.iter().map(|&axis| kernel.axes[axis]).collect();
-    for index in indices(&mut kernel) {
-        for (atom, _) in &mut index.terms {
-            *atom = order.iter().position(|&axis| *atom == Atom::Axis(axis)).map_or(*atom, Atom::Axis);
-        }
-        index.terms.sort_unstable();
-    }
-    kernel
-}
-
-/// Loop coalescing: an axis that the next one continues in every index is taken into that.
-fn merged(kernel: Kernel<i64>) -> Kernel<i64> {
-    let mut kernel = pruned(kernel);
-    let long: Vec<usize> = (0..kernel.axes.len()).filter(|&axis| kernel.axes[axis].extent > 1).collect();
-    for (&major, &minor) in long.iter().zip(long.iter().skip(1)) {
-        let Axis { extent, role } = kernel.axes[minor];
-        let continues = |index: &mut Index<i64>| {
-            index.stride(major) == index.stride(minor).map(|it| it.wrapping_mul(extent))
-        };
-        if kernel.axes[major].role == role && indices(&mut kernel).all(continues) {
-            kernel.axes[minor].extent *= std::mem::replace(&mut kernel.axes[major].extent, 1);
-        }
-    }
-    pruned(kernel)
 }

@@ -1,13 +1,14 @@
 //! Loop transformations, which turn one kernel at known sizes into several that suit the tile interpreter.
 //!
-//! [Fission](fission) comes first, then [peeling](peel), and then each piece may be [unrolled](unroll). None depends on
+//! A reduction's loops are [interchanged](interchange). Then come [fission] and [peeling](peel), and then each piece may be [unrolled](unroll). None depends on
 //! the number of threads, so neither does the order of any sum.
 
 mod fission;
+mod interchange;
 mod peel;
 mod unroll;
 
-use fusegraph_codegen::ir::{Atom, Index, Kernel, Role, Value};
+use fusegraph_codegen::ir::{Atom, Index, Kernel, KernelKind, Role, Value};
 use smallvec::SmallVec;
 
 use super::nest::{Nest, roots};
@@ -23,6 +24,10 @@ pub(super) struct Nests {
 impl Nests {
     /// `kernel` has been [pruned], and is of any kind but a GEMM or attention.
     pub fn new(kernel: Kernel<i64>, machine: Machine) -> Self {
+        let kernel = match kernel.kind {
+            KernelKind::Reduction => interchange::merged(interchange::in_memory_order(kernel, Role::Inner)),
+            _ => kernel,
+        };
         let (kernels, temporaries) = fission::stages(&kernel).unwrap_or_else(|| (vec![kernel], Vec::new()));
         let pieces = kernels.into_iter().flat_map(peel::pieces);
         let nests = pieces.map(|piece| Nest::new(&unroll::unrolled(&piece).unwrap_or(piece), machine));
@@ -56,7 +61,7 @@ pub(super) fn pruned(mut kernel: Kernel<i64>) -> Kernel<i64> {
 }
 
 /// The index expressions of the body and the stores.
-fn indices(kernel: &mut Kernel<i64>) -> impl Iterator<Item = &mut Index<i64>> {
+pub(super) fn indices(kernel: &mut Kernel<i64>) -> impl Iterator<Item = &mut Index<i64>> {
     let targets = kernel.stores.iter_mut().map(|store| &mut store.target.index);
     kernel.body.iter_mut().filter_map(|inst| inst.op.index_mut()).chain(targets)
 }

@@ -195,7 +195,8 @@ impl Builder<'_> {
             let is_plain = displacement == Self::ZERO
                 && self.is_like_register(target)
                 && self.info[target.0].span == span;
-            if let Some(op) = combiner {
+            let adds = combiner == Some(BinaryOp::Add) && !is_plain;
+            if let Some(op) = combiner.filter(|_| !adds) {
                 let inputs = [target, displacement, self.guard(None)];
                 let old = if is_plain {
                     target
@@ -206,7 +207,9 @@ impl Builder<'_> {
             }
             match is_plain {
                 true => self.copy_into(target, value, span),
-                false => self.emit(memory::scatter(dtype), target, &[value, displacement], span),
+                false => {
+                    self.emit(memory::scatter(self.simd, dtype, adds), target, &[value, displacement], span)
+                }
             }
         } else if let [_, operation @ Some(_)] = self.transfers(target) {
             self.steps().push(Instruction::Simple(Simple {

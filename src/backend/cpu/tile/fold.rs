@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use fusegraph_codegen::ir::ReduceOp;
 
 use super::{Loop, Operands};
-use crate::backend::cpu::simd::{Routine, Simd, Vector};
+use crate::backend::cpu::simd::{MAX_LANES, Routine, Simd, Vector};
 
 /// A way to combine two vectors, lane by lane.
 pub(in crate::backend::cpu) trait Combine {
@@ -18,6 +18,26 @@ pub(in crate::backend::cpu) trait Combine {
             lanes = Self::combine(lanes, lanes.exchange(1 << level));
         }
         lanes
+    }
+
+    /// In each lane, the bits that [`Self::across`] gives for that one of the vectors.
+    #[inline(always)]
+    fn across_each<V: Vector>(mut vectors: [V; MAX_LANES]) -> V {
+        Self::pair_up::<V, 1>(&mut vectors);
+        Self::pair_up::<V, 2>(&mut vectors);
+        Self::pair_up::<V, 4>(&mut vectors);
+        Self::pair_up::<V, 8>(&mut vectors);
+        vectors[0]
+    }
+
+    /// Halves the vectors: each pair becomes one, in which lanes that were `DISTANCE` apart are combined.
+    #[inline(always)]
+    fn pair_up<V: Vector, const DISTANCE: usize>(vectors: &mut [V; MAX_LANES]) {
+        let is_first = vectors[0].with_words(|lane| -i32::from(lane & DISTANCE == 0));
+        for pair in 0..V::LANES / DISTANCE / 2 {
+            let (a, b) = (vectors[2 * pair], vectors[2 * pair + 1]);
+            vectors[pair] = Self::combine(is_first.select(a, b), is_first.select(b, a).exchange(DISTANCE));
+        }
     }
 }
 
@@ -68,25 +88,16 @@ impl<F: Combine> Routine for Fold<F> {
                 }
                 return;
             }
-            for row in 0..rows {
-                // Four chains hide the latency, and keep the sums short.
-                let mut totals = [identity; 4];
-                let mut source = input.at::<f32>(row, 0);
-                for _ in 0..width / (4 * V::LANES) {
-                    for total in &mut totals {
-                        *total = F::combine(*total, V::load(source));
-                        source = source.wrapping_add(V::LANES);
-                    }
+            let together = if out.row == 4 { rows - rows % V::LANES } else { 0 };
+            for first in (0..together).step_by(V::LANES) {
+                let mut totals = [identity; MAX_LANES];
+                for (row, total) in (first..).zip(&mut totals[..V::LANES]) {
+                    *total = Self::along(identity, input.at(row, 0), width);
                 }
-                let [a, b, c, d] = totals;
-                let mut total = F::combine(F::combine(a, b), F::combine(c, d));
-                let rest = width % (4 * V::LANES);
-                for lane in (0..rest).step_by(V::LANES) {
-                    let count = V::LANES.min(rest - lane);
-                    let values = V::load_first(source.add(lane), count);
-                    total = F::combine(total, total.first_lanes(count).select(values, identity));
-                }
-                let target = out.at::<f32>(row, 0);
+                F::combine(V::load(out.at(first, 0)), F::across_each(totals)).store(out.at(first, 0));
+            }
+            for row in together..rows {
+                let (target, total) = (out.at::<f32>(row, 0), Self::along(identity, input.at(row, 0), width));
                 *target = F::combine(V::splat(*target), F::across(total)).lanes()[0];
             }
         }
@@ -94,6 +105,35 @@ impl<F: Combine> Routine for Fold<F> {
 }
 
 impl<F: Combine> Fold<F> {
+    /// Combines the vectors of a row.
+    ///
+    /// # Safety
+    /// The row can be read.
+    #[inline(always)]
+    unsafe fn along<V: Vector>(identity: V, mut source: *const f32, width: usize) -> V {
+        // Four chains hide the latency, and keep the sums short.
+        let mut totals = [identity; 4];
+        // SAFETY: the caller's promise.
+        unsafe {
+            for _ in 0..width / (4 * V::LANES) {
+                for total in &mut totals {
+                    *total = F::combine(*total, V::load(source));
+                    source = source.wrapping_add(V::LANES);
+                }
+            }
+            let ([a, b, c, d], rest) = (totals, width % (4 * V::LANES));
+            let mut total = F::combine(F::combine(a, b), F::combine(c, d));
+            for lane in (0..rest).step_by(V::LANES) {
+                let count = V::LANES.min(rest - lane);
+                total = F::combine(
+                    total,
+                    total.first_lanes(count).select(V::load_first(source.add(lane), count), identity),
+                );
+            }
+            total
+        }
+    }
+
     /// Combines the rows of some vectors of `count` lanes, which start as the identity, from `lane` on.
     ///
     /// # Safety

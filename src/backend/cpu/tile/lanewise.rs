@@ -51,6 +51,12 @@ macro_rules! routine {
 
 pub(super) use {inputs, lanewise, routine};
 
+/// Keeps the compiler from vectorising the loop around it, which it would do with gathers.
+#[inline(always)]
+fn as_written() {
+    std::hint::black_box(());
+}
+
 /// The block from this row and lane on, of a view whose lanes are contiguous or uniform.
 ///
 /// # Safety
@@ -102,6 +108,7 @@ pub(super) unsafe fn map<A: Copy, B: Copy, C: Copy, R: Copy + Default + PartialE
         // SAFETY: the caller's promise.
         unsafe {
             for lane in (0..whole).step_by(BLOCK) {
+                as_written();
                 let (a, b, c) =
                     (block::<A>(a, row, lane), block::<B>(b, row, lane), block::<C>(c, row, lane));
                 let (mut results, mut has_nan) = ([R::default(); BLOCK], false);
@@ -118,6 +125,7 @@ pub(super) unsafe fn map<A: Copy, B: Copy, C: Copy, R: Copy + Default + PartialE
                 }
             }
             for lane in whole..width {
+                as_written();
                 let inputs =
                     (a.at::<A>(row, lane).read(), b.at::<B>(row, lane).read(), c.at::<C>(row, lane).read());
                 *out.at(row, lane) = mended(function(inputs), inputs);
@@ -141,6 +149,7 @@ pub(super) unsafe fn fold_lanes<T: Copy>(operands: &Operands, combine: impl Fn(T
             if whole > 0 {
                 let mut totals = block::<T>(input, row, 0);
                 for lane in (BLOCK..whole).step_by(BLOCK) {
+                    as_written();
                     let values = block::<T>(input, row, lane);
                     for at in 0..BLOCK {
                         totals[at] = combine(totals[at], values[at]);

@@ -48,7 +48,7 @@ stored!(u8, u16, i8, i16 => i32, |x| x.into(), x as Self);
 stored!(u32 => i64, |x| x.into(), x as Self);
 stored!(f16 => f32, |x| from_half(x.to_bits()), Self::from_bits(to_half(x)));
 stored!(bf16 => f32, |x| f32::from_bits(u32::from(x.to_bits()) << 16), Self::from_f32(x));
-stored!(f32, u64 => Self, |x| x, x);
+stored!(f32, f64, i32, u64 => Self, |x| x, x);
 
 /// Evaluates `$body` with `$T` standing for a [`Stored`] type that can move elements of `$dtype`.
 macro_rules! with_stored {
@@ -140,20 +140,50 @@ pub(super) fn gather(simd: Simd, dtype: DType) -> Loop {
     with_stored!(dtype, T => routine!(simd, |operands| run::<T>(operands)))
 }
 
-/// The loop that writes its first input to the output, displaced by the second's elements, in order.
-pub(super) fn scatter(dtype: DType) -> Loop {
-    unsafe fn run<T: Stored>(operands: &Operands) {
+/// The loop that writes its first input to the output, displaced by the second's elements, in order. It `adds` to
+/// what is there, or else replaces it.
+pub(super) fn scatter(simd: Simd, dtype: DType, adds: bool) -> Loop {
+    #[inline(always)]
+    unsafe fn run<T: Stored>(operands: &Operands, combine: impl Fn(T, T::Wide) -> T) {
         let Operands { out, inputs: [values, offsets, _], rows, width } = *operands;
+        let is_dense = [out.lane, values.lane, offsets.lane]
+            == [size_of::<T>(), size_of::<T::Wide>(), 0].map(|it| it as isize);
         for row in 0..rows {
-            for lane in 0..width {
-                // SAFETY: the caller's promise, which covers the displaced output.
-                unsafe {
-                    let target =
-                        out.at::<T>(row, lane).wrapping_offset(*offsets.at::<i64>(row, lane) as isize);
-                    *target = T::from_wide(*values.at(row, lane));
+            // SAFETY: the caller's promise, which covers the displaced output.
+            unsafe {
+                let target =
+                    |lane| out.at::<T>(row, lane).wrapping_offset(*offsets.at::<i64>(row, lane) as isize);
+                if is_dense {
+                    let (target, values) = (target(0), values.at::<T::Wide>(row, 0));
+                    (0..width)
+                        .for_each(|lane| *target.add(lane) = combine(*target.add(lane), *values.add(lane)));
+                } else {
+                    (0..width).for_each(|lane| *target(lane) = combine(*target(lane), *values.at(row, lane)));
                 }
             }
         }
     }
-    with_stored!(dtype, T => run::<T>)
+    macro_rules! adding {
+        ($type:ty, $add:expr) => {
+            routine!(simd, |operands| run::<$type>(operands, |old, new| <$type>::from_wide($add(
+                old.into_wide(),
+                new
+            ))))
+        };
+    }
+    match dtype {
+        _ if !adds => {
+            with_stored!(dtype, T => routine!(simd, |operands| run::<T>(operands, |_, new| T::from_wide(new))))
+        }
+        DType::Bool => adding!(Flag, u32::max),
+        DType::U8 | DType::I8 => adding!(u8, i32::wrapping_add),
+        DType::U16 | DType::I16 => adding!(u16, i32::wrapping_add),
+        DType::U32 => adding!(u32, i64::wrapping_add),
+        DType::I32 => adding!(i32, i32::wrapping_add),
+        DType::F16 => adding!(f16, std::ops::Add::add),
+        DType::BF16 => adding!(bf16, std::ops::Add::add),
+        DType::F32 => adding!(f32, std::ops::Add::add),
+        DType::F64 => adding!(f64, std::ops::Add::add),
+        _ => adding!(u64, u64::wrapping_add),
+    }
 }

@@ -6,6 +6,9 @@ use crate::backend::cpu::simd::{MAX_LANES, Routine, Vector};
 /// The most vectors that are loaded to fill one.
 pub(super) const MAX_SPAN: usize = 4;
 
+/// The vectors of a row whose selections a gather keeps at once.
+const STRIP: usize = 16;
+
 /// Which of some neighbouring words each lane of a vector takes.
 #[derive(Clone, Copy)]
 struct Selection<V> {
@@ -76,22 +79,27 @@ impl Routine for GatherWords {
                 }
                 return;
             }
-            for lane in (0..width).step_by(V::LANES) {
-                let (count, mut offsets) = (V::LANES.min(width - lane), [0; MAX_LANES]);
-                for (at, offset) in offsets[..V::LANES].iter_mut().enumerate() {
-                    let lane = lane + at.min(count - 1);
-                    *offset = *by_lane.at::<i64>(0, lane) + lane as i64 * (source.lane / 4) as i64;
-                }
-                if let Some(selection) = Selection::<V>::new(&offsets, count) {
-                    for row in 0..rows {
-                        selection.load(origin(row)).store_first(out.at(row, lane), count);
+            let offset = |lane: usize| *by_lane.at::<i64>(0, lane) + lane as i64 * (source.lane / 4) as i64;
+            // Each row of a strip is read in order, which the processor prefetches.
+            for first in (0..width).step_by(STRIP * V::LANES) {
+                let (lanes, mut selections) = ((first..width).step_by(V::LANES), [None; STRIP]);
+                for (lane, selection) in lanes.clone().zip(&mut selections) {
+                    let (count, mut offsets) = (V::LANES.min(width - lane), [0; MAX_LANES]);
+                    for (at, own) in offsets[..V::LANES].iter_mut().enumerate() {
+                        *own = offset(lane + at.min(count - 1));
                     }
-                    continue;
+                    *selection = if rows > 1 { Selection::<V>::new(&offsets, count) } else { None };
                 }
                 for row in 0..rows {
-                    let (source, target) = (origin(row), out.at::<f32>(row, lane));
-                    for (at, &offset) in offsets[..count].iter().enumerate() {
-                        *target.add(at) = *source.wrapping_offset(offset as isize);
+                    let (source, target) = (origin(row), out.at::<f32>(row, 0));
+                    for (lane, selection) in lanes.clone().zip(&selections) {
+                        let count = V::LANES.min(width - lane);
+                        match selection {
+                            Some(selection) => selection.load(source).store_first(target.add(lane), count),
+                            None => (lane..lane + count).for_each(|lane| {
+                                *target.add(lane) = *source.wrapping_offset(offset(lane) as isize)
+                            }),
+                        }
                     }
                 }
             }

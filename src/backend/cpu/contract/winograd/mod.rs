@@ -31,6 +31,8 @@ use crate::backend::cpu::{Context, Machine, Needs, Scratch};
 const MIN_CHANNELS: usize = 24;
 /// Fetching a weight from memory takes as long as multiplying it by this many rows.
 const FETCH_ROWS: usize = 20;
+/// Transforming a point of an input, with its guard, and of an output takes as long as so many multiply-adds.
+const TRANSFORM_COSTS: [usize; 2] = [56, 12];
 /// The maximum tiles of a task.
 const BLOCK: usize = 5 * MR;
 
@@ -51,7 +53,10 @@ pub(in crate::backend::cpu) fn choose_side(kernel: &Kernel<i64>, contract: &Cont
     // A side of 3 stands for the direct conv.
     let cost = |side: &usize| {
         let tiles = |row| if extent(kernel, row) == 0 { 64 } else { extent(kernel, row) }.div_ceil(side - 2);
-        side * side * tiles(y.row).saturating_mul(tiles(x.row)).clamp(FETCH_ROWS, 1 << 24)
+        let tiles = tiles(y.row).saturating_mul(tiles(x.row)).min(1 << 24);
+        let [input, output] = [axes.column, axes.depth].map(|axis| extent(kernel, axis).max(1));
+        let transforms = tiles * TRANSFORM_COSTS[0] / input + tiles * TRANSFORM_COSTS[1] / output;
+        side * side * (tiles.max(FETCH_ROWS) + if *side > 3 { transforms } else { 0 })
     };
     [3, 4, 6].into_iter().min_by_key(cost).filter(|&side| is_suited && side > 3)
 }
