@@ -11,7 +11,6 @@ import argparse
 import functools
 import json
 import os
-import shlex
 import statistics
 import subprocess
 import sys
@@ -137,17 +136,14 @@ def train(name: str, steps: int, mode: str) -> None:
         losses.append(loss.item())
         times.append((time.perf_counter() - begin) * 1e3)
     if rank == 0:
-        print(json.dumps({"losses": losses, "median_ms": statistics.median(times)}))
+        status = Path("/proc/self/status").read_text()
+        print(json.dumps({"losses": losses, "median_ms": statistics.median(times), "status": status}))
 
 
 def measure(command: list[str]) -> dict[str, Any]:
     """The figures that a command prints, and its peak resident memory."""
-    process = subprocess.Popen(command, stdout=subprocess.PIPE)
-    assert process.stdout
-    output, (_, status, usage) = process.stdout.read(), os.wait4(process.pid, 0)
-    if status != 0:
-        sys.exit(f"{shlex.join(command)} failed")
-    return json.loads(output.splitlines()[-1]) | {"peak_mib": usage.ru_maxrss / 1024}
+    figures = json.loads(subprocess.check_output(command).splitlines()[-1])
+    return figures | {"peak_mib": int(figures["status"].split("VmHWM:")[1].split()[0]) / 1024}
 
 
 def main() -> None:

@@ -103,7 +103,8 @@ fn main() -> fusegraph::Result<()> {
     }
     times.sort_by(f64::total_cmp);
     if world.rank() == 0 {
-        println!(r#"{{"losses": {losses:?}, "median_ms": {}}}"#, times[steps / 2]);
+        let status = std::fs::read_to_string("/proc/self/status").expect("this is Linux");
+        println!(r#"{{"losses": {losses:?}, "median_ms": {}, "status": {status:?}}}"#, times[steps / 2]);
     }
     if std::env::var_os("PROFILE").is_some() {
         eprintln!("{:#}", program.profile([("x", x), ("labels", labels)], 5)?);

@@ -409,13 +409,36 @@ fn depthwise_convs() {
 }
 
 #[test]
+fn convs_with_narrow_groups_few_filters_or_few_channels() {
+    let padded = |groups: usize| Conv::new().groups(groups).pad(1);
+    for (groups, depth, columns) in
+        [(13, 8, 8), (33, 4, 4), (9, 1, 2), (40, 3, 4), (1, 32, 1), (1, 16, 3), (2, 144, 7), (3, 1, 1)]
+    {
+        conv_case(&[2, groups * depth, 9, 11], &[groups * columns, depth, 3, 3], padded(groups)).check();
+    }
+    conv_case(&[1, 2, 70, 90], &[2, 1, 11, 9], padded(2).stride(2).dilation(2)).check();
+    conv_case(&[1, 48, 5, 5], &[48, 4, 1, 1], Conv::new().groups(12)).check();
+    Case::new([noise([1, 32, 6, 7], 1)], |[x]| {
+        fn shuffled(x: Node<'_>) -> Node<'_> {
+            x.reshape((1, 8, 4, 6, 7)).transpose(1, 2).reshape(x.shape())
+        }
+        let conv = |x, seed| Node::conv(x, noise([32, 4, 3, 3], seed), padded(8));
+        let by_group = conv(x, 5).reshape((1, 8, 4, 6, 7)) * noise([8, 1, 1, 1], 6) + 1;
+        // Only the first group has NaN.
+        let spoilt = x.graph().concat(1, [x.slice(1, ..4).log(), x.slice(1, 4..)]);
+        vec![shuffled(conv(shuffled(x), 2).relu()), conv(spoilt, 3), by_group]
+    })
+    .check();
+}
+
+#[test]
 fn winograd_is_close_and_can_be_turned_off() {
     for (input, filters, padding) in [
-        ([1, 32, 7, 7], 32, 1),
+        ([1, 48, 8, 8], 128, 1),
         ([2, 25, 15, 18], 70, 1),
-        ([1, 64, 27, 30], 24, 0),
-        ([1, 24, 9, 9], 130, 2),
-        ([1, 300, 7, 7], 120, 1),
+        ([1, 64, 26, 33], 30, 0),
+        ([1, 24, 10, 9], 130, 2),
+        ([1, 300, 7, 7], 300, 1),
     ] {
         let case = conv_case(&input, &[filters, input[1], 3, 3], Conv::new().pad(padding));
         case.check_with(Options::new(), 2e-5);
@@ -460,7 +483,7 @@ fn narrow_precisions_round_the_operands() {
 #[test]
 fn attention_at_every_edge_of_a_tile() {
     for [queries, keys, depth, features] in
-        [[1, 1, 4, 4], [1, 70, 16, 8], [7, 16, 5, 17], [65, 65, 32, 80], [100, 131, 8, 8]]
+        [[1, 1, 4, 4], [1, 70, 16, 8], [3, 301, 40, 19], [7, 16, 5, 17], [65, 65, 32, 80], [100, 131, 8, 8]]
     {
         let inputs =
             [[queries, depth], [keys, depth], [keys, features]].map(|[a, b]| noise([1, 2, a, b], a + 7 * b));
@@ -499,6 +522,8 @@ fn gathers_scatters_and_sweeps() {
                 x.scatter(1, along, -x),
                 x.scatter_add(0, down, x),
                 x.scatter_add(1, along, x),
+                x.scatter_add(0, few.unsqueeze(1), x.take(0, few)),
+                x.scatter(0, few.unsqueeze(1), x.slice(0, ..1) * few.cast(DType::F32).cumsum(0).unsqueeze(1)),
             ]);
             results.extend([x.log().top_k(0, 3).1, x.round().top_k(1, width).1]);
             results
@@ -658,11 +683,20 @@ fn long_rows_with_ties_are_ranked_and_columns_summed() {
 }
 
 #[test]
-fn one_row_by_a_matrix_that_is_an_input() {
-    Case::new([noise([3, 1, 300], 1), noise([3, 300, 300], 2)], |[x, w]| {
-        vec![x.matmul(w).relu() + x, x.matmul(w.transpose(1, 2))]
-    })
-    .check_with(Options::new(), 1e-5);
+fn few_rows_by_a_matrix_that_is_an_input() {
+    for (rows, size, dtype) in [
+        (1, 300, DType::F32),
+        (7, 531, DType::F32),
+        (4, 3, DType::F32),
+        (2, 32, DType::F16),
+        (5, 48, DType::BF16),
+    ] {
+        Case::new([noise([3, rows, size], 1), noise([3, size, size], 2).cast(dtype).unwrap()], |[x, w]| {
+            let w = w.cast(DType::F32);
+            vec![x.matmul(w).relu() + x, x.matmul(w.transpose(1, 2))]
+        })
+        .check_with(Options::new(), 1e-5);
+    }
 }
 
 #[test]

@@ -49,8 +49,14 @@ impl<'d> Layouts<'d> {
             precedes_conv[id.index()] =
                 dag.users(id).any(|user| precedes_conv[user.index()] || matches!(dag[user].op, Op::Conv(_)));
         }
+        // For each node, the latest channels-last value that it is made from.
+        let mut images: Vec<Option<NodeId>> = vec![None; dag.len()];
         for id in dag.ids() {
             let node = &dag[id];
+            let image = |&operand: &NodeId| {
+                if channels_last[operand.index()] { Some(operand) } else { images[operand.index()] }
+            };
+            images[id.index()] = node.operands.iter().filter_map(image).max();
             let inherited = node.operands.iter().any(|operand| channels_last[operand.index()]);
             let is_image = |id: NodeId| {
                 dag.users(id).any(|user| matches!(dag[user].op, Op::Conv(_)) && dag[user].operands[0] == id)
@@ -66,7 +72,19 @@ impl<'d> Layouts<'d> {
                     {
                         true
                     }
+                    // A group norm reshapes its image, and then undoes that.
+                    Op::View(View::Reshape)
+                        if images[id.index()].is_some_and(|image| dag[image].shape == node.shape) =>
+                    {
+                        true
+                    }
                     Op::View(View::Permute(order)) if inherited && order[1] == 1 => true,
+                    // Tokens that become an image are so already.
+                    Op::View(View::Permute(order))
+                        if !inherited && precedes_conv[id.index()] && order[..2] == [0, order.len() - 1] =>
+                    {
+                        true
+                    }
                     Op::View(View::Reshape | View::Permute(_)) => feeds_conv(),
                     // A network's last resize transposes its image while that is small.
                     Op::Gather(_) if !precedes_conv[id.index()] => false,

@@ -102,10 +102,16 @@ impl Worker {
     }
 }
 
-/// Waits for all ranks to end. A rank that exits without finalising MPI has the launcher end the others, as befits a failure.
+/// Waits for all ranks to end. After a failure it exits with 1 and without finalising MPI, so the launcher ends the others.
 #[cfg(unix)]
 extern "C" fn end() {
-    WORKER.get().map(|worker| worker.send(Job::End).wait());
+    let own = WORKER.get().filter(|worker| worker.generation == fork::generation());
+    // The launcher may take the job's status from this rank alone.
+    if let Some(Err(error)) = own.map(|worker| worker.send(Job::End).wait()) {
+        eprintln!("fusegraph: {error}");
+        // SAFETY: it ends the process, which is ending already.
+        unsafe { libc::_exit(1) }
+    }
 }
 
 /// The worker's own state.
@@ -164,10 +170,8 @@ impl Link {
                     // Another rank may have long work of its own left. CUDA may have shut down already.
                     self.timeout = Duration::MAX;
                     std::mem::forget(self.communicator.take());
-                    if failure.is_none() && self.agree(ENDING).is_ok() {
-                        self.mpi.finalize();
-                    }
-                    _ = transfer.0.set(Ok(Tensor::scalar(true)));
+                    let agreed = failure.map_or_else(|| self.agree(ENDING), Err);
+                    _ = transfer.0.set(agreed.map(|()| self.mpi.finalize()).map(|()| Tensor::scalar(true)));
                     return;
                 }
             }

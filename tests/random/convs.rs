@@ -63,7 +63,8 @@ fn images(random: &mut Rng, shape: [usize; 4]) -> (Array4<f32>, bool) {
 /// Checks one conv, and returns whether Winograd's algorithm computed any of it.
 fn check_seed(device: &Device, seed: u64) -> bool {
     let random = &mut Rng::with_seed(seed);
-    let [channels, filters] = [(); 2].map(|()| [24, 25, 32, 40, 72][random.usize(..5)]);
+    let [channels, filters] =
+        [[24, 25, 32, 40, 72], [48, 49, 64, 72, 100]].map(|sizes| sizes[random.usize(..5)]);
     let shape = [random.usize(1..3), channels, random.usize(5..24), random.usize(5..24)];
     let ((weights, are_whole), (images, is_whole)) =
         (weights(random, filters, channels), images(random, shape));

@@ -158,15 +158,19 @@ impl Footprint {
         let donated: FxHashSet<usize> = work.donations.iter().map(|donation| donation.old).collect();
         let mut footprint =
             Self { slots: slots.iter().map(|slot| slot.bytes.clone()).collect(), ..Self::default() };
+        let mut counted = rustc_hash::FxHashSet::default();
         for (_, (buffer, width)) in
             work.buffers.iter().zip(widths).enumerate().filter(|it| !donated.contains(&it.0))
         {
             match buffer.class {
-                StorageClass::Constant(_) => footprint.weights.push(buffer.elements * width),
+                // One weight may be read in several shapes.
+                StorageClass::Constant(ref tensor) if counted.insert(tensor.data_identity()) => {
+                    footprint.weights.push(buffer.elements * width)
+                }
                 StorageClass::Input(_) | StorageClass::Output(_) => {
                     footprint.inputs_and_outputs.push(buffer.bytes())
                 }
-                StorageClass::Workspace => {}
+                StorageClass::Constant(_) | StorageClass::Workspace => {}
             }
         }
         footprint

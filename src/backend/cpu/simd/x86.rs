@@ -65,8 +65,9 @@ impl Vector for Avx512 {
         fn store_half(self, target: *mut u16) =>
             _mm256_storeu_si256(target.cast(), _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(self.0));
         fn stream(self, target: *mut f32) => _mm512_stream_ps(target, self.0);
+        // Zen's prefetchers learn nothing from masked loads.
         fn load_first(source: *const f32, count: usize) -> Self =>
-            Self(_mm512_maskz_loadu_ps(!(!0_u32 << count) as u16, source));
+            if count == Self::LANES { Self::load(source) } else { Self(_mm512_maskz_loadu_ps(!(!0_u32 << count) as u16, source)) };
         fn store_first(self, target: *mut f32, count: usize) =>
             _mm512_mask_storeu_ps(target, !(!0_u32 << count) as u16, self.0);
     }

@@ -165,11 +165,11 @@ impl Builder<'_> {
     }
 
     /// Has the last sequence prefetch what an access will touch `distance` further along `axis`, if that is a
-    /// whole tile of contiguous `f32`.
+    /// whole tile of contiguous words.
     pub fn prefetch(&mut self, access: &Access<i64>, axis: usize, distance: usize) {
         let (_, [_, lane], span) = self.affine(&access.index);
         let is_plain =
-            self.kernel.buffers[access.buffer].dtype == DType::F32 && access.index.values().next().is_none();
+            self.kernel.buffers[access.buffer].dtype.size() == 4 && access.index.values().next().is_none();
         if let Some(stride) =
             access.index.stride(axis).filter(|_| is_plain && lane == 1 && span == self.tile())
         {

@@ -103,10 +103,15 @@ impl Builder<'_> {
             return masked;
         }
         // On the bits, so that no operation needs three operands.
-        let links = [(Operation::Xor, clear), (Operation::And, mask), (Operation::Xor, clear)];
+        let is_zero = |slot: Slot| self.info[slot.0].layout.storage == Storage::Constant(0);
+        let (first, links) = match [set, clear].map(is_zero) {
+            [_, true] => (set, &[(Operation::And, mask)][..]),
+            [true, _] => (clear, &[(Operation::And, mask), (Operation::Xor, clear)][..]),
+            _ => (set, &[(Operation::Xor, clear), (Operation::And, mask), (Operation::Xor, clear)][..]),
+        };
         links
-            .into_iter()
-            .fold(set, |bits, (operation, other)| self.operate(operation, dtype, bits, Some(other)))
+            .iter()
+            .fold(first, |bits, &(operation, other)| self.operate(operation, dtype, bits, Some(other)))
     }
 
     pub(super) fn cast(&mut self, x: Slot, to: DType) -> Slot {

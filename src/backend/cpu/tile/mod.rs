@@ -30,13 +30,17 @@ use super::simd::Compiled;
 use crate::DType;
 
 /// Where the elements of a value are over a tile. A stride is 0 where the value is uniform.
+///
+/// `start` is often written alone, so it is not among the first 16 bytes, which a copy loads at once. A load that spans
+/// two stores would wait for all earlier stores, those that miss the cache too.
 #[derive(Clone, Copy)]
+#[repr(C)]
 pub(super) struct View {
-    pub start: *mut u8,
     /// The bytes between rows.
     pub row: isize,
     /// The bytes between lanes.
     pub lane: isize,
+    pub start: *mut u8,
 }
 
 impl View {

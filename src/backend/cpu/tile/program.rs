@@ -166,14 +166,15 @@ impl Program {
     }
 }
 
-/// One thread's state for running a program.
+/// One thread's state for running a program. `rows` and `width` lie apart, for the reason that [`View`] gives.
+#[repr(C)]
 pub(in crate::backend::cpu) struct Frame<'a> {
+    pub rows: usize,
     program: &'a Program,
     context: &'a Context<'a>,
     views: &'a mut [View],
     /// The tile's first point.
     pub position: SmallVec<[i64; 8]>,
-    pub rows: usize,
     pub width: usize,
 }
 
@@ -204,7 +205,7 @@ impl<'a> Frame<'a> {
     /// their values, and the sequences whose values this one uses have run. If the program streams its
     /// stores, the thread calls `end_streaming` before anything touches them.
     pub unsafe fn run(&mut self, sequence: Sequence) {
-        let views = &mut *self.views;
+        let (views, mut operands) = (&mut *self.views, Operands::unary(View::NONE, View::NONE, 0, 0));
         for step in &self.program.sequences[sequence.0] {
             match *step {
                 Step::Chain { ref links, span } => {
@@ -220,10 +221,13 @@ impl<'a> Frame<'a> {
                     }
                 }
                 Step::Compute { run, out, inputs: [a, b, c], span } => {
-                    let (out, inputs) = (views[out.0], [views[a.0], views[b.0], views[c.0]]);
-                    let (rows, width) = (self.rows.min(span.rows), self.width.min(span.width));
+                    operands.out = views[out.0];
+                    operands.inputs[0] = views[a.0];
+                    operands.inputs[1] = views[b.0];
+                    operands.inputs[2] = views[c.0];
+                    (operands.rows, operands.width) = (self.rows.min(span.rows), self.width.min(span.width));
                     // SAFETY: the builder chose the loop for these slots, which cover the tile.
-                    unsafe { run(&Operands { out, inputs, rows, width }) }
+                    unsafe { run(&operands) }
                 }
                 Step::Locate { out, buffer, size, ref origin, shift } => {
                     // SAFETY: the builder made `shift` an integer.
