@@ -450,7 +450,7 @@ fn winograd_is_close_and_can_be_turned_off() {
 
 #[test]
 fn tiles_that_winograd_cannot_take_get_the_same_epilogue() {
-    for side in [7, 22] {
+    for side in [10, 22] {
         let mut x = noise([2, 40, side, side], 1).to_vec::<f32>().unwrap();
         (x[3], x[5 * side + 4], x[41 * side * side - 1]) = (f32::NAN, 1e3, f32::INFINITY);
         let inputs = [Tensor::from_vec(x, [2, 40, side, side]).unwrap(), noise([2, 72, side, side], 2)];

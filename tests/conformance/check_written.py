@@ -13,7 +13,6 @@ import multiprocessing
 import re
 import sys
 from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -21,19 +20,42 @@ import onnx
 import onnxruntime
 
 
-def operators(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
-    for node in graph.node:
-        yield node
-        for attribute in node.attribute:
-            yield from operators(attribute.g)
+EXTREMES = ("ReduceMax", "ReduceMin", "ArgMax", "ArgMin", "MaxPool")
+IN_DOUBLES = ("ReduceSum", "ReduceProd", "Pow")
 
 
-def disagreement(folder: Path) -> str | None:
+def session_of(model: onnx.ModelProto) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 4
+    return onnxruntime.InferenceSession(model.SerializeToString(), options)
+
+
+def known_fault(model: onnx.ModelProto, folder: Path) -> str | None:
+    """A fault of ONNX Runtime's that the data at one of the model's nodes brings out."""
+    nodes = [node for node in model.graph.node if node.op_type in EXTREMES + IN_DOUBLES]
+    names = list({name for node in nodes for name in [*node.input, node.output[0]]})
+    model.graph.ClearField("output")
+    model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, names))
+    values = dict(zip(names, session_of(model).run(names, dict(np.load(folder / "input.npz"))))) if names else {}
+    for node in nodes:
+        inputs, got = [values[name] for name in node.input], values[node.output[0]]
+        if node.op_type in EXTREMES and not np.isfinite(inputs[0]).all():
+            return "its maxima and minima pass over NaN, and its MaxPool over -inf"
+        if node.op_type in IN_DOUBLES and got.dtype.kind == "i":
+            x, other = inputs
+            if node.op_type == "Pow":
+                exact = x ** np.maximum(other, 0)
+            else:
+                exact = (np.sum if node.op_type == "ReduceSum" else np.prod)(x, tuple(other), x.dtype, keepdims=True)
+            if (got != exact).any():
+                return "it takes integer sums, products and powers in f64"
+    return None
+
+
+def disagreement(model: onnx.ModelProto, folder: Path) -> str | None:
     try:
-        session = onnxruntime.InferenceSession(folder / "model.onnx", options)
+        session = session_of(model)
         outputs = session.run(None, dict(np.load(folder / "input.npz")))
     except Exception as error:
         return str(error)
@@ -53,12 +75,16 @@ def disagreement(folder: Path) -> str | None:
 def judge(folder: Path) -> str:
     model = onnx.load(folder / "model.onnx")
     onnx.checker.check_model(model, full_check=True)
-    why = disagreement(folder)
+    why = disagreement(model, folder)
     if why is None:
         return "agrees"
     if missing := re.search(r"Could not find an implementation for (\w+)", why):
         return f"listed: it lacks {missing[1]} for some type"
-    return f"wrong: {folder.name}: {why[:300]}"
+    has_empty_output = any(output.size == 0 for output in np.load(folder / "expected.npz").values())
+    if has_empty_output and re.search(r"while running (Conv|\w+Pool) node", why):
+        return "listed: its convs and pools refuse empty tensors"
+    fault = None if "ONNXRuntimeError" in why else known_fault(model, folder)
+    return f"listed: {fault}" if fault else f"wrong: {folder.name}: {why[:300]}"
 
 
 def main() -> None:

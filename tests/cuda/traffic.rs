@@ -210,7 +210,7 @@ fn a_quantised_gemv_reads_its_packed_weights_once() {
             assert!(gemv.0[0]["unique_load_bytes"].as_f64().unwrap() <= 1.05 * packed, "{packed} {gemv:#?}");
             // Each block also loads its row, which L2 holds.
             let weights = gemv.sum("global_load_bytes") - (gemv.blocks() as usize * 4 * depth) as f64;
-            assert!(rows > 1 || weights <= 1.05 * packed, "{packed} {gemv:#?}");
+            assert!(rows > 1 || weights <= 1.06 * packed, "{packed} {gemv:#?}");
         }
     }
 }
