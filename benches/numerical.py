@@ -20,8 +20,8 @@ from typing import Any
 
 os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
-import numpy as np  # noqa: E402
-import torch  # noqa: E402
+import numpy as np
+import torch
 
 # Each case takes NumPy or PyTorch as `lib`, and that library's arrays.
 Array = Any

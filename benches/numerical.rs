@@ -29,8 +29,9 @@ fn diffused(grid: Node<'_>) -> Node<'_> {
 
 fn k_means<'g>(points: Node<'g>, centres: Node<'g>) -> Node<'g> {
     let nearest = ((centres * centres).sum(1) - points.matmul(centres.transpose(0, 1)) * 2).argmin(1);
-    let counts = (centres.sum(1) * 0).scatter_add(0, nearest, 1);
-    (centres * 0).scatter_add(0, nearest.unsqueeze(1), points) / counts.unsqueeze(1)
+    let zeros = |columns| points.graph().full(DType::F32, (centres.dim(0), columns), 0);
+    let counts = zeros(1.into()).scatter_add(0, nearest.unsqueeze(1), 1);
+    zeros(points.dim(1)).scatter_add(0, nearest.unsqueeze(1), points) / counts
 }
 
 fn case<'g>(name: &str, x: Node<'g>, y: Node<'g>) -> Node<'g> {
@@ -48,7 +49,7 @@ fn case<'g>(name: &str, x: Node<'g>, y: Node<'g>) -> Node<'g> {
             let draws = graph.normal(DType::F32, [4 << 20], x.cast(DType::I64));
             ((draws * 0.2 + 0.03).exp() * 100 - 100).relu().mean(0)
         }
-        "logistic_f64" => repeated(x.sum(0) * 0, 50, |weights| {
+        "logistic_f64" => repeated(graph.full(DType::F64, [x.dim(1)], 0), 50, |weights| {
             weights - (x.matmul(weights).sigmoid() - y).matmul(x) / x.dim(0)
         }),
         "matmul" | "matmul_f64" | "spectrogram" => x.matmul(y),

@@ -120,7 +120,7 @@ def write(name: str, folder: Path) -> list[str]:
 
 def train(name: str, steps: int, mode: str) -> None:
     """PyTorch's half, in a process of its own. It prints what fusegraph's does."""
-    (model, x, labels), rank = start(name), int(os.environ.get("PMI_RANK", 0))
+    (model, x, labels), rank = start(name), int(os.environ.get("PMI_RANK", "0"))
     if "PMI_SIZE" in os.environ:
         size = int(os.environ["PMI_SIZE"])
         torch.distributed.init_process_group("gloo", f"file://{os.environ['MEETING']}", rank=rank, world_size=size)

@@ -683,6 +683,19 @@ fn long_rows_with_ties_are_ranked_and_columns_summed() {
 }
 
 #[test]
+fn a_batch_of_matmuls_whose_named_depth_is_1() {
+    let graph = Graph::new();
+    let depth = graph.dim("depth");
+    graph.output(
+        "y",
+        graph.input("x", DType::F32, (2, 2, depth)).matmul(graph.input("w", DType::F32, (2, depth, 1))),
+    );
+    let inputs = [("x", (&[1.0_f32, 2.0, 3.0, 4.0][..], [2, 2, 1])), ("w", (&[10.0, 100.0][..], [2, 1, 1]))];
+    let outputs = graph.compile(&Device::cpu(), Options::new()).unwrap().run(inputs).unwrap();
+    assert_eq!(doubles(outputs.get("y").unwrap()), [10.0, 20.0, 300.0, 400.0]);
+}
+
+#[test]
 fn few_rows_by_a_matrix_that_is_an_input() {
     for (rows, size, dtype) in [
         (1, 300, DType::F32),

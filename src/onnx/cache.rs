@@ -9,10 +9,12 @@ use std::collections::BTreeMap;
 use rustc_hash::FxHashMap;
 
 use crate::error::{Result, bail, ensure, error};
-use crate::graph::{Graph, Node, NodeId};
+use crate::graph::{Graph, Node, NodeId, Origins, with_origins};
 use crate::tensor::{DType, Dim, Tensor};
 
 const MASK: &str = "attention_mask";
+/// The state that counts the cached tokens.
+const LENGTH: &str = "past_length";
 /// What tells a merged decoder whether there is a past.
 const BRANCH: &str = "use_cache_branch";
 /// The axis of the positions in `[batch, heads, positions, length]`.
@@ -97,6 +99,17 @@ impl<'g> Caches<'g> {
             format!("the KV cache is full: it has room for {capacity} tokens")
         })?;
         graph.require(tokens, total, || format!("{MASK:?} must cover the past and the new tokens"))?;
+        if self.states.borrow().is_empty() {
+            let count = || {
+                let length = graph.state(LENGTH, Tensor::scalar(0_i64));
+                let missing = (graph.constant(total - tokens) - length).maximum(0);
+                graph.assign(length, graph.iota(1).take(0, missing) + total);
+                Ok(())
+            };
+            with_origins(Origins::new(), || {
+                graph.attempt("finding the mask's past tokens in the KV cache", count)
+            });
+        }
         self.states.borrow_mut().insert(present.clone(), state);
         Ok(self.start(state, total - tokens))
     }

@@ -75,7 +75,7 @@ impl Graph {
                 ensure!(
                     dag[id].scopes.is_empty(),
                     Input,
-                    "{name:?} is in a scan's body, so it cannot be an output"
+                    "{name:?} is in a scan's body, so it cannot be an output: return it from the body"
                 );
                 Ok((name.as_str().into(), id))
             };

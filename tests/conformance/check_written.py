@@ -19,7 +19,6 @@ import numpy as np
 import onnx
 import onnxruntime
 
-
 EXTREMES = ("ReduceMax", "ReduceMin", "ArgMax", "ArgMin", "MaxPool")
 IN_DOUBLES = ("ReduceSum", "ReduceProd", "Pow")
 
@@ -57,7 +56,7 @@ def disagreement(model: onnx.ModelProto, folder: Path) -> str | None:
     try:
         session = session_of(model)
         outputs = session.run(None, dict(np.load(folder / "input.npz")))
-    except Exception as error:
+    except Exception as error:  # noqa: BLE001, as its errors have no base class of their own
         return str(error)
     expected, tolerances = np.load(folder / "expected.npz"), np.load(folder / "tolerances.npz")
     for port, got in zip(session.get_outputs(), outputs):

@@ -44,6 +44,8 @@ fn a_session_keeps_the_past_and_a_shorter_mask_takes_tokens_back() {
             };
             let sums = [run(&[1.0, 2.0], 2), run(&[4.0], 3), run(&[8.0, 16.0], 5), run(&[32.0], 2)];
             assert_eq!(sums.map(Result::unwrap), [3.0, 7.0, 31.0, 33.0], "model {number} on {device}");
+            assert_fails(run(&[1.0], 4), ErrorKind::IndexOutOfRange, "KV cache");
+            assert_eq!(run(&[64.0], 3).unwrap(), 97.0);
             assert_fails(run(&[1.0], 6), ErrorKind::Input, "the KV cache is full");
         }
     }

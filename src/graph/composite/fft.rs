@@ -4,7 +4,7 @@
 use std::f64::consts::TAU;
 
 use crate::Precision;
-use crate::error::{Result, ensure};
+use crate::error::{Result, bail};
 use crate::graph::Node;
 use crate::tensor::{DType, Dim};
 
@@ -42,8 +42,13 @@ impl Node<'_> {
         let (shape, length, sign) = (self.shape(), self.dim(-1), if inverse { 1.0 } else { -1.0 });
         self.graph
             .require(Dim::ONE, length, || format!("a Fourier transform cannot have {length} points"))?;
-        let parts = self.axis(-2)?;
-        ensure!(matches!(shape[parts].known(), Some(1 | 2)), Graph, "{self:?} must be [.., 1 or 2, length]");
+        let parts = shape.len().checked_sub(2).filter(|&parts| matches!(shape[parts].known(), Some(1 | 2)));
+        let Some(parts) = parts else {
+            bail!(
+                Graph,
+                "{self:?} must be [.., 1, length] if it is real, or [.., 2, length] if it is complex"
+            )
+        };
         let signals =
             self.widened()?.reshape((shape[..parts].iter().copied().product::<Dim>(), shape[parts], length));
         let spectra = match length.known().and_then(radices) {

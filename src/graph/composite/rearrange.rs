@@ -31,6 +31,22 @@ impl<'g> Node<'g> {
             let (graph, before, after) = (self.graph, before.into(), after.into());
             let x = self.pad(axis, before.min(0), after.min(0), 0);
             let (size, before, after) = (x.dim(axis), before.max(0), after.max(0));
+            // Margins that are slices of the axis need no gather.
+            if [before, after].iter().all(|margin| (*margin + 1).at_most(size)) {
+                let (along, end) = (x.axis(axis)?, size - 1);
+                let [first, last] = match padding {
+                    Padding::Edge => [(Dim::ZERO, before), (end, after)].map(|(at, length)| {
+                        Ok(x.strided(along, at, 1, Dim::ONE)?.expand(x.shape().with(along, length)))
+                    }),
+                    Padding::Wrap => {
+                        [x.strided(along, size - before, 1, before), x.strided(along, Dim::ZERO, 1, after)]
+                    }
+                    Padding::Reflect => {
+                        [x.strided(along, before, -1, before), x.strided(along, end - 1, -1, after)]
+                    }
+                };
+                return Ok(graph.concat(axis, [first?, x, last?]));
+            }
             let places = graph.iota(before + size + after) - before;
             let places = match padding {
                 Padding::Edge => places.clamp(0, size - 1),

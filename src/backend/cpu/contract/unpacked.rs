@@ -197,6 +197,7 @@ impl Unpacked {
             && long_rows.next().is_none()
             && depth <= MAX_DEPTH
             && columns > 1
+            && !axes.depthwise
             && contract.windows.is_empty()
             && contract.encoding.is_none()
             && !kernel.buffers[rhs.buffer].packable

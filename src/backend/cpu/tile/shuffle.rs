@@ -1,13 +1,15 @@
 //! Loops that move words whose places are near one another by whole loads and permutes, in place of a gather or a scatter.
 
 use super::{Operands, View};
-use crate::backend::cpu::simd::{MAX_LANES, Routine, Vector};
+use crate::backend::cpu::simd::{MAX_LANES, Routine, Vector, prefetch};
 
 /// The most vectors that are loaded to fill one.
 pub(super) const MAX_SPAN: usize = 4;
 
 /// The vectors of a row whose selections a gather keeps at once.
 const STRIP: usize = 16;
+/// How many words ahead a gather of whole rows prefetches.
+const AHEAD: usize = 512;
 
 /// Which of some neighbouring words each lane of a vector takes.
 #[derive(Clone, Copy)]
@@ -72,8 +74,10 @@ impl Routine for GatherWords {
             if by_lane.lane == 0 && source.lane == 4 {
                 for row in 0..rows {
                     let (source, target) = (origin(row), out.at::<f32>(row, 0));
+                    let ahead = origin((row + AHEAD.div_ceil(width)).min(rows - 1));
                     for lane in (0..width).step_by(V::LANES) {
                         let count = V::LANES.min(width - lane);
+                        prefetch(ahead.wrapping_add(lane).cast());
                         V::load_first(source.add(lane), count).store_first(target.add(lane), count);
                     }
                 }

@@ -156,13 +156,14 @@ pub fn multiply(decoder: &mut Decoder) -> Result<Operation> {
     })
 }
 
-/// `mma.m16n8k32` on bytes of either sign. A word holds four neighbours along K, and the sums wrap.
+/// `mma.m16n8k32` on bytes of either sign. A word holds four neighbours along K, and the sums wrap or saturate.
 fn multiply_bytes(decoder: &mut Decoder, [result, left, right, addend]: [Type; 4]) -> Result<Operation> {
     let is_byte = |operand: Type| operand.bits == 8 && operand.class != Class::Bits;
     if [result, addend].map(Some) != [Type::parse("s32"); 2] || !is_byte(left) || !is_byte(right) {
         return decoder.unknown();
     }
     decoder.require_target(80)?;
+    let add = if decoder.flag("satfinite") { i32::saturating_add } else { i32::wrapping_add };
     let (results, addends) = (decoder.registers(0, 4)?, decoder.registers(3, 4)?);
     let (a, b) = (decoder.registers(1, 4)?, decoder.registers(2, 2)?);
     let bytes = |word: u32, operand: Type| {
@@ -175,12 +176,13 @@ fn multiply_bytes(decoder: &mut Decoder, [result, left, right, addend]: [Type; 4
         // Register `index` has the upper or the lower rows, and the even or the odd columns.
         let sums: [[u32; 32]; 4] = std::array::from_fn(|index| {
             each_lane(|lane| {
-                (0..8).fold(warp.row(addends[index])[lane], |sum, word| {
+                let products = (0..8).map(|word| {
                     let row = bytes(warp.row(a[word / 4 * 2 + index / 2])[lane / 4 * 4 + word % 4], left);
                     let column =
                         bytes(warp.row(b[word / 4])[(lane % 4 * 2 + index % 2) * 4 + word % 4], right);
-                    sum.wrapping_add_signed((0..4).map(|byte| row[byte] * column[byte]).sum())
-                })
+                    (0..4).map(|byte| row[byte] * column[byte]).sum::<i32>()
+                });
+                add(warp.row(addends[index])[lane] as i32, products.sum()) as u32
             })
         });
         results.iter().zip(sums).for_each(|(&register, sums)| warp.set(register, ALL_LANES, sums));
