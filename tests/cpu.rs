@@ -464,6 +464,23 @@ fn tiles_that_winograd_cannot_take_get_the_same_epilogue() {
 }
 
 #[test]
+fn sixteen_bit_weights_under_few_and_many_rows() {
+    for dtype in [DType::F16, DType::BF16] {
+        let weights = |shape: &[usize]| noise(shape, 2).cast(dtype).unwrap();
+        for (rows, depth, columns) in [(5, 70, 33), (25, 2, 9), (31, 1302, 150)] {
+            Case::new([noise([rows, depth], 1)], |[x]| {
+                vec![x.matmul(x.graph().constant(weights(&[depth, columns])).cast(DType::F32)).swish()]
+            })
+            .check();
+        }
+        Case::new([noise([1, 130, 6, 7], 1)], |[x]| {
+            vec![x.conv(x.graph().constant(weights(&[70, 130, 3, 3])).cast(DType::F32), Conv::new().pad(1))]
+        })
+        .check();
+    }
+}
+
+#[test]
 fn narrow_precisions_round_the_operands() {
     for (precision, dtype) in [(Precision::F16, DType::F16), (Precision::BF16, DType::BF16)] {
         // From 1 to 2, products of `bf16` have exact sums, in whichever order the processor's dot product takes them.

@@ -7,8 +7,11 @@ use fusegraph_codegen::ir::{Contract, Kernel, Role};
 
 use super::micro::{MicroArgs, MicroKernel};
 use super::{Axes, extent, grouped};
-use crate::backend::cpu::simd::{Compiled, Simd, Vector};
+use crate::backend::cpu::simd::{Compiled, Routine, Simd, Vector, prefetch};
 use crate::{DType, Precision};
+
+/// How far ahead widening prefetches.
+const PREFETCH_WORDS: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Format {
@@ -60,6 +63,15 @@ impl Format {
             Self::Bytes => [DType::U8, DType::I8],
             Self::Widened(dtype) => [DType::F32, dtype],
             Self::BF16 => [DType::BF16; 2],
+        }
+    }
+
+    /// The routine that turns its packed weights into `f32`, if they are widened.
+    pub fn widen(self, simd: Simd) -> Option<Compiled<Widen>> {
+        match self {
+            Self::Widened(DType::F16) => Some(simd.compiled::<Widened<true>>()),
+            Self::Widened(_) => Some(simd.compiled::<Widened<false>>()),
+            _ => None,
         }
     }
 
@@ -140,6 +152,36 @@ impl<const IS_HALF: bool> Dot for Widened<IS_HALF> {
             (true, _) => words.shift_right(16).widen_half(),
             (false, 0) => words.shift_left(16),
             (false, _) => words & words.constant(f32::from_bits(!0 << 16)),
+        }
+    }
+}
+
+/// The routine that widens some packed rows of one panel into twice as many of `f32`.
+pub(super) struct Widen {
+    pub source: *const f32,
+    pub target: *mut f32,
+    pub rows: usize,
+    /// In whole vectors.
+    pub width: usize,
+}
+
+impl<const IS_HALF: bool> Routine for Widened<IS_HALF> {
+    type Arguments = Widen;
+
+    #[inline(always)]
+    unsafe fn run<V: Vector>(&Widen { source, target, rows, width }: &Widen) {
+        for row in 0..rows {
+            for lane in (0..width).step_by(V::LANES) {
+                // SAFETY: the caller's promise.
+                unsafe {
+                    let source = source.add(row * width + lane);
+                    prefetch(source.wrapping_add(PREFETCH_WORDS).cast());
+                    for part in 0..2 {
+                        Self::weights(V::load(source), part)
+                            .store(target.add((2 * row + part) * width + lane));
+                    }
+                }
+            }
         }
     }
 }

@@ -7,6 +7,7 @@
 use std::ops::Range;
 
 use super::blocks::Encoded;
+use super::dot::Widen;
 use super::epilogue::{Epilogue, MC_SUMS};
 use super::grouped::Groups;
 use super::indirection::Indirection;
@@ -26,6 +27,9 @@ const MAX_TASK_ROWS: usize = 44 * MR;
 /// Up to this many leftover rows of a task join the last MC block.
 const MAX_TAIL_ROWS: usize = 2;
 
+/// From this many rows on, 16-bit weights are widened once for each KC block, and not in each register tile.
+const MIN_ROWS_TO_WIDEN: usize = 4 * MR;
+
 /// A range of K: whole segments, or a part of one.
 struct KcBlock {
     segments: Range<usize>,
@@ -36,6 +40,8 @@ pub(super) struct Gemm {
     lhs: Indirection,
     rhs_batch: Strides,
     encoded: Option<Encoded>,
+    /// With the lanes of a vector.
+    widen: Option<(Compiled<Widen>, usize)>,
     /// K, over all taps; the packed rows of the right operand; and those of one segment.
     depth: usize,
     packed_rows: usize,
@@ -83,11 +89,13 @@ impl Gemm {
             Some(_) => (layout.matrix.rows(), 0),
             None => (layout.matrix.rows(), lhs.depth / layout.matrix.group),
         };
+        let widen = format.widen(machine.simd).filter(|_| rows >= MIN_ROWS_TO_WIDEN);
+        let growth = if widen.is_some() { 2 } else { 1 };
         // The larger operand is read once, and the smaller once for each part of it.
         let by_columns = columns * lhs.segments.len() > rows;
 
         // With at most MR rows, no part of the right operand is reused.
-        let reused = (l2_block(machine) / lanes / packed_rows.clamp(1, KC)).min(MAX_NC);
+        let reused = (l2_block(machine) / lanes / (growth * packed_rows).clamp(1, KC)).min(MAX_NC);
         let fitting = if rows <= MR && !is_decoded { MC_SUMS / lanes / rows / panel } else { reused / panel };
         let (mut blocks, mut groups) = (rows.div_ceil(MAX_TASK_ROWS), panels.div_ceil(fitting.max(1)));
 
@@ -112,10 +120,11 @@ impl Gemm {
         Self {
             streams_rows: !by_columns && rows.saturating_mul(lhs.pitch()) > machine.caches.second,
             kc_blocks: match format.sums_floats() {
-                true => kc_blocks(&lhs, segment_rows),
+                true => kc_blocks(&lhs, segment_rows, KC / growth),
                 false => vec![KcBlock { segments: 0..lhs.segments.len(), depth: 0..segment_rows }],
             },
-            kernel: format.kernel(machine.simd),
+            kernel: if widen.is_some() { Format::F32 } else { format }.kernel(machine.simd),
+            widen: widen.map(|widen| (widen, machine.simd.lanes())),
             epilogue: Epilogue::new(kernel, axes, ((mc + MAX_TAIL_ROWS).min(height), width), machine),
             lhs,
             rhs_batch,
@@ -149,7 +158,11 @@ impl Gemm {
 
     /// The lanes of a row of sums, in whole vectors.
     fn pitch(&self, columns: usize) -> usize {
-        if self.encoded.is_some() { columns.next_multiple_of(MAX_LANES) } else { columns * self.sum_lanes }
+        if self.encoded.is_some() || self.widen.is_some() {
+            columns.next_multiple_of(MAX_LANES)
+        } else {
+            columns * self.sum_lanes
+        }
     }
 
     /// The lanes of sums that a thread holds in memory, and of a KC block that it decodes.
@@ -159,8 +172,11 @@ impl Gemm {
             1 => self.mc + MAX_TAIL_ROWS,
             _ => self.height,
         };
-        let decoded =
-            if self.encoded.as_ref().is_some_and(|it| !it.is_direct()) { self.depth.min(KC) } else { 0 };
+        let decoded = if self.widen.is_some() || self.encoded.as_ref().is_some_and(|it| !it.is_direct()) {
+            self.depth.min(KC)
+        } else {
+            0
+        };
         [rows, decoded].map(|rows| rows * self.pitch(self.width))
     }
 
@@ -193,7 +209,7 @@ impl Gemm {
         let (panel_lanes, direct) =
             (self.panel * self.lanes, self.encoded.as_ref().filter(|it| it.is_direct()));
         let prefetch_stride = if self.by_columns && self.encoded.is_none() {
-            micro::prefetch_stride(panel_lanes, rows.len())
+            micro::prefetch_stride(panel_lanes, rows.len()) >> usize::from(self.widen.is_some())
         } else {
             0
         };
@@ -223,6 +239,25 @@ impl Gemm {
                 }
                 None => (rhs, self.packed_rows, first_row),
             };
+            let (rhs, rhs_rows, first_row, growth) = match self.widen {
+                Some((widen, lanes)) => {
+                    for column in (0..columns.len()).step_by(self.panel) {
+                        let width = self.panel.min(columns.len() - column).next_multiple_of(lanes);
+                        let source = rhs.wrapping_add(column * rhs_rows + first_row * width);
+                        // SAFETY: the caller's promise.
+                        unsafe {
+                            widen(&Widen {
+                                source,
+                                target: decoded.add(column * 2 * kc_rows),
+                                rows: kc_rows,
+                                width,
+                            })
+                        };
+                    }
+                    (decoded.cast_const(), 2 * kc_rows, 0, 2)
+                }
+                None => (rhs, rhs_rows, first_row, 1),
+            };
             let mut cursor = first.clone();
             let mut done = 0;
             while done < rows.len() {
@@ -237,7 +272,7 @@ impl Gemm {
                 if !self.epilogue.is_direct() {
                     epilogue.out = held;
                 }
-                let fetched = done / MR * prefetch_stride * kc_rows * panels.len();
+                let fetched = done / MR * prefetch_stride * growth * kc_rows * panels.len();
                 let prefetch_at = match self.streams_rows {
                     true => (
                         self.lhs.front(&cursor),
@@ -249,8 +284,8 @@ impl Gemm {
                     pointers: worker.pointers.as_ptr(),
                     rows: height,
                     segments: kc_block.segments.len(),
-                    skip: kc_block.depth.start,
-                    depth: kc_block.depth.len(),
+                    skip: growth * kc_block.depth.start,
+                    depth: growth * kc_block.depth.len(),
                     rhs,
                     rhs_rows,
                     first_row,
@@ -309,13 +344,13 @@ impl Multiply for Gemm {
     }
 }
 
-/// Cuts a sum over segments of `depth` packed rows into KC blocks of about equal size, at least one.
+/// Cuts a sum over segments of `depth` packed rows into KC blocks of about equal size, up to `most`, at least one.
 /// Segments that are all padding, as with a dilation wider than the image, are left out.
-fn kc_blocks(lhs: &Indirection, depth: usize) -> Vec<KcBlock> {
+fn kc_blocks(lhs: &Indirection, depth: usize, most: usize) -> Vec<KcBlock> {
     let live = Vec::from_iter((0..lhs.segments.len()).filter(|&segment| !lhs.is_padding(segment)));
-    let (mut blocks, cuts) = (Vec::new(), depth.div_ceil(KC).max(1));
+    let (mut blocks, cuts) = (Vec::new(), depth.div_ceil(most).max(1));
     for run in live.chunk_by(|a, b| a + 1 == *b) {
-        let parts = run.len().div_ceil((KC / depth.max(1)).max(1));
+        let parts = run.len().div_ceil((most / depth.max(1)).max(1));
         for segments in (0..parts).map(|index| part(run.len(), parts, index)) {
             let segments = run[0] + segments.start..run[0] + segments.end;
             blocks.extend(
