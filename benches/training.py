@@ -138,6 +138,9 @@ def train(name: str, steps: int, mode: str) -> None:
     if rank == 0:
         status = Path("/proc/self/status").read_text()
         print(json.dumps({"losses": losses, "median_ms": statistics.median(times), "status": status}))
+    if torch.distributed.is_initialized():
+        torch.distributed.barrier()
+        torch.distributed.destroy_process_group()
 
 
 def measure(command: list[str]) -> dict[str, Any]:

@@ -169,6 +169,15 @@ fn simplify_map<'g>(map: Map, operands: &[Node<'g>], dtype: DType) -> Result<Nod
     Ok(match (map, float_literal(last)) {
         (Map::Binary(BinaryOp::Mul | BinaryOp::Div | BinaryOp::Pow), Some(1.0)) => first,
         (Map::Binary(BinaryOp::Mul), _) if float_literal(first) == Some(1.0) => last,
+        (Map::Binary(BinaryOp::Sub), Some(zero)) if zero.to_bits() == 0 => first,
+        // Adding 0, as a zero point often is, only changes the sign of a zero.
+        (Map::Cast, _)
+            if dtype.is_integer()
+                && first.primitive() == Op::Map(Map::Binary(BinaryOp::Add))
+                && float_literal(first.operand(1)) == Some(0.0) =>
+        {
+            simplify_map(map, &[first.operand(0)], dtype)?
+        }
         (Map::Binary(BinaryOp::Pow), Some(2.0)) => first * first,
         (Map::Binary(BinaryOp::Pow), Some(3.0)) => first * first * first,
         _ => first.graph().push(Op::Map(map), operands, dtype, shape)?,

@@ -79,13 +79,16 @@ pub(super) fn choose_tiling(kernel: &Kernel<i64>, threads: usize) -> Tiling {
         _ if extent(outer) < SHORT && extent(next_outer) > extent(outer) => ((next_outer, outer), TILE),
         _ => ((outer, next_outer), TILE),
     };
-    let width = extent(lane_axis).min(widest);
+    // A body of one operation needs no register, so a larger tile only spares dispatch.
+    let operations = kernel.body.iter().filter(|inst| !matches!(inst.op, Op::Load { .. } | Op::Constant(_)));
+    let is_light = widest >= TILE && operations.count() <= 1 && kernel.kind != KernelKind::CumSum;
+    let width = extent(lane_axis).min(if is_light { widest.max(4 * TILE) } else { widest });
     // A tile of windows, as in pooling, needs few registers but evaluates its guards at every tap.
     let has_windows = inner.is_some() && (lane_axis, row_axis) == (outer, next_outer);
     // A gather looks at its indices once for all the rows of a tile.
     let gathers =
         kernel.kind == KernelKind::Pointwise && accesses(kernel).any(|it| it.index.values().next().is_some());
-    let points = if has_windows || gathers { 4 * TILE } else { TILE };
+    let points = if has_windows || gathers || is_light { 4 * TILE } else { TILE };
     Tiling { row_axis, lane_axis, rows: extent(row_axis).min((points / width).clamp(1, 64)), width }
 }
 

@@ -108,6 +108,18 @@ pub(super) trait Vector:
         }
     }
 
+    /// Writes the first `count` lanes, from 1 to `LANES`, to every second element, and touches none between.
+    ///
+    /// # Safety
+    /// Those elements can be written.
+    #[inline(always)]
+    unsafe fn store_even(self, target: *mut f32, count: usize) {
+        for (lane, &value) in self.lanes()[..count].iter().enumerate() {
+            // SAFETY: the caller's promise.
+            unsafe { *target.add(2 * lane) = value };
+        }
+    }
+
     /// Stores past the caches, which spares reading what is overwritten.
     ///
     /// # Safety

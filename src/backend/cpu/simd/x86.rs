@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::{Routine, Vector, methods, operators, unsafe_methods};
+use super::{Routine, Vector, Words, methods, operators, unsafe_methods};
 
 const TO_NEAREST: i32 = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
 const DOWN: i32 = _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC;
@@ -70,6 +70,11 @@ impl Vector for Avx512 {
             if count == Self::LANES { Self::load(source) } else { Self(_mm512_maskz_loadu_ps(!(!0_u32 << count) as u16, source)) };
         fn store_first(self, target: *mut f32, count: usize) =>
             _mm512_mask_storeu_ps(target, !(!0_u32 << count) as u16, self.0);
+        fn store_even(self, target: *mut f32, count: usize) => for first in [0, 8] {
+            let doubled = self.permute(self.with_words(|lane| (first + lane / 2) as i32));
+            let mask = 0x5555_5555_u32 >> (32 - 2 * count) >> (2 * first);
+            _mm512_mask_storeu_ps(target.wrapping_add(2 * first), mask as u16, doubled.0);
+        };
     }
 
     // The processor's max and min give their second operand when either is NaN.

@@ -108,10 +108,17 @@ impl Builder<'_> {
             && (layout.lane == 0 || layout.lane == dtype.size() as isize)
     }
 
-    /// The links that load and store a view whose elements are narrower than a register's, if a chain can.
+    /// The links that load and store a view whose lanes are not as a register's, if a chain can.
     fn transfers(&self, view: Slot) -> [Option<Operation>; 2] {
         let SlotInfo { dtype, layout, .. } = self.info[view.0];
-        if layout.lane == dtype.size() as isize { Operation::transfers(dtype) } else { [None; 2] }
+        match dtype {
+            _ if layout.lane == dtype.size() as isize => Operation::transfers(dtype),
+            // Two rows that interleave are stored together, in whole vectors.
+            DType::F32 | DType::I32 if layout.lane == 8 => {
+                [Some(Operation::LoadEven), Some(Operation::StoreEven).filter(|_| layout.row != 4)]
+            }
+            _ => [None; 2],
+        }
     }
 
     pub(super) fn load(&mut self, source: &Access<i64>, guard: Option<Value>) -> Slot {

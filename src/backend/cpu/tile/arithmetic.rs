@@ -161,13 +161,9 @@ impl Builder<'_> {
 
     /// Casts an `f32` to an integer whose bounds it holds exactly.
     fn saturate(&mut self, x: Slot, to: DType) -> Slot {
-        let count = (1 << (8 * to.size())) as f32;
-        let min = if to.is_signed() { -count / 2.0 } else { 0.0 };
-        let mut x = self.operate(Operation::NanToZero, DType::F32, x, None);
-        for (operation, bound) in [(Operation::AtLeast, min), (Operation::AtMost, min + count - 1.0)] {
-            let bound = self.constant(Scalar { dtype: DType::F32, bits: bound.to_bits().into() });
-            x = self.operate(operation, DType::F32, x, Some(bound));
-        }
-        self.operate(Operation::ToInteger, to, x, None)
+        let max = ((1 << (8 * to.size() - usize::from(to.is_signed()))) - 1) as f32;
+        let max = self.constant(Scalar { dtype: DType::F32, bits: max.to_bits().into() });
+        let operation = if to.is_signed() { Operation::ToSigned } else { Operation::ToUnsigned };
+        self.operate(operation, to, x, Some(max))
     }
 }

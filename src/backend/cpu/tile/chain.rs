@@ -8,6 +8,7 @@ use std::mem::MaybeUninit;
 
 use fusegraph_codegen::ir::{BinaryOp, UnaryOp};
 
+use super::shuffle::load_even;
 use super::{Slot, View};
 use crate::DType;
 use crate::backend::cpu::simd::{CACHE_LINE, MAX_LANES, Routine, Vector, math, prefetch};
@@ -70,6 +71,9 @@ macro_rules! operations {
             /// A store that [streams](Vector::stream) where it can.
             Stream,
             DivByUniform,
+            /// The load and the store of every second word, as in a pool of stride 2 or an array of pairs.
+            LoadEven,
+            StoreEven,
             /// Prefetches the operand, which need not be valid memory.
             Prefetch,
             $($widening,)*
@@ -116,6 +120,12 @@ macro_rules! operations {
                                 copy_few($at, target, count);
                             }
                         },)*
+                        Operation::LoadEven => for vector in 0..VECTORS {
+                            values[vector] = load_even(narrow(vector, 8), count);
+                        },
+                        Operation::StoreEven => for vector in 0..VECTORS {
+                            values[vector].store_even(narrow(vector, 8), count);
+                        },
                         Operation::Prefetch => for vector in 0..VECTORS {
                             if DOWN || (vector * size_of::<V>()).is_multiple_of(CACHE_LINE) {
                                 prefetch(layout(vector).cast());
@@ -191,9 +201,7 @@ operations! {
         Round => a.round(),
         Sqrt => a.sqrt(),
         Square => a * a,
-        NanToZero => a & a.equal(a),
         ToFloat => a.to_float(),
-        ToInteger => a.to_integer(),
     }
     binary {
         Load => b,
@@ -207,6 +215,8 @@ operations! {
         Min => a.min(b),
         AtLeast => a.at_least(b),
         AtMost => a.at_most(b),
+        ToUnsigned => (a.at_most(b) & a.constant(0.0).less(a)).to_integer(),
+        ToSigned => (a.at_most(b).at_least(a.constant(-1.0) - b) & a.equal(a)).to_integer(),
         AddWords => a.add_integer(b),
         SubWords => a.sub_integer(b),
         SubWordsFrom => b.sub_integer(a),
@@ -285,11 +295,14 @@ impl Operation {
     }
 
     pub fn widens(self) -> bool {
-        matches!(self, Self::LoadFlag | Self::LoadU8 | Self::LoadI8 | Self::LoadF16 | Self::LoadBF16)
+        matches!(
+            self,
+            Self::LoadFlag | Self::LoadU8 | Self::LoadI8 | Self::LoadF16 | Self::LoadBF16 | Self::LoadEven
+        )
     }
 
     pub fn narrows(self) -> bool {
-        matches!(self, Self::StoreFlag | Self::StoreByte | Self::StoreF16)
+        matches!(self, Self::StoreFlag | Self::StoreByte | Self::StoreF16 | Self::StoreEven)
     }
 
     /// Roughly its time, in that of an addition.
@@ -318,7 +331,7 @@ impl Operation {
 }
 
 /// A chain to run over a tile. Its slots' views cover the tile with lanes that are contiguous or uniform.
-/// They have 32 bits, but for those that a link widens or narrows, which are contiguous.
+/// They have 32 bits, but for those that a link widens or narrows, which are contiguous or take every second word.
 pub(super) struct Chain {
     pub links: *const [Link],
     pub views: *const View,

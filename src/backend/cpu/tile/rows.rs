@@ -71,8 +71,11 @@ pub(super) fn rank(simd: Simd, dtype: DType, short: bool) -> Loop {
         ($float:ty, $signed:ty, $unsigned:ty) => {
             |x: $float, flip: u64| {
                 let bits = (x + 0.0).to_bits() as $signed;
-                let key =
-                    if x.is_nan() { !0 } else { bits ^ (bits >> (<$signed>::BITS - 1) | <$signed>::MIN) };
+                let key = bits ^ (bits >> (<$signed>::BITS - 1) | <$signed>::MIN);
+                // A branch on NaN would keep the scan of a chunk from being vectorised.
+                let key = key
+                    | (<$float>::INFINITY.to_bits() as $signed - (bits & <$signed>::MAX))
+                        >> (<$signed>::BITS - 1);
                 key as $unsigned ^ flip as $unsigned
             }
         };
@@ -117,7 +120,7 @@ unsafe fn rank_rows<T: Copy, K: Copy + Ord + Into<u64>, const PACKED: bool>(
         let (room, mut held, mut bound) = ((2 * count).max(MIN_CANDIDATES).min(width), 0, None);
         for (start, part) in (0..).step_by(CHUNK).zip(values.chunks(CHUNK)) {
             if let (Some(bound), Ok(part)) = (bound, <&[T; CHUNK]>::try_from(part))
-                && part.iter().fold(true, |all, &x| all & (key(x, flip) >= bound))
+                && part.iter().fold(bound, |least: K, &x| least.min(key(x, flip))) == bound
             {
                 continue;
             }

@@ -132,6 +132,24 @@ pub(super) unsafe fn deinterleave<V: Vector>(out: View, input: View, rows: usize
     }
 }
 
+/// The first `count` of every second word from `source` on.
+///
+/// # Safety
+/// The processor has `V`'s instructions, and the words from the first to the last of those can be read.
+#[inline(always)]
+pub(super) unsafe fn load_even<V: Vector>(source: *const f32, count: usize) -> V {
+    // The two loads overlap by a word, so the second ends with the last that is wanted.
+    let (span, skipped) = (2 * count - 1, V::LANES - 1);
+    // SAFETY: the caller's promise.
+    let (low, high) = unsafe {
+        let high = V::load_first(source.wrapping_add(skipped), span.saturating_sub(skipped));
+        (V::load_first(source, span.min(V::LANES)), high)
+    };
+    let even = low.permute(low.with_words(|lane| (2 * lane % V::LANES) as i32));
+    let odd = high.permute(low.with_words(|lane| ((2 * lane + 1) % V::LANES) as i32));
+    low.first_lanes(V::LANES / 2).select(even, odd)
+}
+
 /// Copies `ROWS` rows with contiguous lanes to `target`, one lane's elements after another's.
 ///
 /// # Safety
