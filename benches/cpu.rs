@@ -4,7 +4,7 @@
 
 use std::time::{Duration, Instant};
 
-use fusegraph::{Conv, DType, Device, Graph, Node, Options, Result, Tensor};
+use fusegraph::{Attention, Conv, DType, Device, Graph, Node, Options, Result, Tensor};
 
 /// The median time of `work`, which is run `repeats` times between readings of the clock.
 fn median(repeats: u32, mut work: impl FnMut() -> Result<()>) -> Result<Duration> {
@@ -118,6 +118,15 @@ fn products() -> Result<()> {
     Ok(())
 }
 
+fn attention() -> Result<()> {
+    let [full, causal] = [false, true].map(|causal| {
+        time(&[1, 4, 4096, 64], Options::new(), |x| x.attention(x, x, Attention::new().causal(causal)))
+    });
+    let share = causal?.div_duration_f64(full?);
+    println!("{:32} {share:.2} of the time of full attention", "causal attention of 4096");
+    Ok(())
+}
+
 /// A stack of small residual layers over a named number of rows.
 fn compilation() -> Result<()> {
     for layers in [10, 100, 1000] {
@@ -140,8 +149,13 @@ fn overhead() -> Result<()> {
 
 fn main() -> Result<()> {
     type Group = fn() -> Result<()>;
-    let groups: [(&str, Group); 4] =
-        [("fusion", fusion), ("products", products), ("compilation", compilation), ("overhead", overhead)];
+    let groups: [(&str, Group); 5] = [
+        ("fusion", fusion),
+        ("products", products),
+        ("attention", attention),
+        ("compilation", compilation),
+        ("overhead", overhead),
+    ];
     let word = std::env::args().skip(1).find(|argument| !argument.starts_with('-')).unwrap_or_default();
     groups.into_iter().filter(|(name, _)| name.contains(&word)).try_for_each(|(_, group)| group())
 }

@@ -16,6 +16,8 @@ use crate::tensor::Shape;
 
 /// The most nodes in an inlined expression, counted as a tree. It bounds the lowering's recursion.
 const MAX_INLINE_SIZE: usize = 96;
+/// A zero point, a scale, a cast, and the sum.
+const MAX_RESIDUAL_STEPS: usize = 4;
 
 /// Where a node's value comes from.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -51,6 +53,8 @@ struct Partitioner<'d> {
     storage: &'d Storage<'d>,
     decisions: &'d [Decision],
     fuse: bool,
+    /// How many GEMMs lie before each node.
+    depths: Vec<usize>,
     groups: Vec<Group>,
     sources: Vec<Source>,
     placed: Vec<Placed>,
@@ -80,6 +84,7 @@ pub(super) fn partition(
         storage,
         decisions,
         fuse,
+        depths,
         groups: Vec::new(),
         sources: vec![Source::Memory; dag.len()],
         placed: vec![Placed::default(); dag.len()],
@@ -150,11 +155,11 @@ impl Partitioner<'_> {
             _ if decision.pinned || !materialize && matches!(node.op, Op::View(_)) => {
                 self.sources[id.index()] = Source::Inline
             }
-            // Bytes that are stored anyway are widened by each reader.
+            // Bytes that are stored anyway, or in place of what they are widened to, are widened by each reader.
             Op::Map(Map::Cast)
                 if !materialize
                     && self.dag[node.operands[0]].dtype.size() == 1
-                    && self.is_operand(node.operands[0]) =>
+                    && (self.is_operand(node.operands[0]) || self.is_residual(id)) =>
             {
                 self.sources[id.index()] = Source::Inline
             }
@@ -182,6 +187,24 @@ impl Partitioner<'_> {
         self.dag
             .users(id)
             .any(|cast| self.dag.widened_from(cast).is_some() && self.dag.users(cast).any(is_gemm))
+    }
+
+    /// Whether a value is only scaled and shifted on its way to the epilogue of a later GEMM.
+    fn is_residual(&self, mut id: NodeId) -> bool {
+        let depth = |id: NodeId| self.depths[id.index()];
+        for _ in 0..MAX_RESIDUAL_STEPS {
+            let mut users = self.dag.users(id);
+            let (Some(user), None) = (users.next(), users.next()) else { break };
+            if self.decisions[id.index()].materialize || !matches!(self.dag[user].op, Op::Map(_)) {
+                break;
+            }
+            let others = self.dag[user].operands.iter().filter(|&&operand| operand != id);
+            match others.map(|&other| depth(other)).max() {
+                Some(other) if other >= depth(id) => return other > depth(id),
+                _ => id = user,
+            }
+        }
+        false
     }
 
     /// The latest group that `id` depends on, if there is room in it for `id`.

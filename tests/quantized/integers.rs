@@ -68,3 +68,22 @@ fn a_chain_of_quantised_convs_is_one_kernel_for_each() {
         assert!(explanation.kernels.len() <= 4 && explanation.memory.weights < 3 * 2 * 256, "{explanation}");
     }
 }
+
+#[test]
+fn a_quantised_shortcut_is_stored_in_bytes() {
+    let graph = Graph::new();
+    let layer = |x, seed| {
+        let weights = graph.constant(bytes::<i8>(&[16, 16, 1, 1], seed)).cast(DType::F32) * (1.0 / 256.0);
+        let codes = ((Node::conv(x, weights, Conv::new()) * 2).round() + 100).cast(DType::U8);
+        (codes.cast(DType::F32) - 100) * 0.5
+    };
+    let x = (graph.input("x", DType::U8, [1, 16, 8, 8]).cast(DType::F32) - 8) * 0.25;
+    graph.output("y", (layer(layer(x, 0), 1) + layer(x, 2) + 0.0).round().cast(DType::I8));
+    for program in
+        check(&graph, Options::new(), &[Inputs::new().with("x", bytes::<u8>(&[1, 16, 8, 8], 9))], 0.0)
+    {
+        let explanation = program.explain();
+        let mut results = explanation.kernels.iter().flat_map(|kernel| &kernel.results);
+        assert!(results.all(|result| result.contains("8[")), "{explanation}");
+    }
+}
