@@ -376,6 +376,11 @@ impl Simd {
         }
     }
 
+    /// Whether it is AVX2 or AVX-512, on a processor and not in Miri.
+    pub fn is_x86(self) -> bool {
+        cfg!(all(target_arch = "x86_64", not(miri))) && self.level != Level::Portable
+    }
+
     /// The lanes of a vector.
     pub fn lanes(self) -> usize {
         self.geometry().0

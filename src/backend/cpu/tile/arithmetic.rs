@@ -3,7 +3,7 @@
 use fusegraph_codegen::ir::{BinaryOp, ReduceOp, Scalar, UnaryOp};
 
 use super::builder::SlotInfo;
-use super::chain::Operation;
+use super::chain::{Operation, WELL_SCALED};
 use super::lanewise::lanewise;
 use super::program::{Slot, SlotLayout, Span, Storage};
 use super::scalar::mask;
@@ -79,6 +79,12 @@ impl Builder<'_> {
             (Some(Operation::Mul), _) if a == b => return self.operate(Operation::Square, dtype, a, None),
             (Some(Operation::Max), Some(bound)) if !bound.is_nan() => Operation::AtLeast,
             (Some(Operation::Min), Some(bound)) if !bound.is_nan() => Operation::AtMost,
+            (Some(Operation::Div), Some(divisor)) if !WELL_SCALED.contains(&divisor) => Operation::Div,
+            (Some(Operation::Div), Some(divisor)) if self.info[a.0].span.width > 1 => {
+                let bits = bytemuck::cast([divisor, divisor.recip()]);
+                let pair = self.constant(Scalar { dtype: DType::U64, bits });
+                return self.operate(Operation::DivByConstant, dtype, a, Some(pair));
+            }
             (Some(Operation::Div), _) if self.info[b.0].span.width < self.info[a.0].span.width => {
                 Operation::DivByUniform
             }
@@ -129,7 +135,8 @@ impl Builder<'_> {
                 return self.select(operands);
             }
             (Class::Double, _) => scalar::from_double(self.simd, to),
-            (Class::Single, DType::F16 | DType::BF16) => memory::read(self.simd, from, to),
+            (Class::Single, DType::F16) => return self.operate(Operation::RoundToHalf, from, x, None),
+            (Class::Single, DType::BF16) => memory::read(self.simd, from, to),
             (Class::Single, DType::F64) => lanewise!(self.simd, |x: f32| f64::from(x)),
             (Class::Integer, DType::F32) if from.is_signed() => lanewise!(self.simd, |x: i64| x as f32),
             (Class::Integer, DType::F32) => lanewise!(self.simd, |x: u64| x as f32),

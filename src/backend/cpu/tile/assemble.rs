@@ -3,10 +3,14 @@
 use std::cmp::Reverse;
 
 use super::builder::{Instruction, SlotInfo};
-use super::chain::{Chain, Link, MAX_LINKS, Operation};
+use super::chain::{Block, Chain, Link, MAX_LINKS, Operation};
+use super::jit::Code;
 use super::program::{Program, Slot, Span, Step, Storage};
 use super::{Builder, Class};
 use crate::backend::cpu::Scratch;
+
+/// A shorter chain gains nothing from [machine code](super::jit).
+const MIN_COMPILED_LINKS: usize = 4;
 
 /// A SIMD operation: `out = operation(first, second)`. With no operation it is a copy.
 #[derive(Clone, Copy)]
@@ -36,6 +40,16 @@ impl Builder<'_> {
         let mut sequences: Vec<_> =
             self.sequences.drain(..).map(|sequence| join(sequence, is_single_use)).collect();
         sequences.last_mut().into_iter().for_each(|steps| spread(steps, &self.ahead));
+        for step in sequences.iter_mut().flatten() {
+            if let Step::Chain { links, code, span } = step
+                && links.len() >= MIN_COMPILED_LINKS
+                && span.width > 1
+                && span.rows.saturating_mul(span.width) >= Block::Narrow.vectors() * self.simd.lanes()
+            {
+                let link = |&(operation, slot): &Link| (operation, self.info[slot.0].layout.lane == 0);
+                *code = Code::of(links.iter().map(link).collect(), self.simd);
+            }
+        }
         let register_bytes = allocate(&sequences, &mut self.info);
         let layouts = self.info.iter().map(|info| info.layout).collect();
         Program {
@@ -93,7 +107,7 @@ fn chain(operations: &[Simple], is_single_use: impl Fn(Slot) -> bool) -> Option<
         links.push((narrowing.unwrap_or(Operation::Store), out));
         held = Some(if narrowing.is_some() { first } else { out });
     }
-    Some(Step::Chain { links, span: operations.first()?.span })
+    Some(Step::Chain { links, code: None, span: operations.first()?.span })
 }
 
 /// Shares out prefetches among the chains that cover the whole tile, those that take longest first.
@@ -101,7 +115,7 @@ fn spread(steps: &mut [Step], ahead: &[(Slot, Span)]) {
     let mut chains: Vec<_> = steps
         .iter_mut()
         .filter_map(|step| match step {
-            Step::Chain { links, span } if ahead.iter().all(|(_, other)| other == span) => Some(links),
+            Step::Chain { links, span, .. } if ahead.iter().all(|(_, other)| other == span) => Some(links),
             _ => None,
         })
         .collect();

@@ -5,9 +5,11 @@
 //! loads of a tile are spread evenly among its arithmetic.
 
 use std::mem::MaybeUninit;
+use std::ops::Range;
 
 use fusegraph_codegen::ir::{BinaryOp, UnaryOp};
 
+use super::jit::Code;
 use super::shuffle::load_even;
 use super::{Slot, View};
 use crate::DType;
@@ -16,15 +18,41 @@ use crate::backend::cpu::simd::{CACHE_LINE, MAX_LANES, Routine, Vector, math, pr
 /// The maximum links of a chain.
 pub(super) const MAX_LINKS: usize = 48;
 
+/// The shape of the accumulator, which covers a tile piece by piece.
+#[derive(Clone, Copy)]
+pub(super) enum Block {
+    /// Vectors side by side in a row.
+    Wide,
+    Narrow,
+    /// One vector, or a part of one, in each of several rows.
+    Tall,
+    Single,
+}
+
+impl Block {
+    pub const ALL: [Self; 4] = [Self::Wide, Self::Narrow, Self::Tall, Self::Single];
+
+    pub const fn vectors(self) -> usize {
+        [8, 4, 6, 1][self as usize]
+    }
+
+    pub const fn is_down(self) -> bool {
+        matches!(self, Self::Tall | Self::Single)
+    }
+}
+
+/// The divisors whose reciprocal can stand in for them, in [`Vector::quotient`].
+pub(super) const WELL_SCALED: Range<f32> = 1.0..1e30;
+
 /// An operation, and the slot of its other operand if it has one.
 pub(super) type Link = (Operation, Slot);
 
 /// A link with its view.
 #[derive(Clone, Copy)]
-struct Ready {
+pub(super) struct Ready {
     operation: Operation,
     is_uniform: bool,
-    view: View,
+    pub view: View,
 }
 
 /// Copies fewer than [`MAX_LANES`] elements without a call, around which the accumulator would be spilled.
@@ -65,12 +93,14 @@ macro_rules! operations {
         unary { $($unary:ident => $function:expr,)* }
         binary { $($binary:ident => $result:expr,)* }
     ) => {
-        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         pub(super) enum Operation {
             Store,
             /// A store that [streams](Vector::stream) where it can.
             Stream,
             DivByUniform,
+            /// The operand is a divisor in [`WELL_SCALED`], and then its reciprocal.
+            DivByConstant,
             /// The load and the store of every second word, as in a pool of stride 2 or an array of pairs.
             LoadEven,
             StoreEven,
@@ -81,6 +111,16 @@ macro_rules! operations {
             $($long,)*
             $($unary,)*
             $($binary,)*
+        }
+
+        impl Operation {
+            #[cfg(test)]
+            pub const ALL: &[Self] = &[Self::DivByUniform, Self::DivByConstant, $(Self::$widening,)* $(Self::$narrowing,)* $(Self::$long,)* $(Self::$unary,)* $(Self::$binary,)*];
+
+            /// Whether it has no operand but the accumulator.
+            pub fn is_unary(self) -> bool {
+                matches!(self, $(Self::$long)|* | $(Self::$unary)|*)
+            }
         }
 
         /// Runs the links on `VECTORS` vectors from this row and lane on: side by side, or else `DOWN` the
@@ -137,9 +177,12 @@ macro_rules! operations {
                         Operation::Store | Operation::Stream => for vector in 0..VECTORS {
                             values[vector].store_first(layout(vector), count);
                         },
+                        Operation::DivByConstant => for value in &mut values {
+                            *value = value.quotient(V::splat(*first), V::splat(*first.add(1)));
+                        },
                         Operation::DivByUniform => for vector in 0..VECTORS {
                             let (dividend, divisor) = (values[vector], V::splat(uniform(vector)));
-                            values[vector] = match (1.0..1e30).contains(&uniform(vector)) {
+                            values[vector] = match WELL_SCALED.contains(&uniform(vector)) {
                                 true => dividend.quotient(divisor, V::splat(1.0 / uniform(vector))),
                                 false => dividend / divisor,
                             };
@@ -202,6 +245,11 @@ operations! {
         Sqrt => a.sqrt(),
         Square => a * a,
         ToFloat => a.to_float(),
+        RoundToHalf => {
+            let mut halves = [0; MAX_LANES];
+            a.store_half(halves.as_mut_ptr());
+            V::load_half(halves.as_ptr())
+        },
     }
     binary {
         Load => b,
@@ -310,7 +358,7 @@ impl Operation {
         match self {
             Self::Exp | Self::Sigmoid | Self::Tanh | Self::Erf => 12,
             Self::Div | Self::DivInto | Self::Sqrt => 6,
-            Self::DivByUniform => 3,
+            Self::DivByUniform | Self::DivByConstant => 3,
             _ => 1,
         }
     }
@@ -334,6 +382,7 @@ impl Operation {
 /// They have 32 bits, but for those that a link widens or narrows, which are contiguous or take every second word.
 pub(super) struct Chain {
     pub links: *const [Link],
+    pub code: Option<&'static Code>,
     pub views: *const View,
     pub rows: usize,
     pub width: usize,
@@ -343,7 +392,7 @@ impl Routine for Chain {
     type Arguments = Self;
 
     #[inline(always)]
-    unsafe fn run<V: Vector>(&Self { links, views, mut rows, mut width }: &Self) {
+    unsafe fn run<V: Vector>(&Self { links, code, views, mut rows, mut width }: &Self) {
         // SAFETY: the caller's promise. A link is made ready before it is run.
         unsafe {
             let (links, view) = (&*links, |slot: Slot| *views.add(slot.0));
@@ -356,36 +405,50 @@ impl Routine for Chain {
             if is_flat {
                 (rows, width) = (1, rows * width);
             }
-            let mut ready = [MaybeUninit::<Ready>::uninit(); MAX_LINKS];
-            for (ready, &(operation, slot)) in ready.iter_mut().zip(links) {
+            let (mut ready, mut uniform) = ([MaybeUninit::<Ready>::uninit(); MAX_LINKS], 0);
+            for (number, (ready, &(operation, slot))) in ready.iter_mut().zip(links).enumerate() {
                 let view = view(slot);
-                ready.write(Ready {
-                    operation,
-                    is_uniform: if is_flat { view.row == 0 } else { view.lane == 0 },
-                    view,
-                });
+                let is_uniform = if is_flat { view.row == 0 } else { view.lane == 0 };
+                uniform |= u64::from(is_uniform) << number;
+                ready.write(Ready { operation, is_uniform, view });
             }
             let ready = std::slice::from_raw_parts(ready.as_ptr().cast(), links.len().min(ready.len()));
-            let (wide, tall) = (width - width % (8 * V::LANES), rows - rows % 6);
+            let code = code.filter(|code| code.uniform == uniform);
+            macro_rules! run {
+                ($block:path, $row:expr, $lane:expr) => {{
+                    let count = if $block.is_down() { V::LANES.min(width - $lane) } else { V::LANES };
+                    match code.and_then(|code| code.function($block, count < V::LANES)) {
+                        Some(function) => function(ready.as_ptr(), $row, $lane, !(!0 << count)),
+                        None => run_links::<V, { $block.vectors() }, { $block.is_down() }>(
+                            ready,
+                            ($row, $lane),
+                            count,
+                        ),
+                    }
+                }};
+            }
+            let [wide_lanes, narrow_lanes] =
+                [Block::Wide, Block::Narrow].map(|block| block.vectors() * V::LANES);
+            let (wide, tall) = (width - width % wide_lanes, rows - rows % Block::Tall.vectors());
             for row in 0..rows {
-                for lane in (0..wide).step_by(8 * V::LANES) {
-                    run_links::<V, 8, false>(ready, (row, lane), V::LANES);
+                for lane in (0..wide).step_by(wide_lanes) {
+                    run!(Block::Wide, row, lane);
                 }
             }
             // The lanes that are left fill the accumulator by taking several rows at once.
-            for row in (0..tall).step_by(6) {
+            for row in (0..tall).step_by(Block::Tall.vectors()) {
                 for lane in (wide..width).step_by(V::LANES) {
-                    run_links::<V, 6, true>(ready, (row, lane), V::LANES.min(width - lane));
+                    run!(Block::Tall, row, lane);
                 }
             }
             for row in tall..rows {
                 let mut lane = wide;
-                if lane + 4 * V::LANES <= width {
-                    run_links::<V, 4, false>(ready, (row, lane), V::LANES);
-                    lane += 4 * V::LANES;
+                if lane + narrow_lanes <= width {
+                    run!(Block::Narrow, row, lane);
+                    lane += narrow_lanes;
                 }
                 for lane in (lane..width).step_by(V::LANES) {
-                    run_links::<V, 1, true>(ready, (row, lane), V::LANES.min(width - lane));
+                    run!(Block::Single, row, lane);
                 }
             }
         }

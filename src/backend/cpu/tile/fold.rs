@@ -105,12 +105,27 @@ impl<F: Combine> Routine for Fold<F> {
 }
 
 impl<F: Combine> Fold<F> {
-    /// Combines the vectors of a row.
+    /// Combines the vectors of a row, in blocks that keep a sum's rounding error small.
     ///
     /// # Safety
     /// The row can be read.
     #[inline(always)]
-    unsafe fn along<V: Vector>(identity: V, mut source: *const f32, width: usize) -> V {
+    unsafe fn along<V: Vector>(identity: V, source: *const f32, width: usize) -> V {
+        const BLOCK: usize = 1024;
+        // SAFETY: the caller's promise.
+        unsafe {
+            let mut total = Self::block(identity, source, width.min(BLOCK));
+            for first in (BLOCK..width).step_by(BLOCK) {
+                total = F::combine(total, Self::block(identity, source.add(first), BLOCK.min(width - first)));
+            }
+            total
+        }
+    }
+
+    /// # Safety
+    /// As for [`Self::along`].
+    #[inline(always)]
+    unsafe fn block<V: Vector>(identity: V, mut source: *const f32, width: usize) -> V {
         // Four chains hide the latency, and keep the sums short.
         let mut totals = [identity; 4];
         // SAFETY: the caller's promise.

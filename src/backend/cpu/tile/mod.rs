@@ -13,6 +13,7 @@ mod builder;
 mod chain;
 mod copy;
 mod fold;
+mod jit;
 mod lanewise;
 mod memory;
 mod program;

@@ -3,6 +3,7 @@
 use smallvec::SmallVec;
 
 use super::chain::{Chain, Link, Operation};
+use super::jit::Code;
 use super::{Loop, Operands, View};
 use crate::backend::cpu::context::Fault;
 use crate::backend::cpu::simd::Compiled;
@@ -49,6 +50,7 @@ impl Affine {
 pub(super) enum Step {
     Chain {
         links: Vec<Link>,
+        code: Option<&'static Code>,
         span: Span,
     },
     Compute {
@@ -139,12 +141,12 @@ impl Program {
         let mut mentions = vec![0_usize; self.layouts.len()];
         self.sequences.iter().flatten().flat_map(Step::slots).for_each(|slot| mentions[slot.0] += 1);
         for step in self.sequences.iter_mut().flatten() {
-            let Step::Chain { links, .. } = step else { continue };
+            let Step::Chain { links, code, .. } = step else { continue };
             for (operation, slot) in links {
                 // The other mention is the step that locates it.
                 let is_final = self.layouts[slot.0].storage == Storage::Elsewhere && mentions[slot.0] == 2;
                 if *operation == Operation::Store && is_final {
-                    *operation = Operation::Stream;
+                    (*operation, *code) = (Operation::Stream, None);
                 }
             }
         }
@@ -156,7 +158,7 @@ impl Program {
         // A prefix sum's or top-k's tile is as wide as its axis, and no sum of these may overflow.
         let points = |span: &Span| span.rows.min(rows).saturating_mul(span.width.min(width)).min(1 << 24);
         let cost = |step: &Step| match step {
-            Step::Chain { links, span } => {
+            Step::Chain { links, span, .. } => {
                 links.iter().map(|link| link.0.cost()).sum::<usize>() * points(span)
             }
             Step::Compute { span, .. } | Step::Check { span, .. } => 8 * points(span),
@@ -208,12 +210,13 @@ impl<'a> Frame<'a> {
         let (views, mut operands) = (&mut *self.views, Operands::unary(View::NONE, View::NONE, 0, 0));
         for step in &self.program.sequences[sequence.0] {
             match *step {
-                Step::Chain { ref links, span } => {
+                Step::Chain { ref links, code, span } => {
                     let (rows, width) = (self.rows.min(span.rows), self.width.min(span.width));
                     // SAFETY: the builder chains only 32-bit slots with contiguous or uniform lanes, which cover the tile.
                     unsafe {
                         (self.program.chain)(&Chain {
                             links: &raw const links[..],
+                            code,
                             views: views.as_ptr(),
                             rows,
                             width,
