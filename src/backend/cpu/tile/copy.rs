@@ -2,7 +2,6 @@
 
 use super::shuffle::{MAX_SPAN, deinterleave, interleave};
 use super::{Operands, View};
-use crate::backend::cpu::simd::scalar::{from_half, to_half};
 use crate::backend::cpu::simd::{MAX_LANES, Routine, Vector};
 
 /// The loop that copies between views with any strides, transposing in registers where it can.
@@ -133,29 +132,56 @@ impl<const INPUT: bool, const OUTPUT: bool> Routine for Halves<INPUT, OUTPUT> {
 
     #[inline(always)]
     unsafe fn run<V: Vector>(&Operands { out, inputs: [input, ..], rows, width }: &Operands) {
-        let is_dense = [input.lane, out.lane] == [INPUT, OUTPUT].map(|is_half| if is_half { 2 } else { 4 });
-        let (whole, mut spare) = (if is_dense { width - width % V::LANES } else { 0 }, [0; MAX_LANES]);
+        let (mut floats, mut halves) = ([0.0; MAX_LANES], [0; MAX_LANES]);
         for row in 0..rows {
-            // SAFETY: the caller's promise covers every point of the tile, and `spare` is as wide as any vector.
-            unsafe {
-                for lane in (0..whole).step_by(V::LANES) {
-                    let halves = match (INPUT, OUTPUT) {
-                        (true, _) => input.at(row, lane),
-                        (_, true) => out.at(row, lane),
-                        _ => spare.as_mut_ptr(),
+            for first in (0..width).step_by(V::LANES) {
+                let (out, input, count) =
+                    (out.from(row, first), input.from(row, first), V::LANES.min(width - first));
+                // SAFETY: the caller's promise covers every point of the tile, and the arrays are as wide as any vector.
+                unsafe {
+                    let rounded = if INPUT {
+                        contiguous::<V, _>(input, count, &mut halves)
+                    } else {
+                        V::load(contiguous::<V, _>(input, count, &mut floats))
+                            .store_half(halves.as_mut_ptr());
+                        halves.as_ptr()
                     };
-                    if !INPUT {
-                        V::load(input.at(row, lane)).store_half(halves);
+                    if OUTPUT {
+                        scatter::<V, _>(rounded, count, out);
+                    } else {
+                        V::load_half(rounded).store(floats.as_mut_ptr());
+                        scatter::<V, _>(floats.as_ptr(), count, out);
                     }
-                    if !OUTPUT {
-                        V::load_half(halves).store(out.at(row, lane));
-                    }
-                }
-                for lane in whole..width {
-                    let half = if INPUT { *input.at(row, lane) } else { to_half(*input.at(row, lane)) };
-                    if OUTPUT { *out.at(row, lane) = half } else { *out.at(row, lane) = from_half(half) }
                 }
             }
+        }
+    }
+}
+
+/// A vector's worth of elements that start with a view's first `count` lanes: in place, or copied to `spare`.
+///
+/// # Safety
+/// Those lanes can be read.
+#[inline(always)]
+unsafe fn contiguous<V: Vector, T: Copy>(view: View, count: usize, spare: &mut [T; MAX_LANES]) -> *const T {
+    if count == V::LANES && view.lane == size_of::<T>() as isize {
+        return view.at(0, 0);
+    }
+    // SAFETY: the caller's promise.
+    (0..count).for_each(|lane| spare[lane] = unsafe { *view.at(0, lane) });
+    spare.as_ptr()
+}
+
+/// # Safety
+/// There are `count` values, and the view's first `count` lanes can be written.
+#[inline(always)]
+unsafe fn scatter<V: Vector, T: Copy>(values: *const T, count: usize, view: View) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if count == V::LANES && view.lane == size_of::<T>() as isize {
+            view.at::<T>(0, 0).copy_from_nonoverlapping(values, V::LANES);
+        } else {
+            (0..count).for_each(|lane| *view.at(0, lane) = *values.add(lane));
         }
     }
 }
