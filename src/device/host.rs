@@ -1,6 +1,8 @@
 //! Host memory, aligned for the widest vector loads, and a bounded pool that saves a warm run from
 //! asking the system for it.
 
+use std::collections::VecDeque;
+
 use memmap2::MmapMut;
 
 use super::accounting::{Accounting, Charge};
@@ -10,17 +12,60 @@ use crate::fork::Mutex;
 /// Blocks from this size on are mapped, so that they go back to the system when freed.
 const LARGE: usize = 256 << 10;
 pub(super) const HUGE_PAGE: usize = 2 << 20;
-/// Limits on what the pool holds.
-const POOL_BLOCKS: usize = 32;
+/// Limits on what the pool holds. A training step that is not in place frees three blocks for each parameter at once.
+const POOL_BLOCKS: usize = 1024;
 const POOL_BYTES: usize = 256 << 20;
+/// How many evictions it remembers.
+const GHOSTS: usize = 64;
 
-/// Blocks that nobody is using, oldest first.
-static POOL: Mutex<Vec<Block>> = Mutex::new(Vec::new());
+static POOL: Mutex<Pool> = Mutex::new(Pool { blocks: VecDeque::new(), bytes: 0, ghosts: VecDeque::new() });
+
+struct Pool {
+    /// Blocks that nobody is using, oldest first, and their total size.
+    blocks: VecDeque<Block>,
+    bytes: usize,
+    /// The sizes of blocks that were freed to make room, as in the ghost list of an ARC cache.
+    ghosts: VecDeque<usize>,
+}
+
+impl Pool {
+    fn remove(&mut self, index: usize) -> Option<Block> {
+        self.blocks.remove(index).inspect(|block| self.bytes -= block.bytes().len())
+    }
+
+    /// A block that wastes little. If there is none, the pool frees as much as it can of the same amount, so that it adds
+    /// little to the process's peak. But not if it has just freed such a block: runs would then evict each other's for good.
+    fn take(&mut self, len: usize) -> Option<Block> {
+        let fits = len..=Block::size_for(len).saturating_add(len / 4 + 64);
+        if let Some(found) = self.blocks.iter().rposition(|block| fits.contains(&block.bytes().len())) {
+            return self.remove(found);
+        }
+        let ghost =
+            self.ghosts.iter().position(|size| fits.contains(size)).and_then(|it| self.ghosts.remove(it));
+        let mut wanted = if len < LARGE || ghost.is_some() { 0 } else { len };
+        while wanted > 0 {
+            let oldest = self.blocks.iter().position(|block| matches!(block, Block::Large(_)))?;
+            let size = self.remove(oldest)?.bytes().len();
+            self.ghosts.truncate(GHOSTS - 1);
+            self.ghosts.push_front(size);
+            wanted = wanted.saturating_sub(size);
+        }
+        None
+    }
+
+    fn give_back(&mut self, block: Block) {
+        self.bytes += block.bytes().len();
+        self.blocks.push_back(block);
+        while self.blocks.len() > POOL_BLOCKS || self.bytes > POOL_BYTES {
+            self.remove(0);
+        }
+    }
+}
 
 pub(super) static ACCOUNTING: Accounting = Accounting::new();
 
 pub(super) fn idle_bytes() -> usize {
-    POOL.lock().iter().map(|block| block.bytes().len()).sum()
+    POOL.lock().bytes
 }
 
 #[derive(Clone, Copy)]
@@ -65,39 +110,6 @@ impl Block {
             Self::Large(map) => map,
         }
     }
-
-    /// A block of the pool that wastes little, or else a new one. To make that, the pool first frees as
-    /// much as it can of the same amount, so that it adds little to the process's peak.
-    fn take(len: usize) -> Option<Self> {
-        let mut pool = POOL.lock();
-        let fits = |block: &Self| {
-            (len..=Self::size_for(len).saturating_add(len / 4 + 64)).contains(&block.bytes().len())
-        };
-        if let Some(found) = pool.iter().rposition(fits) {
-            return Some(pool.remove(found));
-        }
-        let mut wanted = if len < LARGE { 0 } else { len };
-        pool.retain(|block| {
-            let is_kept = wanted == 0 || matches!(block, Self::Small(_));
-            wanted = wanted.saturating_sub(if is_kept { 0 } else { block.bytes().len() });
-            is_kept
-        });
-        drop(pool);
-        Self::new(len)
-    }
-
-    fn give_back(self) {
-        if self.bytes().len() > POOL_BYTES {
-            return;
-        }
-        let mut pool = POOL.lock();
-        pool.push(self);
-        while pool.len() > POOL_BLOCKS
-            || pool.iter().map(|block| block.bytes().len()).sum::<usize>() > POOL_BYTES
-        {
-            pool.remove(0);
-        }
-    }
 }
 
 /// An owned run of initialised bytes that starts on a cache line.
@@ -110,7 +122,10 @@ pub(crate) struct HostMemory {
 impl HostMemory {
     /// `len` bytes whose contents are unspecified.
     pub fn allocate(len: usize) -> Result<Self> {
-        Self::charged(len, || Block::take(len))
+        Self::charged(len, || {
+            let idle = POOL.lock().take(len);
+            idle.or_else(|| Block::new(len))
+        })
     }
 
     /// `len` zeros. Many of them take no memory, and no time, until they are written, as befits a KV cache.
@@ -130,7 +145,8 @@ impl HostMemory {
 
     /// Frees the blocks that nobody is using.
     pub fn empty_pool() {
-        POOL.lock().clear();
+        let mut pool = POOL.lock();
+        while pool.remove(0).is_some() {}
     }
 
     pub fn bytes(&self) -> &[u8] {
@@ -148,6 +164,25 @@ impl HostMemory {
 
 impl Drop for HostMemory {
     fn drop(&mut self) {
-        std::mem::replace(&mut self.block, Block::Small(Vec::new())).give_back();
+        if self.block.bytes().len() <= POOL_BYTES {
+            POOL.lock().give_back(std::mem::replace(&mut self.block, Block::Small(Vec::new())));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_that_take_turns_both_stay_in_the_pool() {
+        let mut pool = Pool { blocks: VecDeque::new(), bytes: 0, ghosts: VecDeque::new() };
+        let hits = [1, 3, 1, 3, 1, 3].map(|units| {
+            let idle = pool.take(units * LARGE);
+            let is_hit = idle.is_some();
+            pool.give_back(idle.or_else(|| Block::new(units * LARGE)).unwrap());
+            is_hit
+        });
+        assert_eq!((hits, pool.bytes), ([false, false, false, true, true, true], 4 * LARGE));
     }
 }
