@@ -18,7 +18,7 @@ const POOL_BYTES: usize = 256 << 20;
 /// How many evictions it remembers.
 const GHOSTS: usize = 64;
 
-static POOL: Mutex<Pool> = Mutex::new(Pool { blocks: VecDeque::new(), bytes: 0, ghosts: VecDeque::new() });
+static POOL: Mutex<Pool> = Mutex::new(Pool::EMPTY);
 
 struct Pool {
     /// Blocks that nobody is using, oldest first, and their total size.
@@ -29,12 +29,14 @@ struct Pool {
 }
 
 impl Pool {
+    const EMPTY: Self = Self { blocks: VecDeque::new(), bytes: 0, ghosts: VecDeque::new() };
+
     fn remove(&mut self, index: usize) -> Option<Block> {
         self.blocks.remove(index).inspect(|block| self.bytes -= block.bytes().len())
     }
 
     /// A block that wastes little. If there is none, the pool frees as much as it can of the same amount, so that it adds
-    /// little to the process's peak. But not if it has just freed such a block: runs would then evict each other's for good.
+    /// little to the process's peak. But not if a ghost would have fitted: runs would then evict each other's for good.
     fn take(&mut self, len: usize) -> Option<Block> {
         let fits = len..=Block::size_for(len).saturating_add(len / 4 + 64);
         if let Some(found) = self.blocks.iter().rposition(|block| fits.contains(&block.bytes().len())) {
@@ -44,10 +46,12 @@ impl Pool {
             self.ghosts.iter().position(|size| fits.contains(size)).and_then(|it| self.ghosts.remove(it));
         let mut wanted = if len < LARGE || ghost.is_some() { 0 } else { len };
         while wanted > 0 {
-            let oldest = self.blocks.iter().position(|block| matches!(block, Block::Large(_)))?;
-            let size = self.remove(oldest)?.bytes().len();
-            self.ghosts.truncate(GHOSTS - 1);
-            self.ghosts.push_front(size);
+            let large = self.blocks.iter().position(|block| matches!(block, Block::Large(_)));
+            let size = self.remove(large.unwrap_or(0))?.bytes().len();
+            if large.is_some() {
+                self.ghosts.truncate(GHOSTS - 1);
+                self.ghosts.push_front(size);
+            }
             wanted = wanted.saturating_sub(size);
         }
         None
@@ -145,8 +149,7 @@ impl HostMemory {
 
     /// Frees the blocks that nobody is using.
     pub fn empty_pool() {
-        let mut pool = POOL.lock();
-        while pool.remove(0).is_some() {}
+        *POOL.lock() = Pool::EMPTY;
     }
 
     pub fn bytes(&self) -> &[u8] {
@@ -176,7 +179,7 @@ mod tests {
 
     #[test]
     fn sizes_that_take_turns_both_stay_in_the_pool() {
-        let mut pool = Pool { blocks: VecDeque::new(), bytes: 0, ghosts: VecDeque::new() };
+        let mut pool = Pool::EMPTY;
         let hits = [1, 3, 1, 3, 1, 3].map(|units| {
             let idle = pool.take(units * LARGE);
             let is_hit = idle.is_some();
@@ -184,5 +187,13 @@ mod tests {
             is_hit
         });
         assert_eq!((hits, pool.bytes), ([false, false, false, true, true, true], 4 * LARGE));
+    }
+
+    #[test]
+    fn small_blocks_make_room_for_a_large_one() {
+        let mut pool = Pool::EMPTY;
+        (0..10).for_each(|_| pool.give_back(Block::new(LARGE / 2).unwrap()));
+        assert!(pool.take(4 * LARGE).is_none());
+        assert_eq!(pool.bytes, LARGE);
     }
 }

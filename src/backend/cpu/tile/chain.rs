@@ -373,6 +373,9 @@ impl Operation {
             Self::LessEqual => Self::GreaterEqual,
             Self::AtLeast => Self::Max,
             Self::AtMost => Self::Min,
+            Self::DivByConstant | Self::ToUnsigned | Self::ToSigned => {
+                unreachable!("their operand is a constant of their own, which no link has loaded")
+            }
             symmetric => symmetric,
         }
     }

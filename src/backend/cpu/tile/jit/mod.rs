@@ -22,7 +22,7 @@ use super::chain::{Block, Operation, Ready};
 use crate::backend::cpu::simd::Simd;
 use crate::fork::Mutex;
 
-/// The most chains that a process compiles. Each takes a page or a few.
+/// The most chains that a process tries to compile. Each takes a few pages.
 const MAX_CHAINS: usize = 1024;
 
 /// Each link's operation, and whether its operand is uniform along the lanes.
