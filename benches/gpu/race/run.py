@@ -25,7 +25,7 @@ from pathlib import Path
 import features
 from job import Job
 from report import CUT_SHORT, FAILED, Report, label
-from settings import BUNDLE, FUSEGRAPH, Settings
+from settings import ARCHIVE, BUNDLE, FUSEGRAPH, Settings
 from supervisor import Supervisor
 
 STAGES = ("check", "models", "kernels", "tests", "shapes", "targets", "exports", "tiles", "sanitizer")
@@ -69,7 +69,7 @@ def parse_arguments() -> argparse.Namespace:
             parser.error(f"--{option} must be more than 0")
     if args.templates and not any(args.templates.glob("*/*.cuh")):
         parser.error(f"{args.templates} has no template, such as mma/tma.cuh")
-    if not FUSEGRAPH.is_file():
+    if not ARCHIVE.is_file():
         parser.error("this is not in a bundle: make one with benches/gpu/bundle")
     return args
 
@@ -197,8 +197,8 @@ def conclude(args: argparse.Namespace, report: Report) -> None:
 
 def main() -> None:
     start, args = time.monotonic(), parse_arguments()
-    if not (BUNDLE / "bin").exists():
-        shutil.unpack_archive(BUNDLE / "bin.tar.xz", BUNDLE)
+    if not FUSEGRAPH.is_file():
+        shutil.unpack_archive(ARCHIVE, BUNDLE)
     if args.dry_run:
         enter_simulator()
     # Jobs have process groups of their own, so only this process can end them.

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 BUNDLE = Path(__file__).resolve().parent
+ARCHIVE = BUNDLE / "bin.tar.xz"
 FUSEGRAPH = BUNDLE / "bin/fusegraph"
 
 
