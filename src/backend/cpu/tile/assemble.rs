@@ -9,7 +9,7 @@ use super::program::{Program, Slot, Span, Step, Storage};
 use super::{Builder, Class};
 use crate::backend::cpu::Scratch;
 
-/// A shorter chain gains nothing from [machine code](super::jit).
+/// A shorter chain has too little dispatch to be worth [machine code](super::jit).
 const MIN_COMPILED_LINKS: usize = 4;
 
 /// A SIMD operation: `out = operation(first, second)`. With no operation it is a copy.

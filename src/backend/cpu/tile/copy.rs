@@ -147,10 +147,10 @@ impl<const INPUT: bool, const OUTPUT: bool> Routine for Halves<INPUT, OUTPUT> {
                         halves.as_ptr()
                     };
                     if OUTPUT {
-                        scatter::<V, _>(rounded, count, out);
+                        store_lanes::<V, _>(rounded, count, out);
                     } else {
                         V::load_half(rounded).store(floats.as_mut_ptr());
-                        scatter::<V, _>(floats.as_ptr(), count, out);
+                        store_lanes::<V, _>(floats.as_ptr(), count, out);
                     }
                 }
             }
@@ -175,7 +175,7 @@ unsafe fn contiguous<V: Vector, T: Copy>(view: View, count: usize, spare: &mut [
 /// # Safety
 /// There are `count` values, and the view's first `count` lanes can be written.
 #[inline(always)]
-unsafe fn scatter<V: Vector, T: Copy>(values: *const T, count: usize, view: View) {
+unsafe fn store_lanes<V: Vector, T: Copy>(values: *const T, count: usize, view: View) {
     // SAFETY: the caller's promise.
     unsafe {
         if count == V::LANES && view.lane == size_of::<T>() as isize {

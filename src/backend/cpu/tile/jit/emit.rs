@@ -1,4 +1,4 @@
-//! The machine code of each link. It gives the bits that the interpreter gives.
+//! The machine code of each link. It gives the interpreter's bits, apart from a NaN's sign and payload.
 
 use std::mem::offset_of;
 

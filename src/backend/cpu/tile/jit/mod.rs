@@ -1,6 +1,6 @@
 //! A template JIT for [chains](super::chain) on x86-64: the links' instructions end to end, with no dispatch between.
 //!
-//! Dispatch is more than half the time of a chain of cheap links, such as a requantisation. The code takes its addresses
+//! Dispatch is much of the time of a chain of cheap links, such as a requantisation. The code takes its addresses
 //! and constants from the views, so it serves every chain of the same operations, at any size, and is kept for good.
 //!
 //! The interpreter runs the rest: with AVX2 the last lanes of a row, chains with a link that has no code, such as `exp`, and
